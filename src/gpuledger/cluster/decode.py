@@ -1,0 +1,148 @@
+"""From JSON text or plain data to typed objects. An object that cannot be read becomes a Gap."""
+
+import operator
+from collections.abc import Callable
+from functools import cache, lru_cache, reduce
+from typing import Any, TypeAlias
+
+import msgspec
+
+from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
+from gpuledger.cluster.controllers import CronJob, Deployment, Job, JobSet, LeaderWorkerSet, ReplicaSet, StatefulSet
+from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, PoolId, ResourceSlice
+from gpuledger.cluster.gaps import Gap
+from gpuledger.cluster.meta import Metadata, Object, Other, Ref
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pods import Pod, PodGroup
+from gpuledger.cluster.quantity import Quantity
+from gpuledger.cluster.tidy import explain, tidy
+from gpuledger.cluster.versions import even_out
+
+Text: TypeAlias = bytes | bytearray | memoryview | msgspec.Raw
+
+KINDS: dict[str, type[Object]] = {
+    kind.__name__: kind
+    for kind in (
+        *(Node, Pod, PodGroup),
+        *(ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, DeviceTaintRule),
+        *(Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, LeaderWorkerSet),
+    )
+}
+
+
+def _new_quantity(_: type, value: object) -> Quantity:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise TypeError("Expected a quantity")
+    return Quantity(str(value))
+
+
+# A cluster has few distinct quantities, so each is parsed and stored once.
+_quantity: Callable[..., Quantity] = lru_cache(maxsize=8192, typed=True)(_new_quantity)
+
+
+@cache
+def _decoder(kind: str, *, many: bool) -> msgspec.json.Decoder[Any]:
+    wanted: Any = KINDS[kind] if kind else reduce(operator.or_, KINDS.values())
+    return msgspec.json.Decoder(list[wanted] if many else wanted, dec_hook=_quantity)
+
+
+def _is_sound(obj: Object) -> bool:
+    metadata = obj.metadata
+    return obj.api_version in obj.VERSIONS and bool(metadata.name) and bool(metadata.namespace) == obj.NAMESPACED
+
+
+def decode_clean_array(text: Text) -> list[Object] | None:
+    """The objects of a JSON array, or None if any of them needs `convert`. This is the fast path."""
+    try:
+        objects: list[Object] = _decoder("", many=True).decode(text)
+    except msgspec.ValidationError:
+        return None
+    return objects if all(map(_is_sound, objects)) else None
+
+
+def decode_clean(text: Text, *, kind: str = "", api_version: str = "") -> Object | None:
+    """One JSON object, or None if it needs `convert`. The keywords stand in for what a typed list's items omit."""
+    try:
+        obj: Object = _decoder(kind if kind in KINDS else "", many=False).decode(text)
+    except msgspec.ValidationError:
+        return None
+    if not obj.api_version:
+        obj = msgspec.structs.replace(obj, api_version=api_version)
+    return obj if _is_sound(obj) else None
+
+
+def convert(data: dict[str, Any], *, kind: str, api_version: str, place: str) -> Object | Gap | None:
+    """The object that `data` describes, however loosely it was written; None if it is of no use to us."""
+    wanted = KINDS.get(kind)
+    # Other projects have kinds called Node, Job and PodGroup.
+    if wanted is None or (api_version and _group(api_version) != _group(wanted.VERSIONS[0])):
+        return _other(data, kind, api_version)
+    try:
+        if api_version and api_version not in wanted.VERSIONS:
+            raise ValueError(f"{api_version} is not supported; use {' or '.join(wanted.VERSIONS)}")
+        unread: list[str] = []
+        obj = msgspec.convert(tidy(even_out(kind, data), wanted, unread), wanted, dec_hook=_quantity)
+        ref = _ref(data, wanted)
+        if not ref.name:
+            raise ValueError("it has no metadata.name")
+    except (msgspec.ValidationError, ValueError) as error:
+        return gap_for(data, kind, place, explain(error))
+    return msgspec.structs.replace(
+        obj,
+        api_version=api_version or wanted.VERSIONS[0],
+        metadata=msgspec.structs.replace(obj.metadata, namespace=ref.namespace, name=ref.name),
+        unread_fields=obj.unread_fields or tuple(unread),
+    )
+
+
+def gap_for(data: dict[str, Any], kind: str, place: str, cause: str) -> Gap:
+    """Name a malformed object, and save from it whatever says where it could matter."""
+    ref = _ref(data, KINDS.get(kind, Object))
+    node = ref.name if kind == "Node" else _dig(data, "spec", "nodeName")
+    unbound = kind == "Pod" and not node and isinstance(data.get("spec"), dict)
+    name = f"{kind or 'object'} {ref if ref.name else 'with no name'}"
+    return Gap(
+        message=f"{place}: {name} was left out: {cause}",
+        kind=kind or None,
+        object=str(ref) if ref.name else place,
+        nodes=(node,) if node and isinstance(node, str) else () if unbound else None,
+        pools=_pools_held(data) if kind == "ResourceClaim" else None,
+        namespaces=(ref.namespace,) if ref.name else None,
+    )
+
+
+def _pools_held(claim: dict[str, Any]) -> tuple[PoolId, ...] | None:
+    status = claim.get("status") or {}
+    if isinstance(status, dict) and not status.get("allocation"):
+        return ()
+    results = _dig(status, "allocation", "devices", "results")
+    if not isinstance(results, list):
+        return None
+    pools = [PoolId(_dig(result, "driver"), _dig(result, "pool")) for result in results]
+    return tuple(pools) if all(isinstance(part, str) for pool in pools for part in pool) else None
+
+
+def _other(data: dict[str, Any], kind: str, api_version: str) -> Other | None:
+    fields = {name: _dig(data, "metadata", name) for name in ("name", "namespace", "uid", "ownerReferences")}
+    try:
+        metadata = msgspec.convert(tidy(fields, Metadata, []), Metadata)
+    except msgspec.ValidationError:
+        return None
+    return Other(api_version=api_version, metadata=metadata, real_kind=kind)
+
+
+def _ref(data: dict[str, Any], wanted: type[Object]) -> Ref:
+    """A manifest may leave its namespace to kubectl and its name to the API server."""
+    name = _dig(data, "metadata", "name") or _dig(data, "metadata", "generateName") or ""
+    namespace = (_dig(data, "metadata", "namespace") or "default") if wanted.NAMESPACED else ""
+    return Ref(*(str(part) if isinstance(part, str | int) else "" for part in (namespace, name)))
+
+
+def _group(api_version: str) -> str:
+    return api_version.rpartition("/")[0]
+
+
+def _dig(value: Any, *path: str) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,61 @@
+"""Nodes."""
+
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+from gpuledger.cluster.meta import EMPTY, Object, Part
+from gpuledger.cluster.quantity import Quantity
+
+
+class Condition(Part, frozen=True):
+    type: str = ""
+    status: str = ""
+
+
+class NodeSpec(Part, frozen=True):
+    unschedulable: bool = False
+
+
+class NodeStatus(Part, frozen=True):
+    capacity: Mapping[str, Quantity] = EMPTY
+    allocatable: Mapping[str, Quantity] = EMPTY
+    conditions: tuple[Condition, ...] = ()
+
+
+class Units(NamedTuple):
+    """An extended resource on a node. `capacity` includes a plugin's unhealthy devices and `allocatable` does not."""
+
+    installed: int
+    healthy: int
+
+
+class Node(Object, frozen=True, kw_only=True):
+    NAMESPACED: ClassVar[bool] = False
+
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+    @property
+    def ready(self) -> bool:
+        """A node with no Ready condition counts as Ready."""
+        for condition in self.status.conditions:
+            if condition.type == "Ready":
+                # YAML tools turn an unquoted True into a boolean, which comes back in lower case.
+                return condition.status.lower() == "true"
+        return True
+
+    @property
+    def state(self) -> str:
+        if not self.ready:
+            return "NotReady"
+        return "Cordoned" if self.spec.unschedulable else "Ready"
+
+    @property
+    def allocatable(self) -> Mapping[str, Quantity]:
+        """The API server defaults an absent `allocatable` to `capacity`."""
+        return self.status.allocatable or self.status.capacity
+
+    def units(self, resource: str) -> Units:
+        capacity, allocatable = self.status.capacity.get(resource), self.allocatable.get(resource)
+        healthy = int(allocatable.value) if allocatable else 0
+        return Units(max(healthy, int(capacity.value) if capacity else 0), healthy)

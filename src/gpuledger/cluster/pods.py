@@ -1,0 +1,121 @@
+"""Pods, pod templates and PodGroups, and the effective request of a pod."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from gpuledger.cluster.meta import EMPTY, Metadata, Object, Part
+from gpuledger.cluster.quantity import Exact, Quantity
+
+
+class Resources(Part, frozen=True):
+    limits: Mapping[str, Quantity] = EMPTY
+    requests: Mapping[str, Quantity] = EMPTY
+
+
+class Container(Part, frozen=True):
+    name: str = ""
+    resources: Resources = Resources()
+    restart_policy: str = ""
+
+    @property
+    def requests(self) -> Mapping[str, Quantity]:
+        """A missing request defaults to the limit. The API server does that for pods, but not for templates."""
+        return {**self.resources.limits, **self.resources.requests}
+
+
+class PodClaim(Part, frozen=True):
+    """An entry of `resourceClaims` or, with no template name, of `resourceClaimStatuses`."""
+
+    name: str = ""
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
+class SchedulingGroup(Part, frozen=True):
+    pod_group_name: str = ""
+
+
+class PodSpec(Part, frozen=True):
+    node_name: str = ""
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    overhead: Mapping[str, Quantity] = EMPTY
+    resource_claims: tuple[PodClaim, ...] = ()
+    scheduling_group: SchedulingGroup = SchedulingGroup()
+
+    def names_extended_resource(self) -> bool:
+        """A quick test that lets the many pods with only CPU and memory be passed over."""
+        for container in self.containers + self.init_containers:
+            resources = container.resources
+            if "/" in "".join(resources.limits) or "/" in "".join(resources.requests):
+                return True
+        return "/" in "".join(self.overhead)
+
+    def effective_requests(self) -> dict[str, Exact]:
+        """The most of each resource that the pod needs at any moment of its life."""
+        steady: dict[str, Exact] = {}
+        peak: dict[str, Exact] = {}
+        for container in self.init_containers:
+            for name, amount in container.requests.items():
+                # Here `steady` holds only the sidecars that start before this container.
+                needed = steady.get(name, 0) + amount.value
+                peak[name] = max(peak.get(name, 0), needed)
+                if container.restart_policy == "Always":
+                    steady[name] = needed
+        for container in self.containers:
+            for name, amount in container.requests.items():
+                steady[name] = steady.get(name, 0) + amount.value
+        for name, needed in peak.items():
+            steady[name] = max(steady.get(name, 0), needed)
+        for name, amount in self.overhead.items():
+            steady[name] = steady.get(name, 0) + amount.value
+        return steady
+
+
+class RequestMapping(Part, frozen=True):
+    resource_name: str = ""
+
+
+class ExtendedClaimStatus(Part, frozen=True):
+    resource_claim_name: str = ""
+    request_mappings: tuple[RequestMapping, ...] = ()
+
+
+class PodStatus(Part, frozen=True):
+    phase: str = ""
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
+    extended_resource_claim_status: ExtendedClaimStatus = ExtendedClaimStatus()
+
+
+class Pod(Object, frozen=True, kw_only=True):
+    spec: PodSpec
+    status: PodStatus = PodStatus()
+
+    @property
+    def finished(self) -> bool:
+        """A terminating pod is not finished: it holds what it has until it is gone."""
+        return self.status.phase in ("Succeeded", "Failed")
+
+
+class PodTemplate(Part, frozen=True):
+    spec: PodSpec
+    metadata: Metadata = Metadata()
+
+
+class PodGroupSpec(Part, frozen=True):
+    resource_claims: tuple[PodClaim, ...] = ()
+
+
+class PodGroupStatus(Part, frozen=True):
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
+
+
+class PodGroup(Object, frozen=True, kw_only=True):
+    """Kubernetes' own PodGroup. Other projects have kinds of the same name in other API groups."""
+
+    VERSIONS: ClassVar[tuple[str, ...]] = tuple(
+        f"scheduling.k8s.io/{version}" for version in ("v1", "v1beta1", "v1alpha3", "v1alpha2", "v1alpha1")
+    )
+
+    spec: PodGroupSpec = PodGroupSpec()
+    status: PodGroupStatus = PodGroupStatus()

@@ -1,0 +1,58 @@
+"""Kubernetes quantities (`500m`, `40Gi`, `1e3`) as exact numbers."""
+
+import math
+import re
+from fractions import Fraction
+from typing import TypeAlias
+
+# Whole numbers stay `int`, which is many times faster than Fraction and mixes with it exactly.
+Exact: TypeAlias = int | Fraction
+
+_SYNTAX = re.compile(r"([+-]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40}))(?:[eE]([+-]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?", re.A)
+_POWERS_OF_TEN = {"n": -9, "u": -6, "m": -3, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_BINARY_SUFFIXES = ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+_NANO = 10**9
+
+
+def ratio(part: Exact, whole: Exact) -> Exact:
+    """`part / whole` with no rounding."""
+    if whole == 1:
+        return part
+    result = Fraction(part, whole)
+    return result.numerator if result.denominator == 1 else result
+
+
+def parse_quantity(text: str) -> Exact:
+    """The value of a quantity. As in Kubernetes, anything finer than a billionth is rounded away from zero."""
+    match = _SYNTAX.fullmatch(text.strip())
+    if match is None:
+        raise ValueError(f"{text[:60]!r} is not a quantity")
+    digits, exponent, suffix = match.groups()
+    value = Fraction(digits)
+    if suffix in _BINARY_SUFFIXES:
+        value *= 1024 ** (_BINARY_SUFFIXES.index(suffix) + 1)
+    else:
+        value *= Fraction(10) ** (_POWERS_OF_TEN[suffix] if suffix else int(exponent or 0))
+    nanos = math.ceil(abs(value) * _NANO)
+    return ratio(nanos if value >= 0 else -nanos, _NANO)
+
+
+class Quantity:
+    """A non-negative amount in an object, with the text that it was written as."""
+
+    __slots__ = ("text", "value")
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.value = parse_quantity(text)
+        if self.value < 0:
+            raise ValueError(f"{text!r} is negative")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Quantity) and self.value == other.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __repr__(self) -> str:
+        return f"Quantity({self.text!r})"

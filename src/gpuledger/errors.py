@@ -1,0 +1,9 @@
+"""The errors that gpuledger raises on purpose. A dependency's errors are translated into these at the boundary."""
+
+
+class GpuledgerError(Exception):
+    """The base of every error below. Its text is one line, written for the user."""
+
+
+class InputError(GpuledgerError):
+    """A file, option or name is wrong. Trying again does not help."""
