@@ -1,0 +1,1 @@
+"""Which devices a class or request selects: CEL as Kubernetes means it."""

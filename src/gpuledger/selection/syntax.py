@@ -1,0 +1,65 @@
+"""What can be told from a selector's text without running it."""
+
+import re
+from collections.abc import Iterable
+
+_TOKEN = re.compile(
+    r"""//[^\n]*|[rR](?:\"\"\".*?\"\"\"|'''.*?'''|"[^"]*"|'[^']*')|\"\"\".*?\"\"\"|'''.*?'''"""
+    r"""|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|[=!<>]=|&&|\|\||\S""",
+    re.S,
+)
+_PLAIN_STRING = re.compile(r"""(["'])([^"'\\]*)\1""")
+_WHOLE_MAP_READERS = re.compile(r"all|exists(_one|One)?|map|filter|size|transform\w+|format|\{")
+
+
+def tokens(expression: str) -> list[str]:
+    return [token for token in _TOKEN.findall(expression) if not token.startswith("//")]
+
+
+def literal(token: str) -> str | None:
+    match = _PLAIN_STRING.fullmatch(token)
+    return match[2] if match else None
+
+
+def with_empty_domains(expression: str) -> str:
+    """In Kubernetes an unknown domain is an empty map, yet is not `in` the map of domains. This rewrite does both."""
+    pieces: list[str] = []
+    closers: list[str] = []
+    seen = ["", ""]
+    end = 0
+    for match in _TOKEN.finditer(expression):
+        token = match[0]
+        if token == "[":
+            is_domain = seen[-2] == "." and seen[-1] in ("attributes", "capacity")
+            is_domain = is_domain and not expression[match.end() :].lstrip().startswith("?")
+            closers.append("].orValue({})" if is_domain else "]")
+            token = "[?" if is_domain else "["
+        elif token == "]" and closers:
+            token = closers.pop()
+        pieces += [expression[end : match.start()], token]
+        seen.append(match[0])
+        end = match.end()
+    return "".join(pieces)
+
+
+def names_read(expression: str) -> frozenset[str] | None:
+    """A superset of the attribute and capacity names whose values matter, or None where any of them might."""
+    words = [token for token in tokens(expression) if token != "?"]
+    for before, word, after, closer in zip(["", *words], words, [*words[1:], ""], [*words[2:], "", ""], strict=False):
+        is_index = word == "[" and before != "in" and (before in (")", "]") or before.isidentifier())
+        if _WHOLE_MAP_READERS.fullmatch(word) or (is_index and (literal(after) is None or closer != "]")):
+            return None
+    return frozenset(literal(word) or word for word in words)
+
+
+def drivers_named(expressions: Iterable[str]) -> set[str]:
+    """The drivers that selectors ask for: those compared with `device.driver`, else the domains that they read."""
+    compared: set[str] = set()
+    domains: set[str] = set()
+    for expression in expressions:
+        text = " ".join(repr(literal(token)) if literal(token) else token for token in tokens(expression))
+        text = re.sub(r"! \( [^()]* \)", "", text)
+        for group in re.findall(r"\. driver (?:== ('[^']*')|in \[ ([^\]]*) \])|('[^']*') == \w+ \. driver", text):
+            compared.update(re.findall(r"'([^']*)'", "".join(group)))
+        domains.update(re.findall(r"\. (?:attributes|capacity) \[ (?:\? )?'([^']*)'", text))
+    return compared or domains

@@ -1,0 +1,1 @@
+"""Which pods a Deployment, Job, JobSet or LeaderWorkerSet stands for."""
