@@ -1,0 +1,26 @@
+"""Counts every GPU of a Kubernetes cluster exactly once. Only the names below are public."""
+
+from gpuledger.api import Ledger, load
+from gpuledger.errors import GpuledgerError, InputError
+from gpuledger.ledger.findings import Finding
+from gpuledger.views.check import Check
+from gpuledger.views.report import DeviceRow, HolderRow, ModelRow, NodeRow, Report, Totals
+from gpuledger.views.size import Size
+from gpuledger.views.who import Who
+
+__all__ = [
+    "Check",
+    "DeviceRow",
+    "Finding",
+    "GpuledgerError",
+    "HolderRow",
+    "InputError",
+    "Ledger",
+    "ModelRow",
+    "NodeRow",
+    "Report",
+    "Size",
+    "Totals",
+    "Who",
+    "load",
+]

@@ -1,0 +1,55 @@
+"""The Python API: the same answers as the commands give, as typed data with exact numbers."""
+
+from gpuledger.catalog.catalog import Catalog
+from gpuledger.catalog.config import parse_config
+from gpuledger.connect.files import AnyPath, display_name, read_document, read_files, read_snapshot
+from gpuledger.errors import InputError
+from gpuledger.ledger.books import Books
+from gpuledger.views.check import Check, check
+from gpuledger.views.report import Report, report
+from gpuledger.views.size import Size, size
+from gpuledger.views.who import Who, who
+from gpuledger.workloads.manifest import Manifest
+
+
+class Ledger:
+    """The books of one cluster at one moment. Get one from `load`."""
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+
+    def report(self, *, by: str = "model", namespace: str | None = None, selector: str | None = None) -> Report:
+        """Totals, and rows by model, node, device, namespace, workload, pod or label=KEY."""
+        return report(self._books, by=by, namespace=namespace, selector=selector)
+
+    def who(
+        self, node: str, gpu: str | None = None, *, namespace: str | None = None, selector: str | None = None
+    ) -> Who:
+        """The holders of a node's cards, or of the one with this device name, UUID or PCI address."""
+        return who(self._books, node, gpu, namespace=namespace, selector=selector)
+
+    def check(self, *, namespace: str | None = None, selector: str | None = None) -> Check:
+        """What is wrong, and what to do about it."""
+        return check(self._books, namespace=namespace, selector=selector)
+
+    def size(self, manifest: AnyPath) -> Size:
+        """How many GPUs each workload in a file needs."""
+        return size(self._books, load_manifest(manifest))
+
+
+def load(*files: AnyPath, catalog: AnyPath | None = None) -> Ledger:
+    """Read a cluster from files or folders. Raises InputError for one that cannot be read."""
+    if not files:
+        raise InputError("name at least one file or folder")
+    known = load_catalog(catalog)
+    return Ledger(Books(read_snapshot(files), known))
+
+
+def load_catalog(path: AnyPath | None) -> Catalog:
+    if path is None:
+        return Catalog()
+    return Catalog(parse_config(read_document(path), display_name(path)), display_name(path))
+
+
+def load_manifest(path: AnyPath) -> Manifest:
+    return Manifest(display_name(path), *read_files([path]))

@@ -1,0 +1,58 @@
+"""`gpuledger size`."""
+
+import click
+
+from gpuledger.api import load_manifest
+from gpuledger.cli.options import FILE, Options, field_names, shared_options
+from gpuledger.cli.table import Column, render
+from gpuledger.cli.terminal import paragraph
+from gpuledger.cluster.quantity import Exact
+from gpuledger.connect.files import STDIN
+from gpuledger.errors import InputError
+from gpuledger.ledger.wording import number
+from gpuledger.views.size import Size, WorkloadSize, size
+
+
+@click.command("size", short_help="Work out how many GPUs a manifest needs.")
+@click.argument("file", type=FILE)
+@shared_options
+def command(options: Options, file: str) -> None:
+    """Work out how many GPUs the workloads in FILE need.
+
+    It knows Pod, Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet and LeaderWorkerSet. Claim templates and
+    device classes come from FILE, or else from the cluster.
+    """
+    if file == STDIN and STDIN in options.files:
+        raise InputError("standard input can be FILE or the cluster, not both")
+    manifest = load_manifest(file)
+    result = size(options.books(cluster_optional=True), manifest)
+    options.show(
+        result,
+        table=lambda: _table(result, options.wide),
+        csv=lambda data: (field_names(WorkloadSize, without=("roles",)), data["workloads"]),
+    )
+
+
+def _figure(value: Exact | None) -> str:
+    return "?" if value is None else number(value)
+
+
+def _roles(row: WorkloadSize) -> str:
+    return ", ".join(f"{role.pods} {role.name or 'pod'} x {_figure(role.gpus_per_pod)}" for role in row.roles)
+
+
+def _table(result: Size, wide: bool) -> str:
+    rows = result.workloads
+    columns = [
+        Column("WORKLOAD", [row.name for row in rows]),
+        Column("KIND", [row.kind for row in rows], optional=True),
+        Column("REPLICAS", [str(row.replicas) for row in rows], numeric=True),
+        Column("PODS EACH", [str(row.pods_per_replica) for row in rows], numeric=True),
+        Column("GPUS EACH", [_figure(row.gpus_per_replica) for row in rows], numeric=True),
+        Column("SHARED", [_figure(row.shared_gpus) for row in rows], numeric=True),
+        Column("TOTAL", [_figure(row.total_gpus) for row in rows], numeric=True),
+    ]
+    if wide:
+        columns.append(Column("ONE REPLICA", [_roles(row) for row in rows]))
+    reasons = [paragraph(f"? {row.name}: {row.reason}.") for row in rows if row.reason]
+    return "\n".join([render(columns, fit=not wide), *([""] if reasons else []), *reasons])

@@ -1,0 +1,36 @@
+"""`--sort-by`."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import click
+import msgspec
+
+from gpuledger.errors import InputError
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+sort_option = click.option(
+    "--sort-by", metavar="FIELD", help="Sort by a field of the JSON rows: numbers largest first, text from A to Z."
+)
+# The table's headers, where they differ from the fields.
+_HEADERS = {"block": "largestfreeblock", "unavail": "unavailable", "age": "created"}
+
+
+def sort_attribute(row_type: type[msgspec.Struct], field: str, name_header: str) -> str:
+    attributes = {name.replace("_", ""): name for name in row_type.__struct_fields__}
+    wanted = field.lower().removeprefix(".").replace("-", "").replace("_", "")
+    attribute = attributes.get(_HEADERS.get(wanted, wanted)) or ("name" if wanted == name_header else None)
+    if attribute is None:
+        raise InputError(f"cannot sort by {field!r}; these rows have {', '.join(row_type.__struct_encode_fields__)}")
+    return attribute
+
+
+def sorted_by(rows: Sequence[T], attribute: str) -> list[T]:
+    def key(row: T) -> tuple[bool, float, str]:
+        value = getattr(row, attribute)
+        if value is None or value is msgspec.UNSET:
+            return True, 0, ""
+        return (False, 0, str(value)) if isinstance(value, str | list | dict) else (False, -value, "")
+
+    return sorted(rows, key=key)

@@ -1,0 +1,126 @@
+"""Count the cards that DRA drivers offer."""
+
+from collections.abc import Iterable
+
+from gpuledger.catalog.cards import Card, Entry
+from gpuledger.cluster.capacity import round_up
+from gpuledger.cluster.claims import ResourceClaim
+from gpuledger.cluster.devices import PoolId, qualify
+from gpuledger.cluster.links import pods_using
+from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.pools import CounterId, Offer, Pool, is_node
+from gpuledger.cluster.quantity import Exact, ratio
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.usage import Use, counters_left, is_shared, uses_by_device
+from gpuledger.ledger.entries import Counts, Holder, Holding, Line, Tally, balanced
+from gpuledger.ledger.findings import finding
+from gpuledger.ledger.packing import best_fit
+from gpuledger.ledger.sharing import by_capacity, evenly, total_taken
+from gpuledger.ledger.wording import listing, number
+from gpuledger.selection.taints import blocking_taints
+
+
+def holders_of(snapshot: Snapshot, claim: ResourceClaim) -> list[Holder]:
+    """A claim's bound, unfinished pods; with none, the claim itself."""
+    return [pod for pod in pods_using(snapshot, claim) if pod.spec.node_name] or [claim]
+
+
+class DraCounter:
+    """Counts the cards of one site. It remembers counters, so that two cards never both count on the same one."""
+
+    def __init__(self, snapshot: Snapshot, pools: Iterable[Pool]) -> None:
+        self._snapshot = snapshot
+        self._uses: dict[PoolId, dict[str, list[Use]]] = {}
+        self._counters: dict[PoolId, dict[CounterId, Exact]] = {}
+        self._holders: dict[Ref, list[Holder]] = {}
+        for pool in pools:
+            self._uses[pool.id] = uses_by_device(snapshot, pool.id)
+            self._counters[pool.id] = counters_left(pool, self._uses[pool.id])
+
+    def count(self, card: Card, tally: Tally) -> None:
+        used = [(entry, uses) for entry in card.entries if (uses := self._uses_of(entry))]
+        in_use = sum([entry.share for entry, _ in used])
+        # Entries in use that overlap have to share the card.
+        scale = ratio(1, max(1, in_use))
+        counts = [(entry, self._count_used(entry, uses, entry.share * scale, tally)) for entry, uses in used]
+        if used:
+            self._check_overlap([entry for entry, _ in used], in_use, tally)
+
+        unused = [entry for entry in card.entries if not self._uses_of(entry)]
+        room = 1 - in_use * scale
+        if room:
+            counters = self._counters[unused[0].pool.id] if unused else {}
+            free = best_fit([entry for entry in unused if self._can_hand_out(entry)], room, counters)
+            for entry in free:
+                counts.append((entry, balanced(entry.share, 0, entry.share)))
+                room -= entry.share
+                for key, amount in entry.offer.counters:
+                    counters[key] = max(0, counters.get(key, 0) - amount)
+            if not room and not used:
+                tally.whole_free[card.model] += 1
+            for entry in unused:
+                if entry.share <= room and not self._can_hand_out(entry):
+                    counts.append((entry, balanced(entry.share, 0, 0)))
+                    room -= entry.share
+
+        vendor = card.vendor.name
+        tally.lines += [Line(str(entry.offer.id), vendor, card.model, each, card.exact) for entry, each in counts]
+        if room:
+            name = f"{card.entries[0].offer.id} (rest of card)"
+            tally.lines.append(Line(name, vendor, card.model, balanced(room, 0, 0), card.exact))
+        for entry in card.entries:
+            if entry.about.illness:
+                _note(tally, "unhealthy-device", entry.offer, f"The driver reports it: {entry.about.illness}.")
+
+    def _uses_of(self, entry: Entry) -> list[Use]:
+        return self._uses[entry.pool.id].get(entry.offer.id.device, [])
+
+    def _count_used(self, entry: Entry, uses: list[Use], size: Exact, tally: Tally) -> Counts:
+        offer = entry.offer
+        can_take_more = False
+        if is_shared(offer, uses):
+            taken, capacities = [use.taken for use in uses], offer.capacities()
+            division = by_capacity(taken, capacities)
+            can_take_more = self._can_hand_out(entry) and _smallest_share_fits(offer, total_taken(taken, capacities))
+            if division.exceeded:
+                claims = listing(dict.fromkeys(use.claim.ref for use in uses))
+                message = f"The shares of {claims} take more {division.exceeded} than the device has."
+                _note(tally, "overcommitted", offer, message)
+        else:
+            uses = list({use.claim.ref: use for use in uses}.values())
+            division = evenly(len(uses))
+        line = str(offer.id)
+        for use, part in zip(uses, division.parts, strict=True):
+            ref = use.claim.ref
+            holders = self._holders.get(ref) or self._holders.setdefault(ref, holders_of(self._snapshot, use.claim))
+            share = ratio(size * part, len(holders))
+            tally.holdings += [Holding(holder, share, line, offer.id) for holder in holders]
+        held = size * sum(division.parts)
+        return balanced(size, held, size - held if can_take_more else 0)
+
+    def _check_overlap(self, used: list[Entry], in_use: Exact, tally: Tally) -> None:
+        offer, counters = used[0].offer, self._counters[used[0].pool.id]
+        overdrawn = [key for entry in used for key, _ in entry.offer.counters if counters.get(key, 0) < 0]
+        names = listing(entry.offer.id.device for entry in used) if in_use > 1 or overdrawn else ""
+        if in_use > 1:
+            message = f"{names} are one card, but are held as {number(in_use)}. The shares are scaled down."
+            _note(tally, "overcommitted", offer, message)
+        elif overdrawn and len(used) > 1:
+            counter = f"{overdrawn[0].counter_set}/{overdrawn[0].counter}"
+            _note(tally, "overcommitted", offer, f"{names} are held together, and take more {counter} than exists.")
+
+    def _can_hand_out(self, entry: Entry) -> bool:
+        pool = entry.pool
+        return pool.complete and not (pool.fault or entry.about.illness or blocking_taints(self._snapshot, entry.offer))
+
+
+def _smallest_share_fits(offer: Offer, taken: dict[str, Exact]) -> bool:
+    for name, capacity in offer.device.capacity.items():
+        least = min(round_up(capacity, 0) or 0, round_up(capacity, None) or 0)
+        if least > capacity.value.value - taken[qualify(name, offer.id.driver)]:
+            return False
+    return offer.device.allow_multiple_allocations
+
+
+def _note(tally: Tally, code: str, offer: Offer, message: str) -> None:
+    tally.findings.append(finding(code, "Device", offer.id, message, node=offer.site if is_node(offer.site) else ""))

@@ -1,0 +1,32 @@
+"""The cards of each site, as the catalog reads them."""
+
+from gpuledger.catalog.cards import Card
+from gpuledger.catalog.catalog import Catalog
+from gpuledger.catalog.vendor import PluginCards, Vendor
+from gpuledger.cluster.snapshot import UNBOUND, Snapshot
+
+
+class Inventory:
+    def __init__(self, snapshot: Snapshot, catalog: Catalog) -> None:
+        self.snapshot = snapshot
+        self.catalog = catalog
+        self._dra: dict[str, list[Card]] = {}
+        self._plugin: dict[str, dict[Vendor, PluginCards]] = {}
+
+    def sites(self) -> list[str]:
+        """Every node that any object names, and every pool whose devices belong to no single node."""
+        snapshot = self.snapshot
+        return sorted({*snapshot.nodes, *snapshot.slices_by_site, *snapshot.pods_by_node} - {UNBOUND})
+
+    def dra_cards(self, site: str) -> list[Card]:
+        if site not in self._dra:
+            pools = self.snapshot.pools_at(site)
+            offers = ((offer, pool) for pool in pools for offer in pool.offers.values() if offer.site == site)
+            self._dra[site] = self.catalog.dra_cards(offers, self.snapshot.nodes.get(site))
+        return self._dra[site]
+
+    def plugin_cards(self, site: str) -> dict[Vendor, PluginCards]:
+        if site not in self._plugin:
+            node = self.snapshot.nodes.get(site)
+            self._plugin[site] = self.catalog.plugin_cards(node) if node else {}
+        return self._plugin[site]

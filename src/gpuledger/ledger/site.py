@@ -1,0 +1,162 @@
+"""The account of one site: its cards through every mechanism, their holders, and what is in doubt."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpuledger.catalog.vendor import Vendor
+from gpuledger.cluster.devices import CLASS_RESOURCE_PREFIX, DeviceId
+from gpuledger.cluster.links import Link, claims_of
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.pools import is_node
+from gpuledger.cluster.quantity import ratio
+from gpuledger.ledger.dra import DraCounter
+from gpuledger.ledger.entries import Holding, Tally
+from gpuledger.ledger.findings import finding
+from gpuledger.ledger.inventory import Inventory
+from gpuledger.ledger.merge import from_holders_alone, merge
+from gpuledger.ledger.plugin import Held, count_listed, count_units
+from gpuledger.ledger.requests import unclaimed_requests
+from gpuledger.ledger.wording import plural
+
+
+class Account(Tally):
+    # A pod on this node names a claim that we lack, so any DRA device within its reach may be held.
+    lacks_claim: bool = False
+
+
+class SiteCounter:
+    def __init__(self, inventory: Inventory, site: str) -> None:
+        self._inventory = inventory
+        self._snapshot = inventory.snapshot
+        self._catalog = inventory.catalog
+        self._site = site
+        self._node = self._snapshot.nodes.get(site)
+        self._account = Account()
+        self._held: dict[Vendor, list[Held]] = defaultdict(list)
+        self._unlisted: dict[DeviceId, list[Pod]] = defaultdict(list)
+        self._lacks_slices = self._snapshot.lacks("ResourceSlice", node=site)
+
+    def count(self, *, neighbour_lacks_claim: bool = False) -> Account:
+        snapshot, account, node = self._snapshot, self._account, self._node
+        for pod in snapshot.pods_by_node[self._site]:
+            spec = pod.spec
+            if spec.resource_claims or spec.names_extended_resource():
+                self._read_pod(pod)
+
+        dra: dict[Vendor, Tally] = defaultdict(Tally)
+        if cards := self._inventory.dra_cards(self._site):
+            counter = DraCounter(snapshot, snapshot.pools_at(self._site))
+            for card in cards:
+                counter.count(card, dra[card.vendor])
+        plugin = self._inventory.plugin_cards(self._site)
+        unlisted = {self._catalog.vendor_of_driver(device.driver) for device in self._unlisted}
+        promised = self._catalog.promising(node) if node and (self._lacks_slices or not (dra or plugin)) else []
+        dra_in_doubt = account.lacks_claim or neighbour_lacks_claim or self._lacks_claims()
+        pods_in_doubt = snapshot.lacks("Pod", node=self._site)
+        is_down = self._is_down()
+
+        for vendor in self._catalog.vendors:
+            offered = vendor in dra or vendor in plugin
+            if not offered and vendor in promised and node and not self._lacks_slices:
+                self._note_no_driver(vendor, node)
+            if offered or vendor in self._held or vendor in unlisted or (vendor in promised and self._lacks_slices):
+                tally = self._count_vendor(vendor, dra.get(vendor))
+                # With nothing on offer, the rest of a card cannot be handed out, unless the offer was not read.
+                if is_down or not (offered or node is None or self._lacks_slices):
+                    tally.withhold_free("unavailable")
+                elif not offered or (vendor in dra and dra_in_doubt) or (vendor in plugin and pods_in_doubt):
+                    tally.withhold_free("unknown")
+                account.extend(tally)
+        return account
+
+    def _read_pod(self, pod: Pod) -> None:
+        links = claims_of(self._snapshot, pod)
+        for link in links:
+            if link.claim is None:
+                self._note_missing_claim(pod, _describe(link))
+            elif self._lacks_slices:
+                for result in link.claim.results:
+                    if not result.admin_access and self._snapshot.offer(result.device_id) is None:
+                        self._unlisted[result.device_id].append(pod)
+        for resource, amount in unclaimed_requests(self._snapshot, pod, links).items():
+            if vendor := self._catalog.vendor_of_resource(resource):
+                self._held[vendor].append(Held(pod, resource, amount))
+            elif resource.startswith(CLASS_RESOURCE_PREFIX):
+                self._note_missing_claim(pod, f"the claim for {resource}")
+
+    def _count_vendor(self, vendor: Vendor, dra: Tally | None) -> Tally:
+        node, site = self._node, self._site
+        cards = self._inventory.plugin_cards(site).get(vendor)
+        held = sorted(self._held.get(vendor, []), key=lambda each: (each.pod.ref, each.resource))
+        model = (cards and cards.model) or (node and vendor.labelled_model(node)) or vendor.unnamed_model
+        tally = dra
+        if cards and node:
+            if cards.listed:
+                tally = count_listed(node, vendor, cards, list({each.pod.ref: each.pod for each in held}.values()))
+                recorded = {holding.holder.ref for holding in tally.holdings}
+                held = [each for each in held if each.pod.ref not in recorded]
+            else:
+                tally = count_units(
+                    node, vendor, cards, [each for each in held if each.resource in cards.shares], model
+                )
+                held = [each for each in held if each.resource not in cards.shares]
+            if dra:
+                message = f"A device plugin and a DRA driver both offer its {vendor.brand} cards."
+                self._account.findings.append(finding("dual-allocators", "Node", site, message, node=site))
+                tally = merge(site, dra, tally)
+
+        # Pods keep what they were given after a plugin is removed or renames its resource.
+        shares = cards.shares if cards else {}
+        strays = [
+            Holding(each.pod, each.amount * (shares.get(each.resource) or vendor.share_by_name(each.resource) or 1), "")
+            for each in held
+        ]
+        strays += self._unlisted_holdings(vendor)
+        if tally is None:
+            promised = vendor.labelled_count(node) if node and self._lacks_slices else 0
+            return from_holders_alone(site, vendor.name, model, strays, promised) if strays or promised else Tally()
+        return merge(site, tally, Tally(holdings=strays)) if strays else tally
+
+    def _unlisted_holdings(self, vendor: Vendor) -> Iterator[Holding]:
+        """Devices whose slice could not be read count as what their names say."""
+        for device, pods in self._unlisted.items():
+            if self._catalog.vendor_of_driver(device.driver) is vendor:
+                share = ratio(vendor.share_in_name(device.device), len(pods))
+                yield from (Holding(pod, share, "", device) for pod in pods)
+
+    def _lacks_claims(self) -> bool:
+        gaps = [gap for gap in self._snapshot.gaps if gap.hides("ResourceClaim")]
+        pools = {pool.id for pool in self._snapshot.pools_at(self._site)} if gaps else set()
+        return any(gap.pools is None or pools.intersection(gap.pools) for gap in gaps)
+
+    def _is_down(self) -> bool:
+        nodes = [self._node] if self._node else []
+        if not is_node(self._site):
+            nodes = nodes_reaching(self._inventory, self._site)
+        return bool(nodes) and all(node.state != "Ready" for node in nodes)
+
+    def _note_missing_claim(self, pod: Pod, what: str) -> None:
+        self._account.lacks_claim = True
+        namespace = pod.metadata.namespace
+        if not any(gap.hides("ResourceClaim", namespace=namespace) and not gap.object for gap in self._snapshot.gaps):
+            message = f"It is on {self._site} with {what}, which was not found. Its other GPUs are counted."
+            note = finding("missing-claim", "Pod", pod.ref, message, node=self._site, namespace=namespace)
+            self._account.findings.append(note)
+
+    def _note_no_driver(self, vendor: Vendor, node: Node) -> None:
+        count = vendor.labelled_count(node)
+        cards = plural(count, f"{vendor.brand} card") if count else f"{vendor.brand} cards"
+        message = f"Its labels promise {cards}, but it offers none. Only those that pods hold are counted."
+        self._account.findings.append(finding("driver-not-ready", "Node", self._site, message, node=self._site))
+
+
+def nodes_reaching(inventory: Inventory, site: str) -> list[Node]:
+    """The nodes that can use some card of a pool that belongs to no single node."""
+    offers = [entry.offer for card in inventory.dra_cards(site) for entry in card.entries]
+    distinct = {(offer.slice.metadata.name, offer.device.node_selector): offer for offer in offers}.values()
+    return [node for node in inventory.snapshot.nodes.values() if any(offer.reaches(node) for offer in distinct)]
+
+
+def _describe(link: Link) -> str:
+    return f"claim {link.name}" if link.name else f"a claim from template {link.template}"

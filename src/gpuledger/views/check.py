@@ -1,0 +1,38 @@
+"""`check`: the findings alone."""
+
+from collections.abc import Set
+
+from gpuledger.cluster.selectors import parse_selector
+from gpuledger.ledger.books import Books
+from gpuledger.ledger.findings import Finding
+from gpuledger.views.result import Result
+
+
+class Check(Result, frozen=True, kw_only=True):
+    findings: list[Finding]
+
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
+
+
+def check(books: Books, *, namespace: str | None = None, selector: str | None = None) -> Check:
+    findings = relevant_findings(books, namespace, nodes_matching(books, selector))
+    return Check(complete=books.complete, warnings=books.warnings, findings=findings)
+
+
+def nodes_matching(books: Books, selector: str | None) -> set[str] | None:
+    if not selector:
+        return None
+    picks = parse_selector(selector)
+    return {name for name, node in books.snapshot.nodes.items() if picks.matches(node.metadata.labels)}
+
+
+def relevant_findings(books: Books, namespace: str | None, nodes: Set[str] | None) -> list[Finding]:
+    """Leave out what is known to be about another namespace or node."""
+    return [
+        finding
+        for finding in books.findings
+        if (namespace is None or finding.namespace in (None, namespace))
+        and (nodes is None or finding.node is None or finding.node in nodes)
+    ]
