@@ -31,6 +31,8 @@ class _Kind(msgspec.Struct):
     kind: Any = None
 
 
+# Which of the two bad UTF-8 raises depends on the release of msgspec.
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)
 _raw = msgspec.json.Decoder(msgspec.Raw)
 _raw_items = msgspec.json.Decoder(list[msgspec.Raw])
 
@@ -48,8 +50,6 @@ def read_json(blocks: Iterator[bytes], collector: Collector) -> None:
         _JsonReader(collector).read(blocks)
     except RecursionError as error:
         raise InputError("its JSON is nested deeper than the limit, which is about 1,000 levels") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"it is not UTF-8 text, near {bytes(error.object[:40])!r}; save it as UTF-8") from error
 
 
 class _JsonReader:
@@ -100,7 +100,7 @@ class _JsonReader:
         try:
             objects = decode_clean_array(text)
             items = _raw_items.decode(text) if objects is None else []
-        except msgspec.DecodeError:
+        except _UNDECODABLE:
             return False
         self._collector.add_objects(objects or [])
         self._items_seen += len(objects or [])
@@ -130,7 +130,7 @@ class _JsonReader:
             document = (
                 _Document(items=_raw_items.decode(text)) if is_array else msgspec.json.decode(text, type=_Document)
             )
-        except msgspec.ValidationError:
+        except _UNDECODABLE:
             document = _Document()
         if document.items is None or not str(document.kind or "List").endswith("List"):
             self._add_item(text, prefix.rstrip(", ") or "document 1", UNTYPED)
@@ -144,18 +144,22 @@ class _JsonReader:
         self._items_seen, self._kindless = 0, []
 
     def _add_item(self, text: Text, place: str, of: ListType) -> None:
-        if obj := decode_clean(text, kind=of.kind, api_version=of.api_version):
-            self._collector.add_objects([obj])
-            return
         try:
-            data = msgspec.json.decode(text)
-        except msgspec.ValidationError as error:
-            raise InputError(f"{place}: {error}") from error
-        self._collector.add_data(data, place, of)
+            if obj := decode_clean(text, kind=of.kind, api_version=of.api_version):
+                self._collector.add_objects([obj])
+            else:
+                self._collector.add_data(msgspec.json.decode(text), place, of)
+        except _UNDECODABLE as error:
+            raise _bad_value(place, error) from error
 
 
 def _has_kind(item: msgspec.Raw) -> bool:
     try:
         return bool(msgspec.json.decode(item, type=_Kind).kind)
-    except msgspec.ValidationError:
+    except _UNDECODABLE:
         return True
+
+
+def _bad_value(place: str, error: Exception) -> InputError:
+    is_encoding = "utf-8" in str(error).lower()
+    return InputError(f"{place}: {'it is not UTF-8 text; save it as UTF-8' if is_encoding else error}")

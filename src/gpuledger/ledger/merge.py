@@ -32,7 +32,8 @@ def merge(site: str, named: Tally, unnamed: Tally) -> Tally:
     # A card that both call unavailable is taken to be the same card.
     free = max(0, gpus - allocated - max(first.unavailable, second.unavailable))
 
-    kept = [line for line in named.lines if line.counts.allocated == line.counts.gpus] if scale == 1 else []
+    can_keep = scale == 1 and len({line.model for line in named.lines}) == 1
+    kept = [line for line in named.lines if line.counts.allocated == line.counts.gpus] if can_keep else []
     kept_names = {line.name for line in kept}
     folded = [line for line in named.lines if line.name not in kept_names] or named.lines
     settled = add_up(line.counts for line in kept).gpus

@@ -1,0 +1,48 @@
+# Every target sets up what it needs under .venv and .cache. Only Python 3.11+, make and git must be there.
+PYTHON ?= python3
+SHARED ?= ../shared
+BIN := .venv/bin
+CASE_AREAS := ledger
+
+.PHONY: demo test lint acceptance bench lock clean bytecode
+
+demo: .venv/.runtime
+	$(BIN)/gpuledger report --demo
+
+test: .venv/.dev bytecode
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Acceptance cases that are kept outside this repository, in $(SHARED).
+acceptance: .venv/.runtime bytecode
+	$(BIN)/python $(SHARED)/run-cases --command "'$(CURDIR)/$(BIN)/gpuledger'" $(addprefix $(SHARED)/cases/,$(CASE_AREAS))
+
+bench: .venv/.dev bytecode
+	$(BIN)/python -m bench $(ARGS)
+
+# Pin the newest versions that pyproject.toml allows.
+lock:
+	rm -rf .cache/lock && $(PYTHON) -m venv .cache/lock
+	.cache/lock/bin/pip install --quiet --editable '.[dev]'
+	.cache/lock/bin/pip freeze --exclude-editable > constraints.txt
+
+clean:
+	rm -rf .venv .cache dist
+
+# pip compiles what it installs, but not an editable package.
+bytecode: .venv/.runtime
+	@$(BIN)/python -m compileall -q src
+
+.venv/.runtime: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

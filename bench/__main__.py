@@ -1,0 +1,9 @@
+"""Run the named benchmarks, or all of them. The exit status is 1 if a target is missed."""
+
+import importlib
+import sys
+
+BENCHMARKS = ("dumps",)
+
+results = [importlib.import_module(f"bench.{name}").main() for name in sys.argv[1:] or BENCHMARKS]
+sys.exit(not all(results))

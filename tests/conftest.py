@@ -1,0 +1,44 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+from gpuledger.cli import gpuledger
+from tests.builders import as_list
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
+)
+# For `pytest --hypothesis-profile thorough`.
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=2000)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_of_the_user(monkeypatch):
+    for name in ("GPULEDGER_CATALOG", "NO_COLOR", "COLUMNS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def run():
+    """Run the command in this process."""
+    return lambda *words, **options: CliRunner().invoke(
+        gpuledger, [str(word) for word in words], catch_exceptions=False, **options
+    )
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write text, bytes, or a List of objects to a file."""
+
+    def write(content, name="cluster.json"):
+        if isinstance(content, list | tuple):
+            content = json.dumps(as_list(*content), indent=4)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write

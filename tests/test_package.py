@@ -1,0 +1,55 @@
+"""What is shipped: the public names, the wheel, and the examples in the docs."""
+
+import doctest
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import gpuledger
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUNS = [
+    pytest.param(command, output, id=command)
+    for page in PAGES
+    for command, output in re.findall(r"^\$ gpuledger (.*--demo.*)\n((?:(?!\$ |```).*\n)*)", page.read_text(), re.M)
+]
+
+
+def test_the_public_names():
+    assert gpuledger.__all__ == [
+        *("Check", "DeviceRow", "Finding", "GpuledgerError", "HolderRow", "InputError", "Ledger", "ModelRow"),
+        *("NodeRow", "Report", "Size", "Totals", "Who", "load"),
+    ]
+
+
+@pytest.mark.parametrize("command, output", RUNS)
+def test_runs_in_the_docs_print_what_they_show(command, output, run, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert run(*shlex.split(command)).stdout.strip() == output.strip()
+
+
+def test_the_python_example(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text = (ROOT / "docs/python.md").read_text().replace("```", "")
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, "python.md", None, 0))
+    assert result.attempted and not result.failed
+
+
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)
+    script = "import gpuledger.cli as cli; print(cli.__file__); cli.main()"
+    result = subprocess.run(
+        [sys.executable, "-c", script, "report", "--demo"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.stdout.startswith(str(tmp_path.resolve()))
+    assert "TOTAL" in result.stdout
+    assert (tmp_path / "gpuledger/py.typed").exists()
+    assert "kubectl-gpuledger" in next(tmp_path.glob("*.dist-info/entry_points.txt")).read_text()
