@@ -194,7 +194,7 @@ class TestOnATerminal:
     @pytest.mark.parametrize("words", [["report", "--by", by] for by in GROUPINGS[:3]] + [["check"], ["who", "h100-1"]])
     def test_everything_fits_80_columns(self, words):
         lines = on_terminal(*words, "--demo", NO_COLOR="1").splitlines()
-        assert 5 < len(lines) and max(map(len, lines)) <= 80
+        assert len(lines) > 5 and max(map(len, lines)) <= 80
 
     def test_colour(self):
         assert "\x1b[" in on_terminal("report", "--demo")

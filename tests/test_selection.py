@@ -43,11 +43,11 @@ def answer(text):
         "sign(quantity('-1')) == -1 && !quantity('1.5').isInteger() && quantity('1k').asApproximateFloat() == 1000.0",
         "isQuantity('1e3') && !isQuantity('1 GB')",
         "A.cc.isGreaterThan(semver('9.0.0')) && A.cc.major() == 10 && A.cc == semver('10.0.0+build')",
-        "semver('1.0.0-alpha.2').isLessThan(semver('1.0.0-alpha.10')) && semver('1.0.0-rc').isLessThan(semver('1.0.0'))",
+        "semver('1.0.0-a.2').isLessThan(semver('1.0.0-a.10')) && semver('1.0.0-rc').isLessThan(semver('1.0.0'))",
         "!isSemver('v1.02') && semver('v1.02', true) == semver('1.2.0')",
         "A.zones.includes(2) && A.cores.includes(4) && !A.ok.includes(1) && A.zones.all(i, zone, zone > i)",
         "sets.contains([1, 2], A.zones) && A.zones.sum() == 3 && A.zones.max() == 2 && A.zones.isSorted()",
-        "A.name.find('([A-Z])([0-9]+)') == 'H100' && A.name.findAll('[0-9]+') == ['100', '1'] && A.name.find('z') == ''",
+        "A.name.find('([A-Z])([0-9]+)') == 'H100' && A.name.findAll('[0-9]+') == ['100', '1'] && 'a'.find('z') == ''",
     ],
 )
 def test_true(text):

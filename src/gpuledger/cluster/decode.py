@@ -1,6 +1,8 @@
 """From JSON text or plain data to typed objects. An object that cannot be read becomes a Gap."""
 
 import operator
+import re
+import unicodedata
 from collections.abc import Callable
 from functools import cache, lru_cache, reduce
 from typing import Any, TypeAlias
@@ -28,6 +30,12 @@ KINDS: dict[str, type[Object]] = {
         *(Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, LeaderWorkerSet),
     )
 }
+_KINDS_BY_LETTERS = {name.lower(): kind for name, kind in KINDS.items()}
+
+
+def letters(kind: str) -> str:
+    """What is left of a kind when slips of the keyboard are taken out. Such an object must not vanish unnoticed."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", kind)).lower()
 
 
 def _new_quantity(_: type, value: object) -> Quantity:
@@ -73,11 +81,14 @@ def decode_clean(text: Text, *, kind: str = "", api_version: str = "") -> Object
 
 def convert(data: dict[str, Any], *, kind: str, api_version: str, place: str) -> Object | Gap | None:
     """The object that `data` describes, however loosely it was written; None if it is of no use to us."""
-    wanted = KINDS.get(kind)
-    # Other projects have kinds called Node, Job and PodGroup.
-    if wanted is None or (api_version and _group(api_version) != _group(wanted.VERSIONS[0])):
+    wanted = _KINDS_BY_LETTERS.get(letters(kind))
+    # Other projects have kinds called Node, Job and PodGroup. The group of a custom resource always has a dot.
+    if wanted is None or ("." in _group(api_version) and _group(api_version) != _group(wanted.VERSIONS[0])):
         return _other(data, kind, api_version)
+    written, kind = kind, wanted.__name__
     try:
+        if written != kind:
+            raise ValueError(f"its kind is misspelt as {written!r}")
         if api_version and api_version not in wanted.VERSIONS:
             raise ValueError(f"{api_version} is not supported; use {' or '.join(wanted.VERSIONS)}")
         unread: list[str] = []

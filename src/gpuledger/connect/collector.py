@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpuledger.cluster.decode import KINDS, convert, gap_for
+from gpuledger.cluster.decode import KINDS, convert, gap_for, letters
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object
 from gpuledger.errors import InputError
@@ -79,6 +79,8 @@ class Collector:
         kind, api_version = data.get("kind") or of.kind, data.get("apiVersion") or of.api_version
         if (isinstance(kind, str) and kind.endswith("List") and "spec" not in data) or (not kind and "items" in data):
             self._add_items(data, place, depth)
+        elif isinstance(kind, str) and letters(kind).endswith("list") and "items" in data and "spec" not in data:
+            raise InputError(f"{place}: the kind of this List is misspelt as {kind!r}")
         elif kind == "Status" and data.get("status") == "Failure":
             raise InputError(f"{place}: it is the API server's error, not objects: {data.get('message')}")
         elif kind == "Table" and "rows" in data:

@@ -22,8 +22,6 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 class Document(NamedTuple):
     data: Any
     line: int
-    # An item of a List, handed over early and left out of the List itself.
-    is_item: bool = False
 
 
 class _BlockFile:
@@ -35,14 +33,15 @@ class _BlockFile:
 
 
 def read_yaml(blocks: Iterator[bytes], collector: Collector) -> None:
-    for data, line, is_item in documents(blocks):
-        if not is_item and isinstance(data, dict) and {"apiVersion", "items"} <= data.keys() and "kind" not in data:
+    for data, line in documents(blocks):
+        if isinstance(data, dict) and {"apiVersion", "items"} <= data.keys() and "kind" not in data:
             # Unlike JSON, most of a YAML file is still valid YAML. But kubectl writes a List's kind after its items.
             raise InputError(f"line {line}: the List that starts here has no kind, so the file is probably cut off")
         collector.add_data(data, f"line {line}")
 
 
 def documents(blocks: Iterator[bytes]) -> Iterator[Document]:
+    """The items of a List that name their own kind come as documents, before the List and left out of it."""
     try:
         yield from _Builder(_Loader(_BlockFile(blocks))).documents()
     except yaml.MarkedYAMLError as error:
@@ -84,7 +83,7 @@ class _Builder:
                 while not isinstance(start := self._next(), yaml.SequenceEndEvent):
                     item = self._value(start, 2)
                     if isinstance(item, dict) and item.get("kind") and item.get("apiVersion"):
-                        yield Document(item, _line(start), is_item=True)
+                        yield Document(item, _line(start))
                     else:
                         kindless.append(item)
                 _store(data, key, kindless, event)

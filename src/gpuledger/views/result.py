@@ -12,6 +12,12 @@ _DECIMALS = 4
 class View(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     """Numbers are exact here (`int` or `Fraction`), and rounded only by `to_data`."""
 
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            value = getattr(self, name)
+            if type(value) is Fraction and value.denominator == 1:
+                msgspec.structs.force_setattr(self, name, value.numerator)
+
     def to_data(self) -> dict[str, Any]:
         """Plain data, as `-o json` prints it."""
         data: dict[str, Any] = msgspec.to_builtins(self, enc_hook=_rounded)
