@@ -49,6 +49,10 @@ PLUGIN_NODES = {
         *(1, F(1, 14), True),
     ),
     "whole and sliced beside mig": ({GPU: 8, "nvidia.com/mig-7g.80gb": 2}, nvidia_labels(count=4, replicas=4), 4, F(1, 4), True),
+    "as many replicas as cards could be, beside mig": ({GPU: 2, "nvidia.com/mig-3g.40gb": 3}, nvidia_labels(count=4, replicas=2), 4, F(1, 2), True),
+    "gke mig with the operator's labels": ({GPU: 14}, nvidia_labels(count=2) | {f"{GKE}gpu-partition-size": "1g.10gb"}, 2, F(1, 7), True),
+    "two plugins on the same cards": ({"volcano.sh/vgpu-number": 20, GPU: 2}, nvidia_labels(count=2), 2, F(1, 10), True),
+    "amd mixed naming, one card lost": ({"amd.com/cpx_nps4": 56}, {"beta.amd.com/gpu.device-id.74a1": 8}, 8, F(1, 8), True),
     "mig with no labels": ({"nvidia.com/mig-2g.10gb": 6}, {}, 2, F(2, 7), False),
     "vgpu guest": ({GPU: 1}, nvidia_labels("GRID-A100-4C", count=1), 1, 1, False),
     "gke time-sharing": ({GPU: 6}, {f"{GKE}max-shared-clients-per-gpu": 3}, 2, F(1, 3), True),
@@ -79,6 +83,11 @@ def test_plugin_units(units, labels, cards, share, exact):
     (row,) = result.rows
     assert (row.gpus, row.allocated, row.exact) == (cards, share, exact)
     assert result.findings == []
+
+
+@pytest.mark.parametrize("units", [{SHARED: 4}, {"nvidia.com/mig-7g.80gb": 1}])
+def test_a_name_that_the_plugin_has_given_up_adds_no_cards(units):
+    assert books(node(units={GPU: 1, **units}, healthy={GPU: 0}, labels=nvidia_labels(count=1))) == (1, 0, 1, 0, 0)
 
 
 def test_neuron_chips_and_cores_are_the_same_hardware():
@@ -181,6 +190,11 @@ class TestHami:
     )
     def test_pending(self, asked, pending):
         assert ledger(self.node(), pod("p", None, {GPU: 1, **asked})).report().totals.pending == pending
+
+    def test_the_kubelet_may_know_better_than_the_annotation(self):
+        ill = self.node()
+        ill["status"]["allocatable"][GPU] = "10"
+        assert books(ill) == (2, 0, 1, 1, 0)
 
     def test_a_garbled_annotation_leaves_the_count_inexact(self):
         assert not ledger(self.node("[{")).report().rows[0].exact

@@ -17,6 +17,8 @@ CLASSES = (
     b.device_class("gpu-fabric", "device.driver == 'dra.net'"),
     b.device_class("fast", 'device.driver == "gpu.amd.com"'),
     b.device_class("anything"),
+    b.device_class("by-pattern", "device.driver.startsWith('tpu.')"),
+    b.device_class("always", "true"),
 )
 CLUSTER = (
     *CLASSES,
@@ -53,6 +55,8 @@ def numbers(row):
         ([ask(1), ask(4, "gpu-fabric")], 1),
         ([ask(1), ask(4, "no-such-class")], 1),
         ([ask(2, "fast")], 2),
+        ([ask(2, "by-pattern")], 2),
+        ([ask(2, "always", "device.driver == 'absent.example'")], 0),
         ([ask(2, "anything", "device.driver == 'dra.net'")], 0),
         ([ask(2, "anything", "device.driver == 'gpu.intel.com'")], 2),
         ([ask(2, "anything", "device.driver == 'absent.example'")], 0),
@@ -117,7 +121,6 @@ def test_extended_resources(cluster, limits, gpus):
         (b.deployment(0, {GPU: 2}), (0, 1, 2, 0, 0)),
         (b.deployment(3, templates=["two"], claims=["one", "one"]), (3, 1, 2, 1, 7)),
         (b.job(4, {GPU: 2}, completions=100), (1, 4, 8, 0, 8)),
-        (b.job(4, {GPU: 2}, completions=3), (1, 3, 6, 0, 6)),
         (
             b.resource("batch/v1", "CronJob", "c", spec={"jobTemplate": {"spec": b.job_spec(2, {GPU: 1})}}),
             (1, 2, 2, 0, 2),
@@ -163,8 +166,17 @@ def test_the_manifests_template_stands_before_the_clusters():
 
 
 def test_an_allocated_claim_counts_as_what_it_was_given():
-    cluster = (*CLUSTER, b.claim("c", "gpu-1-mig-1g5gb-0", asks=[ask(of="mig", **ALL)]))
+    cluster = (*CLUSTER, b.claim("c", "gpu-1-mig-1g5gb-0", asks=[ask(of="mig")]))
     assert size(b.deployment(2, claims=["c"]), cluster=cluster).shared_gpus == F(1, 7)
+
+
+def test_a_workload_given_twice_is_sized_once():
+    assert size(b.deployment(2, {GPU: 1}), b.deployment(2, {GPU: 1})).total_gpus == 2
+
+
+def test_a_mistyped_field_of_a_request_is_named():
+    result = b.ask_about("size", [b.deployment(2, templates=["t"]), template("t", ask(cuont=4))], *CLUSTER)
+    assert "has the field spec.spec.devices.requests[0].exactly.cuont" in result.warnings[0]
 
 
 def test_a_workloads_own_pods_are_not_sized_again():

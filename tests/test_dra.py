@@ -227,6 +227,7 @@ class TestPartitions:
         slice_ = resource_slice("n1", [gpu(0), twin])
         assert books(slice_) == (1, 0, 1, 0, 0)
         assert books(slice_, *user("vm", "gpu-vfio-0")) == (1, 1, 0, 0, 0)
+        assert books(resource_slice("n1", [gpu(0, taints=[b.taint(f"{NVIDIA}/gpu-lost")]), twin])) == (1, 0, 0, 1, 0)
         both = (slice_, *user("vm", "gpu-vfio-0"), *user("p", "gpu-0"))
         assert held(*both) == {"ml/vm": 0.5, "ml/p": 0.5}
         assert codes(*both) == ["overcommitted"]

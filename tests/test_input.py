@@ -59,6 +59,7 @@ SAVED = {
     "yaml without quotes": re.sub(r": '([\w:.]+)'", r": \1", YAML),
     "flow yaml": yaml.safe_dump(as_list(*OBJECTS), default_flow_style=True),
     "json run together": "".join(json.dumps(each, indent=2) for each in OBJECTS),
+    "joined with a mark each": b"".join(json.dumps(each).encode("utf-16") for each in OBJECTS),
     "json lines": "\n".join(map(json.dumps, OBJECTS)),
     "json between yaml markers": "\n---\n".join(map(json.dumps, OBJECTS)),
     "json with numbers": re.sub(r'"(\d+)"', r"\1", JSON),
@@ -143,6 +144,7 @@ BAD = {
     "helm template": ("kind: Pod\nspec: {{ .Values.spec }}\n", "line 2: .* render it first"),
     "repeated key": ("kind: Pod\nspec: {a: 1}\nspec: {a: 2}\n", "line 3: the key spec is given twice"),
     "misspelt list": (YAML.replace("kind: List", "kind: list"), "misspelt as 'list'"),
+    "saved with its error": (YAML + "Error from server (Forbidden): pods is forbidden\n", "pods is forbidden"),
     "cut-off gzip": (gzip.compress(JSON.encode())[:-30], "gzip data is cut off"),
     "cut-off utf-16": (JSON.encode("utf-16")[:-1], "UTF-16"),
     "latin-1 json": (JSON.encode("latin-1"), "not UTF-8"),
@@ -202,6 +204,8 @@ def test_paths_with_nothing_to_read(tmp_path):
         (b.claim("bad", "gpu-1") | {"apiVersion": "resource.k8s.io/v1alpha2"}, "v1alpha2 is not supported", 1),
         (b.resource_slice("n9", [{"attributes": {}}]), "ResourceSlice n9-.* missing required field name", 0),
         ({"metadata": {"name": "bad"}, "spec": {}}, "it has no kind", 2.25),
+        (json.dumps(b.pod("bad"), sort_keys=True), "is not an object", 2.25),
+        (b.template("bad") | {"spec": b.claim_spec()}, "missing required field spec", 0),
         ("stray text", "'stray text' is not an object", 0),
     ],
 )
@@ -247,7 +251,7 @@ class TestLargeIndentedLists:
     @pytest.mark.parametrize("indent, newline", [(4, "\n"), (2, "\r\n"), ("\t", "\n"), (0, "\n")])
     def test_layouts(self, indent, newline, save):
         text = json.dumps(as_list(*self.PODS[:500], *FOREIGN, *self.PODS[500:]), indent=indent)
-        text += json.dumps(as_list(self.NODE, self.NODE), indent=indent)
+        text += "\n---\n" * (indent == 2) + json.dumps(as_list(self.NODE, self.NODE), indent=indent)
         assert b.figures(gpuledger.load(save(text.replace("\n", newline))).report().totals)[:2] == (2000, 1000)
 
     def test_items_whose_kind_comes_after_them(self, save):

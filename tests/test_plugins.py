@@ -64,6 +64,8 @@ def test_labels_without_an_offer_add_a_finding_and_no_cards():
     cluster = node(units={GPU: 0}, labels=b.nvidia_labels(count=8))
     assert books(cluster) == (0, 0, 0, 0, 0)
     assert codes(cluster) == ["driver-not-ready"]
+    assert codes(node(units={"gpu.intel.com/i915": 1}, labels=b.nvidia_labels(count=8))) == ["driver-not-ready"]
+    assert codes(cluster, resource_slice(None, gpus(8), pool="rack", allNodes=True)) == []
 
 
 def test_pods_that_outlive_their_plugin_are_evidence_of_cards():
@@ -103,6 +105,13 @@ class TestPluginAndDraOnOneNode:
         cluster = self.cluster(4, 4, 4, 2)
         assert held(*cluster) == {"ml/old": F(8, 3), "ml/new": F(4, 3)}
         assert codes(*cluster) == ["overcommitted", "dual-allocators"]
+
+    def test_they_are_scaled_once(self):
+        assert held(*self.cluster(2, 2, 4, 1)) == {"ml/old": F(8, 5), "ml/new": F(2, 5)}
+
+    def test_a_plugin_with_nothing_allocatable_offers_nothing(self):
+        cluster = self.cluster(8, 8, 1, 0, healthy={GPU: 0})
+        assert (books(*cluster), codes(*cluster)) == ((8, 1, 7, 0, 0), [])
 
     def test_no_named_card_is_called_free_while_the_plugin_holds_some(self):
         rows = ledger(*self.cluster(4, 4, 1, 1)).report(by="device").rows

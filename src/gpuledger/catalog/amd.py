@@ -62,10 +62,14 @@ class Amd(Vendor):
                 return spread(units, units_per_card=per_card)
             return spread(units, count=count, units_per_card=0 if count else per_card)
         sizes = {resource: _partitions(resource.removeprefix("amd.com/"), model) or 1 for resource in units}
+        needed = sum(math.ceil(units[resource] / size) for resource, size in sizes.items())
+        count = self.labelled_count(node)
+        is_count_of_cards = needed <= count < sum(units.values())
+        divides = GPU not in units and all(units[resource] % size == 0 for resource, size in sizes.items())
         return PluginCards(
-            count=sum(math.ceil(units[resource] / size) for resource, size in sizes.items()),
+            count=count if is_count_of_cards else needed,
             shares={resource: ratio(1, size) for resource, size in sizes.items()},
-            exact=all(units[resource] % size == 0 for resource, size in sizes.items()),
+            exact=is_count_of_cards or count == needed or divides,
         )
 
     def describe(self, offer: Offer) -> Accelerator | None:

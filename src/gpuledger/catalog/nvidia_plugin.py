@@ -25,8 +25,23 @@ def card_count(node: Node) -> int:
 
 
 def plugin_cards(node: Node, units: Mapping[str, int], model: str) -> PluginCards:
-    labels = node.metadata.labels
     count = card_count(node)
+    cards = _side_by_side(units, count, node.metadata.labels, model)
+    if not count or cards.count <= count or len(units) == 1:
+        return cards
+    # The resources cannot all be different cards. One with no healthy unit is a name that the plugin has given up,
+    # which the kubelet keeps for a while. Otherwise two plugins offer the same cards.
+    live = {resource: total for resource, total in units.items() if node.units(resource).healthy}
+    if live and len(live) < len(units):
+        return plugin_cards(node, live, model)
+    alone = [_side_by_side({resource: total}, count, node.metadata.labels, model) for resource, total in units.items()]
+    if any(each.count > count for each in alone) or any(resource.startswith(MIG_PREFIX) for resource in units):
+        return cards
+    shares = {resource: share for each in alone for resource, share in each.shares.items()}
+    return PluginCards(count=count, shares=shares, overlapping=True)
+
+
+def _side_by_side(units: Mapping[str, int], count: int, labels: Mapping[str, str], model: str) -> PluginCards:
     shares: dict[str, Exact] = {}
     instances: Counter[Profile] = Counter()
     for resource, total in units.items():
@@ -39,7 +54,7 @@ def plugin_cards(node: Node, units: Mapping[str, int], model: str) -> PluginCard
     whole_cards, exact = 0, True
     if whole_units:
         room = max(1, count - mig_cards) if count else 0
-        replicas, exact = _replicas_per_card(whole_units, room, labels)
+        replicas, exact = _replicas_per_card(whole_units, room, labels, beside_mig=bool(mig_cards))
         for resource, total in whole_units.items():
             # Beside a renamed resource, what is left of `gpu` is the cards that are not shared.
             each = 1 if resource == GPU and len(whole_units) > 1 else replicas
@@ -71,14 +86,17 @@ def _replicas_per_instance(resource: str, units: Mapping[str, int], labels: Mapp
     if is_split and resource == base:
         return 1
     instances = whole_number(labels.get(f"{base}.count")) - (units[base] if is_split else 0)
-    if instances > 0 and total % instances == 0:
+    counts_instances = base != GPU or "-MIG-" in labels.get(PRODUCT_LABEL, "")
+    if counts_instances and instances > 0 and total % instances == 0:
         return total // instances
     if base.startswith(MIG_PREFIX):
         return whole_number(labels.get(f"{base}.replicas")) or 1
     return _labelled_replicas(labels) or 1
 
 
-def _replicas_per_card(units: Mapping[str, int], cards: int, labels: Mapping[str, str]) -> tuple[int, bool]:
+def _replicas_per_card(
+    units: Mapping[str, int], cards: int, labels: Mapping[str, str], *, beside_mig: bool
+) -> tuple[int, bool]:
     """The replicas of a card, and whether that is certain. `cards` is the most there can be, or 0 if unknown.
 
     `gpu.replicas` is sometimes wrong in either direction, so it has to agree with the units on offer.
@@ -95,11 +113,11 @@ def _replicas_per_card(units: Mapping[str, int], cards: int, labels: Mapping[str
     )
     if not cards:
         return (replicas, total % replicas == 0) if replicas > 1 else (1, False)
-    if total == cards:
+    if total == cards and not beside_mig:
         return 1, True
     if replicas > 1 and total % replicas == 0 and total // replicas <= cards:
         return replicas, True
-    if total < cards:
+    if total <= cards:
         return 1, True
     if is_shared:
         return math.ceil(total / cards), total % cards == 0

@@ -133,7 +133,7 @@ class ResourceClaim(Object, frozen=True, kw_only=True):
 
 
 class TemplateSpec(Part, frozen=True):
-    spec: ClaimSpec = ClaimSpec()
+    spec: ClaimSpec
 
 
 class ResourceClaimTemplate(Object, frozen=True, kw_only=True):

@@ -37,7 +37,6 @@ class StatefulSet(Replicated, frozen=True):
 class JobSpec(Part, frozen=True):
     template: PodTemplate | None = None
     parallelism: Count = 1
-    completions: Count | None = None
 
 
 class Job(Object, frozen=True, kw_only=True):

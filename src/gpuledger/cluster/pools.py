@@ -6,8 +6,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpuledger.cluster.devices import Device, DeviceId, PoolId, ResourceSlice, qualify
-from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.selectors import NodeSelector
 
 
 class CounterId(NamedTuple):
@@ -47,11 +47,10 @@ class Offer(Struct, frozen=True, gc=False):
     def capacities(self) -> dict[str, Exact]:
         return {qualify(name, self.id.driver): each.value.value for name, each in self.device.capacity.items()}
 
-    def reaches(self, node: Node) -> bool:
-        where = self.device if self.slice.spec.per_device_node_selection else self.slice.spec
-        if where.node_selector:
-            return where.node_selector.matches(node.metadata.name, node.metadata.labels)
-        return where.all_nodes or where.node_name == node.metadata.name
+    @property
+    def node_selector(self) -> NodeSelector | None:
+        """For a device that belongs to no single node, those that reach it. None means all."""
+        return (self.device if self.slice.spec.per_device_node_selection else self.slice.spec).node_selector
 
 
 class Pool(Struct, frozen=True, gc=False):

@@ -17,6 +17,7 @@ from gpuledger.cluster.meta import Object, Other, Ref
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.pools import Offer, Pool, build_pool, site_of
+from gpuledger.cluster.selectors import NodeSelector
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T", bound=Object)
@@ -78,7 +79,10 @@ class Snapshot:
         self.claims_by_pool: Index[PoolId, ResourceClaim] = Index()
         self.slices_by_pool: Index[PoolId, ResourceSlice] = Index()
         self.slices_by_site: Index[str, ResourceSlice] = Index()
+        # Under None, the rules that name no pool.
+        self.taint_rules_by_pool: Index[str | None, DeviceTaintRule] = Index()
         self._pools: dict[PoolId, Pool] = {}
+        self._nodes_by_label: dict[str, dict[str, list[Node]]] = {}
         for obj in objects:
             self.put(obj)
 
@@ -132,6 +136,27 @@ class Snapshot:
         pool = self.pool(device.pool_id)
         return pool.offers.get(device.device) if pool else None
 
+    def nodes_selected_by(self, selector: NodeSelector | None) -> list[Node]:
+        """All nodes for None."""
+        if selector is None:
+            return list(self.nodes.values())
+        found: dict[Ref, Node] = {}
+        for term in selector.node_selector_terms:
+            candidates: Iterable[Node] = self.nodes.values()
+            if narrow := next((each for each in term.match_expressions if each.operator == "In"), None):
+                by_value = self.nodes_by_label(narrow.key)
+                candidates = [node for value in narrow.values for node in by_value.get(value, ())]
+            found |= {node.ref: node for node in candidates if term.matches(node.metadata.name, node.metadata.labels)}
+        return list(found.values())
+
+    def nodes_by_label(self, key: str) -> Mapping[str, list[Node]]:
+        if key not in self._nodes_by_label:
+            by_value = self._nodes_by_label[key] = {}
+            for node in self.nodes.values():
+                if (value := node.metadata.labels.get(key)) is not None:
+                    by_value.setdefault(value, []).append(node)
+        return self._nodes_by_label[key]
+
     def class_serving(self, resource: str) -> DeviceClass | None:
         """The class behind an extended resource. Of several, the newest wins, then the first by name."""
         if resource.startswith(CLASS_RESOURCE_PREFIX):
@@ -169,6 +194,11 @@ class Snapshot:
             self.slices_by_pool.update(obj.pool_id, ref, obj, present)
             for site in {site_of(obj, device) for device in obj.spec.devices}:
                 self.slices_by_site.update(site, ref, obj, present)
+        elif isinstance(obj, Node):
+            self._nodes_by_label.clear()
+        elif isinstance(obj, DeviceTaintRule):
+            if selector := obj.spec.device_selector:
+                self.taint_rules_by_pool.update(selector.pool, ref, obj, present)
         elif isinstance(obj, PodGroup):
             for entry in obj.status.resource_claim_statuses:
                 self.groups_by_claim_name.update(Ref(ref.namespace, entry.resource_claim_name), ref, obj, present)

@@ -74,7 +74,8 @@ class Collector:
             data = {"items": data}
         where = f"{self._source}: {place}"
         if not isinstance(data, dict):
-            self._gaps.append(Gap(f"{where}: {str(data)[:60]!r} is not an object, and was left out", "", place))
+            message = f"{where}: {str(data)[:60]!r} is not an object, and was left out"
+            self._gaps.append(Gap(message, None if "metadata" in str(data) else "", place))
             return
         kind, api_version = data.get("kind") or of.kind, data.get("apiVersion") or of.api_version
         if (isinstance(kind, str) and kind.endswith("List") and "spec" not in data) or (not kind and "items" in data):
@@ -87,7 +88,7 @@ class Collector:
             raise InputError(f"{place}: it is a Table; ask the API server for objects, with `kubectl get -o json`")
         elif not (kind and isinstance(kind, str) and isinstance(api_version, str)):
             cause = "its kind or apiVersion is not text" if kind else "it has no kind"
-            could_hold = "metadata" in data or "spec" in data
+            could_hold = not data.keys().isdisjoint(("metadata", "spec", "object"))
             gap = gap_for(data, "", where, cause)
             self._gaps.append(gap if could_hold else Gap(gap.message, "", gap.object))
         else:

@@ -15,6 +15,7 @@ from gpuledger.connect.collector import UNTYPED, Collector, ListType
 from gpuledger.errors import InputError
 
 _INDENTED_LIST = re.compile(rb'\s*\{\r?\n(?:[^\n\[]*\n){0,12}?([ \t]+)"items": ?\[\r?\n([ \t]+)(?=\{)')
+_DOCUMENT_MARKER = re.compile(rb"^---(?=\s*$)", re.M)
 _STREAMED_FROM_BYTES = 4 * 2**20
 # An item this large is not one of Kubernetes', so the layout is not what it seemed.
 _MAX_ITEM_BYTES = 32 * 2**20
@@ -116,6 +117,8 @@ class _JsonReader:
         try:
             return _raw.decode_lines(text)
         except msgspec.DecodeError as error:
+            if _DOCUMENT_MARKER.search(text) and self._bytes_dropped:
+                return self._split(bytearray(_DOCUMENT_MARKER.sub(b"   ", text)))
             at = re.search(r" \(byte (\d+)\)", str(error))
             offset = int(at[1]) if at else len(text.rstrip())
             cause = str(error)[: at.start()].removeprefix("JSON is malformed: ") if at else "the JSON is cut off"

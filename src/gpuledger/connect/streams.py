@@ -47,11 +47,16 @@ def check_size(size: int) -> None:
 
 def utf8_blocks(file: BinaryIO, on_read: Callable[[int], None]) -> Iterator[bytes]:
     """The file's text in blocks, unzipped, with no byte order mark. `on_read` is told of every raw byte."""
-    blocks = _unzipped_blocks(_Counted(file, on_read))
+    for block in _decoded_blocks(_unzipped_blocks(_Counted(file, on_read))):
+        # Files that were joined have a mark each. Looking for one byte first is many times quicker.
+        yield block.replace(codecs.BOM_UTF8, b"") if b"\xef" in block else block
+
+
+def _decoded_blocks(blocks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(blocks, b"")
     encoding = _encoding(first)
     if encoding == "utf-8":
-        yield first.removeprefix(codecs.BOM_UTF8)
+        yield first
         yield from blocks
         return
     decoder = codecs.getincrementaldecoder(encoding)()

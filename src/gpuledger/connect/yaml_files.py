@@ -5,6 +5,7 @@ No YAML library resolves scalars as Kubernetes does, so none is resolved here: a
 and puts a limit on nesting and aliases before they cost anything.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from gpuledger.errors import InputError
 MAX_DEPTH = 200
 MAX_ALIASED_VALUES = 5_000_000
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+# With `2>&1`, such a line reads as one more key of the List.
+_KUBECTL_ERROR = re.compile(r"Error from server|error$|Unable to connect")
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -72,6 +75,10 @@ class _Builder:
         data: dict[str, Any] = {}
         while not isinstance(event := self._next(), yaml.MappingEndEvent):
             key = self._key(event)
+            if _KUBECTL_ERROR.match(key):
+                raise InputError(
+                    f"line {_line(event)}: an error of kubectl's was saved here: {self._value(self._next(), 1)}"
+                )
             if key == next(iter(data), None):
                 # The outputs of two commands in one file, with no `---` between them.
                 yield Document(data, line)

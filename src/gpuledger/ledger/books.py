@@ -15,7 +15,7 @@ from gpuledger.ledger.demand import Demand
 from gpuledger.ledger.entries import Counts, add_up
 from gpuledger.ledger.findings import Finding, by_urgency, finding
 from gpuledger.ledger.inventory import Inventory
-from gpuledger.ledger.site import Account, SiteCounter, nodes_reaching
+from gpuledger.ledger.site import Account, SiteCounter
 from gpuledger.ledger.wording import listing
 
 
@@ -45,7 +45,7 @@ class Books:
             if not is_node(site):
                 # A node that the input lacks may reach anything.
                 near = in_doubt - self.snapshot.nodes.keys()
-                near |= in_doubt and in_doubt & {node.metadata.name for node in nodes_reaching(self.inventory, site)}
+                near |= in_doubt and in_doubt & {node.metadata.name for node in self.inventory.nodes_reaching(site)}
                 accounts[site] = SiteCounter(self.inventory, site).count(neighbour_lacks_claim=bool(near))
         return accounts
 

@@ -12,12 +12,12 @@ from gpuledger.cluster.links import ClaimKey, Link, claims_of
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import Offer
-from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.cluster.usage import Use, is_shared
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.requests import unclaimed_requests
 from gpuledger.ledger.sharing import largest_fraction
-from gpuledger.selection.matching import fingerprint, matcher, names_read_by, selects
+from gpuledger.selection.matching import drivers_singled_out, fingerprint, matcher, names_read_by, selects
 from gpuledger.selection.syntax import drivers_named
 
 
@@ -69,7 +69,8 @@ class Demand:
     def _of_link(self, pod: Pod, link: Link) -> Amount:
         namespace = pod.metadata.namespace
         if link.claim:
-            return self._of_allocation(link.claim) if link.claim.allocated else self._of_spec(link.claim.spec)
+            asked = self._of_spec(link.claim.spec)
+            return asked._replace(gpus=self._of_allocation(link.claim, asked.gpus)) if link.claim.allocated else asked
         entry = next((each for each in pod.spec.resource_claims if each.name == link.key.entry), None)
         name = entry.resource_claim_template_name if entry else ""
         if template := self._snapshot.templates.get(Ref(namespace, name)):
@@ -78,18 +79,18 @@ class Demand:
             return _unresolved(f"ResourceClaim {namespace}/{link.name} was not found")
         return _unresolved(f"ResourceClaimTemplate {namespace}/{name} was not found")
 
-    def _of_allocation(self, claim: ResourceClaim) -> Amount:
+    def _of_allocation(self, claim: ResourceClaim, asked: Exact) -> Exact:
         gpus: Exact = 0
         for result in claim.results:
             offer, use = self._snapshot.offer(result.device_id), Use(claim, result)
             if result.admin_access:
                 continue
             if offer is None and self._catalog.vendor_of_driver(result.driver):
-                return self._of_spec(claim.spec)
+                return asked
             if offer is not None:
                 part = largest_fraction(use.taken, offer.capacities()) if is_shared(offer, [use]) else 1
                 gpus += self._shares.get(offer.id, 0) * (part or 1)
-        return Amount(gpus)
+        return gpus
 
     def _of_spec(self, spec: ClaimSpec) -> Amount:
         requests = []
@@ -99,9 +100,9 @@ class Demand:
         return _combine(sum(amount.gpus for amount in requests), requests)
 
     def _of_ask(self, ask: Ask) -> Amount:
-        if ask.admin_access:
-            return Amount()
         each = self._per_device(ask)
+        if ask.admin_access:
+            return each._replace(gpus=0)
         if each.gpus and not ask.has_known_mode:
             return _unresolved(f"allocationMode {ask.allocation_mode} is not one that gpuledger knows")
         if each.gpus and ask.wants_all and not each.doubt:
@@ -120,19 +121,19 @@ class Demand:
             return _unresolved(f"DeviceClass {ask.device_class_name} was not found")
         of_class = expressions(device_class.spec.selectors)
         selectors = of_class + expressions(ask.selectors)
-        samples = self._distinct_offers(names_read_by(selectors))
-        in_class = [offer for offer in samples if selects(of_class, offer)]
-        shares = [
-            self._shares.get(offer.id, 0) * (largest_fraction(taken, offer.capacities()) or 1)
-            for offer in in_class
-            if selects(selectors, offer) and (taken := charges(offer, ask.capacity.requests)) is not None
-        ]
-        if shares:
-            return Amount(max(shares))
+        in_class = self._selected(of_class)
+        readable = all(matcher(expression).failure is None for expression in selectors)
+        named = self._drivers_named(of_class)
+        # Where the class has only whole cards, the request's own selectors cannot change the answer.
+        whole_only = named and in_class and all(self._share_taken(offer, {}) == 1 for offer in in_class)
+        if not (whole_only and readable and not ask.capacity.requests):
+            shares = [self._share_taken(offer, ask.capacity.requests) for offer in self._selected(selectors)]
+            if serving := [share for share in shares if share is not None]:
+                return Amount(max(serving))
 
         # No device could serve it. It is still for an accelerator if its class or its driver is.
-        drivers = drivers_named(of_class) or drivers_named(selectors)
-        if in_class and (of_class or not drivers):
+        drivers = named or self._drivers_named(selectors)
+        if in_class and (named or not drivers):
             drivers = {offer.id.driver for offer in in_class if offer.id in self._shares}
         vendors = [vendor for driver in drivers if (vendor := self._catalog.vendor_of_driver(driver))]
         share = max((vendor.share_in_name(ask.device_class_name) for vendor in vendors), default=0)
@@ -140,6 +141,16 @@ class Demand:
             if (failure := matcher(expression).failure) is not None and (share or not drivers):
                 return Amount(share, f"selector `{failure.expression}` cannot be read: {failure.cause}", True)
         return Amount(share)
+
+    def _share_taken(self, offer: Offer, requests: Mapping[str, Quantity]) -> Exact | None:
+        taken = charges(offer, requests)
+        if taken is None:
+            return None
+        return self._shares.get(offer.id, 0) * (largest_fraction(taken, offer.capacities()) or 1)
+
+    def _drivers_named(self, selectors: tuple[str, ...]) -> set[str]:
+        candidates = [driver for vendor in self._catalog.vendors for driver in vendor.drivers]
+        return drivers_named(selectors) or drivers_singled_out(selectors, candidates)
 
     def _of_resource(self, resource: str, requests: Mapping[str, Exact]) -> Amount:
         vendor, units = self._catalog.vendor_of_resource(resource), requests[resource]
@@ -152,7 +163,7 @@ class Demand:
         if device_class := self._snapshot.class_serving(resource):
             through_dra = self._per_device(Ask(device_class.metadata.name))
             # A class that selects nothing has no say where a plugin offers the resource.
-            if through_dra.gpus and (not shares or self._selects_any(device_class.metadata.name)):
+            if through_dra.gpus and (not shares or self._selected(expressions(device_class.spec.selectors))):
                 shares.append(through_dra.gpus)
         elif resource.startswith(CLASS_RESOURCE_PREFIX):
             return _unresolved(f"DeviceClass {resource.removeprefix(CLASS_RESOURCE_PREFIX)} was not found")
@@ -161,9 +172,8 @@ class Demand:
             return Amount(gpus, f"{resource} must be a whole number, or Kubernetes rejects the pod", unresolved=True)
         return through_dra._replace(gpus=gpus)
 
-    def _selects_any(self, class_name: str) -> bool:
-        selectors = expressions(self._snapshot.classes[class_name].spec.selectors)
-        return any(selects(selectors, offer) for offer in self._distinct_offers(names_read_by(selectors)))
+    def _selected(self, selectors: tuple[str, ...]) -> list[Offer]:
+        return [offer for offer in self._distinct_offers(names_read_by(selectors)) if selects(selectors, offer)]
 
     def _distinct_offers(self, names: frozenset[str] | None) -> list[Offer]:
         """One of each kind of device, as far as a request whose selectors read `names` can tell."""

@@ -33,11 +33,14 @@ class DraCounter:
         self._uses: dict[PoolId, dict[str, list[Use]]] = {}
         self._counters: dict[PoolId, dict[CounterId, Exact]] = {}
         self._holders: dict[Ref, list[Holder]] = {}
+        self._card_is_ill = False
         for pool in pools:
             self._uses[pool.id] = uses_by_device(snapshot, pool.id)
             self._counters[pool.id] = counters_left(pool, self._uses[pool.id])
 
     def count(self, card: Card, tally: Tally) -> None:
+        # What is wrong with the whole card is wrong with its twin and its partitions too.
+        self._card_is_ill = any(entry.about.illness and entry.share == 1 for entry in card.entries)
         used = [(entry, uses) for entry in card.entries if (uses := self._uses_of(entry))]
         in_use = sum([entry.share for entry, _ in used])
         # Entries in use that overlap have to share the card.
@@ -110,8 +113,8 @@ class DraCounter:
             _note(tally, "overcommitted", offer, f"{names} are held together, and take more {counter} than exists.")
 
     def _can_hand_out(self, entry: Entry) -> bool:
-        pool = entry.pool
-        return pool.complete and not (pool.fault or entry.about.illness or blocking_taints(self._snapshot, entry.offer))
+        pool, is_ill = entry.pool, self._card_is_ill or entry.about.illness
+        return pool.complete and not (pool.fault or is_ill or blocking_taints(self._snapshot, entry.offer))
 
 
 def _smallest_share_fits(offer: Offer, taken: dict[str, Exact]) -> bool:

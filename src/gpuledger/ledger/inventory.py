@@ -1,8 +1,12 @@
 """The cards of each site, as the catalog reads them."""
 
+from functools import cached_property
+
 from gpuledger.catalog.cards import Card
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.catalog.vendor import PluginCards, Vendor
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 
 
@@ -30,3 +34,19 @@ class Inventory:
             node = self.snapshot.nodes.get(site)
             self._plugin[site] = self.catalog.plugin_cards(node) if node else {}
         return self._plugin[site]
+
+    def nodes_reaching(self, site: str) -> list[Node]:
+        """The nodes that can use some card of a pool that belongs to no single node."""
+        selectors = {entry.offer.node_selector for card in self.dra_cards(site) for entry in card.entries}
+        return list({node.ref: node for each in selectors for node in self.snapshot.nodes_selected_by(each)}.values())
+
+    @cached_property
+    def reached_from_afar(self) -> set[tuple[Vendor, str]]:
+        """The vendors and nodes for which such a pool has cards."""
+        return {
+            (vendor, node.metadata.name)
+            for site in self.snapshot.slices_by_site
+            if not is_node(site)
+            for vendor in {card.vendor for card in self.dra_cards(site)}
+            for node in self.nodes_reaching(site)
+        }

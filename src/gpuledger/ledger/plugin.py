@@ -23,8 +23,13 @@ class Held(NamedTuple):
     amount: Exact
 
 
-def count_units(node: Node, vendor: Vendor, cards: PluginCards, held: list[Held], model: str) -> Tally:
-    """Cards that the plugin does not name. Every resource in `held` is one that it offers."""
+def count_units(
+    node: Node, vendor: Vendor, cards: PluginCards, held: list[Held], model: str, *, alone: bool = True
+) -> Tally:
+    """Cards that the plugin does not name. Every resource in `held` is one that it offers.
+
+    Unless the plugin is `alone` on the cards, holdings are left unscaled, for `merge` to scale once with the others.
+    """
     tally = Tally()
     name = node.metadata.name
     line = f"{name} ({', '.join(cards.shares)})"
@@ -37,7 +42,7 @@ def count_units(node: Node, vendor: Vendor, cards: PluginCards, held: list[Held]
     for resource, share in cards.shares.items():
         units = node.units(resource)
         asked = sum([each.amount for each in held if each.resource == resource])
-        scale = ratio(units.installed, asked) if asked > units.installed else 1
+        scale = ratio(units.installed, asked) if alone and asked > units.installed else 1
         shares += [(each.pod, each.amount * share * scale) for each in held if each.resource == resource]
         offered.append(units.installed * share)
         healthy.append(units.healthy * share)
@@ -54,14 +59,14 @@ def count_units(node: Node, vendor: Vendor, cards: PluginCards, held: list[Held]
 
     allocated = sum([share for _, share in shares])
     if cards.overlapping:
-        free = max(0, min(healthy) - allocated)
-    scale = ratio(cards.count, allocated) if allocated > cards.count else 1
+        free = max(0, min(filter(None, healthy), default=0) - allocated)
+    scale = ratio(cards.count, allocated) if alone and allocated > cards.count else 1
     if scale != 1:
         message = f"Through {listing(cards.shares)} pods hold {number(allocated)} of {plural(cards.count, 'card')}."
         tally.findings.append(
             finding("overcommitted", "Node", name, f"{message} The shares are scaled down.", node=name)
         )
-    allocated *= scale
+    allocated = min(allocated, cards.count)
     free = min(free, cards.count - allocated)
     # So may each part of a card that no unit covers.
     uncovered = max(0, cards.count - (max(offered) if cards.overlapping else sum(offered)))

@@ -51,7 +51,7 @@ class SiteCounter:
                 counter.count(card, dra[card.vendor])
         plugin = self._inventory.plugin_cards(self._site)
         unlisted = {self._catalog.vendor_of_driver(device.driver) for device in self._unlisted}
-        promised = self._catalog.promising(node) if node and (self._lacks_slices or not (dra or plugin)) else []
+        promised = self._catalog.promising(node) if node else []
         dra_in_doubt = account.lacks_claim or neighbour_lacks_claim or self._lacks_claims()
         pods_in_doubt = snapshot.lacks("Pod", node=self._site)
         is_down = self._is_down()
@@ -91,15 +91,19 @@ class SiteCounter:
         held = sorted(self._held.get(vendor, []), key=lambda each: (each.pod.ref, each.resource))
         model = (cards and cards.model) or (node and vendor.labelled_model(node)) or vendor.unnamed_model
         tally = dra
-        if cards and node:
+        # A plugin that has been removed leaves its capacity behind for some minutes, with nothing allocatable.
+        if cards and node and (dra is None or any(node.units(resource).healthy for resource in cards.shares)):
             if cards.listed:
                 tally = count_listed(node, vendor, cards, list({each.pod.ref: each.pod for each in held}.values()))
                 recorded = {holding.holder.ref for holding in tally.holdings}
                 held = [each for each in held if each.pod.ref not in recorded]
+                # The annotation may lag behind what the plugin has told the kubelet.
+                told = count_units(node, vendor, cards, [], model)
+                if told.counts.unavailable > sum(not card.healthy for card in cards.listed):
+                    tally = merge(site, tally, told)
             else:
-                tally = count_units(
-                    node, vendor, cards, [each for each in held if each.resource in cards.shares], model
-                )
+                offered = [each for each in held if each.resource in cards.shares]
+                tally = count_units(node, vendor, cards, offered, model, alone=dra is None)
                 held = [each for each in held if each.resource not in cards.shares]
             if dra:
                 message = f"A device plugin and a DRA driver both offer its {vendor.brand} cards."
@@ -133,7 +137,7 @@ class SiteCounter:
     def _is_down(self) -> bool:
         nodes = [self._node] if self._node else []
         if not is_node(self._site):
-            nodes = nodes_reaching(self._inventory, self._site)
+            nodes = self._inventory.nodes_reaching(self._site)
         return bool(nodes) and all(node.state != "Ready" for node in nodes)
 
     def _note_missing_claim(self, pod: Pod, what: str) -> None:
@@ -145,17 +149,12 @@ class SiteCounter:
             self._account.findings.append(note)
 
     def _note_no_driver(self, vendor: Vendor, node: Node) -> None:
+        if (vendor, self._site) in self._inventory.reached_from_afar:
+            return
         count = vendor.labelled_count(node)
         cards = plural(count, f"{vendor.brand} card") if count else f"{vendor.brand} cards"
         message = f"Its labels promise {cards}, but it offers none. Only those that pods hold are counted."
         self._account.findings.append(finding("driver-not-ready", "Node", self._site, message, node=self._site))
-
-
-def nodes_reaching(inventory: Inventory, site: str) -> list[Node]:
-    """The nodes that can use some card of a pool that belongs to no single node."""
-    offers = [entry.offer for card in inventory.dra_cards(site) for entry in card.entries]
-    distinct = {(offer.slice.metadata.name, offer.device.node_selector): offer for offer in offers}.values()
-    return [node for node in inventory.snapshot.nodes.values() if any(offer.reaches(node) for offer in distinct)]
 
 
 def _describe(link: Link) -> str:

@@ -1,10 +1,11 @@
 """Run selectors on devices. Each is compiled once, and its answers are cached on the attributes that it reads."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from gpuledger.cluster.devices import Attribute, qualify
+from gpuledger.cluster.devices import Attribute, Device, DeviceId, PoolSpec, ResourceSlice, SliceSpec, qualify
+from gpuledger.cluster.meta import Metadata
 from gpuledger.cluster.pools import Offer
 from gpuledger.selection.library import environment, quantity_value, semver_value
 from gpuledger.selection.syntax import names_read, with_empty_domains
@@ -81,6 +82,16 @@ def selects(expressions: Iterable[str], offer: Offer) -> Answer:
         if answer is not True:
             return answer
     return True
+
+
+def drivers_singled_out(expressions: Sequence[str], candidates: Iterable[str]) -> set[str]:
+    """The candidates whose devices the selectors may accept, if they refuse any device of some other driver."""
+
+    def refuses(driver: str) -> bool:
+        slice_ = ResourceSlice(metadata=Metadata(), spec=SliceSpec(driver, PoolSpec("")))
+        return selects(expressions, Offer(DeviceId(driver, "", ""), Device(""), slice_, "", ())) is False
+
+    return {driver for driver in candidates if not refuses(driver)} if refuses("other.invalid") else set()
 
 
 def names_read_by(expressions: Iterable[str]) -> frozenset[str] | None:

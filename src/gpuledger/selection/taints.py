@@ -9,7 +9,8 @@ from gpuledger.selection.matching import selects
 
 def blocking_taints(snapshot: Snapshot, offer: Offer) -> list[Taint]:
     taints = [taint for taint in offer.device.taints if taint.blocks]
-    for rule in snapshot.taint_rules.values():
+    rules = snapshot.taint_rules_by_pool
+    for rule in (*rules[None], *rules[offer.id.pool]) if snapshot.taint_rules else ():
         selector = rule.spec.device_selector
         if selector is not None and rule.spec.taint.blocks and _picks(snapshot, selector, offer):
             taints.append(rule.spec.taint)

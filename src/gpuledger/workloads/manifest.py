@@ -16,7 +16,7 @@ _OTHER_WORKLOADS = ("DaemonSet", "TrainJob", "PyTorchJob", "MPIJob", "RayCluster
 
 class Manifest:
     def __init__(self, source: str, objects: Sequence[Object], gaps: Sequence[Gap]) -> None:
-        self._objects = objects
+        self._objects = objects = list({(obj.kind, obj.ref): obj for obj in objects}.values())
         self._gaps = gaps
         workloads = {(obj.kind, obj.ref) for obj in objects if obj.kind in KINDS}
         try:
@@ -29,8 +29,13 @@ class Manifest:
             for obj in objects
             if obj.kind in _OTHER_WORKLOADS and isinstance(obj, Other)
         ]
+        self.warnings += [
+            f"{source}: {obj.kind} {obj.ref} has the field {path}, which gpuledger does not know"
+            for obj in objects
+            for path in obj.unread_fields
+        ]
         if not self.shapes:
-            problems = [gap.message for gap in gaps] + self.warnings
+            problems = [gap.message for gap in gaps] + [each for each in self.warnings if "left out" in each]
             raise InputError(problems[0] if problems else f"{source}: it has no workload: no {', '.join(KINDS)}")
 
     def laid_over(self, cluster: Snapshot) -> Snapshot:

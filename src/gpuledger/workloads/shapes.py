@@ -57,9 +57,7 @@ def shape_of(obj: Object) -> Shape | None:
 
 
 def _job(obj: Object, name: str, spec: JobSpec, jobs: int = 1) -> Role:
-    """A Job never runs more pods than it has completions to make."""
-    at_once = spec.parallelism if spec.completions is None else min(spec.parallelism, spec.completions)
-    return _role(obj, name, spec.template, jobs * at_once)
+    return _role(obj, name, spec.template, jobs * spec.parallelism)
 
 
 def _role(obj: Object, name: str, template: PodTemplate | None, pods: int) -> Role:
