@@ -20,7 +20,7 @@ lint: .venv/.dev
 
 # Acceptance cases that are kept outside this repository, in $(SHARED).
 acceptance: .venv/.runtime bytecode
-	$(BIN)/python $(SHARED)/run-cases --command "'$(CURDIR)/$(BIN)/gpuledger'" $(addprefix $(SHARED)/cases/,$(CASE_AREAS))
+	KUBECONFIG=/dev/null KUBERNETES_SERVICE_HOST= $(BIN)/python $(SHARED)/run-cases --command "'$(CURDIR)/$(BIN)/gpuledger'" $(addprefix $(SHARED)/cases/,$(CASE_AREAS))
 
 bench: .venv/.dev bytecode
 	$(BIN)/python -m bench $(ARGS)

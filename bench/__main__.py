@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-BENCHMARKS = ("dumps",)
+BENCHMARKS = ("dumps", "live")
 
 results = [importlib.import_module(f"bench.{name}").main() for name in sys.argv[1:] or BENCHMARKS]
 sys.exit(not all(results))

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from click.testing import CliRunner
@@ -17,8 +18,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _no_settings_of_the_user(monkeypatch):
-    for name in ("GPULEDGER_CATALOG", "NO_COLOR", "COLUMNS"):
+    """Above all, no test may find a cluster that it did not start."""
+    for name in ("GPULEDGER_CATALOG", "NO_COLOR", "COLUMNS", "KUBERNETES_SERVICE_HOST", "NO_PROXY", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("KUBECONFIG", os.devnull)
 
 
 @pytest.fixture

@@ -23,8 +23,18 @@ RUNS = [
 
 def test_the_public_names():
     assert gpuledger.__all__ == [
-        *("Check", "DeviceRow", "Finding", "GpuledgerError", "HolderRow", "InputError", "Ledger", "ModelRow"),
-        *("NodeRow", "Report", "Size", "Totals", "Who", "load"),
+        *(
+            "Check",
+            "ClusterError",
+            "DeviceRow",
+            "Finding",
+            "GpuledgerError",
+            "HolderRow",
+            "InputError",
+            "Ledger",
+            "ModelRow",
+        ),
+        *("NodeRow", "Report", "Size", "Totals", "Who", "load", "load_live"),
     ]
 
 

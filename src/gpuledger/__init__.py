@@ -1,7 +1,7 @@
 """Counts every GPU of a Kubernetes cluster exactly once. Only the names below are public."""
 
-from gpuledger.api import Ledger, load
-from gpuledger.errors import GpuledgerError, InputError
+from gpuledger.api import Ledger, load, load_live
+from gpuledger.errors import ClusterError, GpuledgerError, InputError
 from gpuledger.ledger.findings import Finding
 from gpuledger.views.check import Check
 from gpuledger.views.report import DeviceRow, HolderRow, ModelRow, NodeRow, Report, Totals
@@ -10,6 +10,7 @@ from gpuledger.views.who import Who
 
 __all__ = [
     "Check",
+    "ClusterError",
     "DeviceRow",
     "Finding",
     "GpuledgerError",
@@ -23,4 +24,5 @@ __all__ = [
     "Totals",
     "Who",
     "load",
+    "load_live",
 ]

@@ -1,8 +1,11 @@
 """The Python API: the same answers as the commands give, as typed data with exact numbers."""
 
+import os
+from typing import TYPE_CHECKING
+
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.catalog.config import parse_config
-from gpuledger.connect.files import AnyPath, display_name, read_document, read_files, read_snapshot
+from gpuledger.connect.files import AnyPath, Progress, display_name, read_document, read_files, read_snapshot
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.views.check import Check, check
@@ -11,9 +14,15 @@ from gpuledger.views.size import Size, size
 from gpuledger.views.who import Who, who
 from gpuledger.workloads.manifest import Manifest
 
+if TYPE_CHECKING:
+    from gpuledger.connect.listing import Lister
+
+# The API server itself gives up on a list after 60 s.
+DEFAULT_TIMEOUT_SECONDS = 70
+
 
 class Ledger:
-    """The books of one cluster at one moment. Get one from `load`."""
+    """The books of one cluster at one moment. Get one from `load` or `load_live`."""
 
     def __init__(self, books: Books) -> None:
         self._books = books
@@ -40,9 +49,38 @@ class Ledger:
 def load(*files: AnyPath, catalog: AnyPath | None = None) -> Ledger:
     """Read a cluster from files or folders. Raises InputError for one that cannot be read."""
     if not files:
-        raise InputError("name at least one file or folder")
+        raise InputError("name at least one file or folder; `load_live` reads a live cluster")
     known = load_catalog(catalog)
     return Ledger(Books(read_snapshot(files), known))
+
+
+def load_live(
+    *, kubeconfig: AnyPath | None = None, context: str | None = None, catalog: AnyPath | None = None
+) -> Ledger:
+    """Read the cluster that kubectl would. Raises ClusterError if it cannot be reached."""
+    from gpuledger.connect.live import read_cluster
+
+    known = load_catalog(catalog)
+    return Ledger(Books(read_cluster(connect(kubeconfig, context), owners=True).snapshot, known))
+
+
+def connect(
+    kubeconfig: AnyPath | None,
+    context: str | None,
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+    namespace: str | None = None,
+    progress: Progress | None = None,
+) -> "Lister":
+    # Imported here, and in this order, because the client library takes longer to load than a small file to count.
+    from gpuledger.connect.kubeconfig import find_target
+
+    target = find_target(os.fspath(kubeconfig) if kubeconfig else None, context)
+
+    from gpuledger.connect.client import Client
+    from gpuledger.connect.listing import Lister
+
+    client = Client(target, timeout_seconds=timeout_seconds)
+    return Lister(client, namespaces=[namespace] if namespace else [], progress=progress)
 
 
 def load_catalog(path: AnyPath | None) -> Catalog:

@@ -7,3 +7,11 @@ class GpuledgerError(Exception):
 
 class InputError(GpuledgerError):
     """A file, option or name is wrong. Trying again does not help."""
+
+
+class ClusterError(GpuledgerError):
+    """The cluster could not be read. Trying again may help."""
+
+
+class NoClusterError(ClusterError):
+    """There is no kubeconfig, and this is not a pod."""

@@ -34,6 +34,8 @@ class Amd(Vendor):
     brand = "AMD"
     drivers = ("gpu.amd.com",)
     resources = (GPU,)
+    public_labels = ("amd.com/gpu.", "beta.amd.com/gpu.", "feature.node.kubernetes.io/amd-gpu")
+    public_attributes = ("type", "productName", "partitionProfile", "pciAddr", "parentPciAddr", "family", "isVF")
 
     def share_by_name(self, resource: str) -> Exact | None:
         match = _PARTITION_RESOURCE.fullmatch(resource)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuledger.catalog.amd import Amd
 from gpuledger.catalog.cards import Card, make_cards
+from gpuledger.catalog.clouds import PUBLIC_LABELS
 from gpuledger.catalog.config import VERSION, CatalogConfig, ConfiguredVendor
 from gpuledger.catalog.example import Example
 from gpuledger.catalog.intel import Gaudi, Intel
@@ -46,9 +47,26 @@ class Catalog:
         }
         self.vendor_of_resource = lru_cache(maxsize=4096)(self._vendor_of_resource)
         self._rules = [(rule, parse_selector(rule.selector)) for rule in config.nodes]
+        self._public_labels = (
+            *PUBLIC_LABELS,
+            *(prefix for vendor in self.vendors for prefix in vendor.public_labels),
+            *(each.key for _, picks in self._rules for each in picks.match_expressions),
+        )
         for at, rule in enumerate(config.nodes):
             if self.vendor_of_resource(rule.resource) is None:
                 raise InputError(f"{source}: nodes[{at}].resource: no vendor has {rule.resource}; add it under vendors")
+
+    @property
+    def annotations(self) -> list[str]:
+        return [key for vendor in self.vendors for key in vendor.annotations]
+
+    def is_public_label(self, key: str) -> bool:
+        """Whether a label or taint describes hardware. Those that the catalog file selects nodes by have to count."""
+        return key.startswith(self._public_labels)
+
+    def is_public_attribute(self, name: str) -> bool:
+        is_standard = name.startswith("resource.kubernetes.io/")
+        return is_standard or any(name.rpartition("/")[2] in vendor.public_attributes for vendor in self.vendors)
 
     def _vendor_of_resource(self, resource: str) -> Vendor | None:
         if resource in self._ignored_resources:

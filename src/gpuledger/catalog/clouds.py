@@ -13,6 +13,11 @@ _PREFIXES = (
     "eks.amazonaws.com/instance-accelerator-",
     "karpenter.azure.com/sku-gpu-",
 )
+PUBLIC_LABELS = (
+    *_PREFIXES,
+    *("cloud.google.com/gke-accelerator", "cloud.google.com/gke-gpu-", "cloud.google.com/gke-max-shared-clients"),
+    *("k8s.amazonaws.com/accelerator", "kubernetes.azure.com/accelerator", "accelerator"),
+)
 
 
 class CloudLabels(NamedTuple):

@@ -94,6 +94,8 @@ class ConfiguredVendor(Vendor):
         self.brand = config.name
         self.drivers = tuple(self._drivers)
         self.resources = config.resources
+        self.public_labels = present(config.model_label, config.count_label)
+        self.public_attributes = tuple(name for each in config.drivers for name in (each.model_attribute, *each.match))
         self.fallback_model = config.model or Vendor.fallback_model
 
     def labelled_model(self, node: Node) -> str:

@@ -27,6 +27,8 @@ class Intel(Vendor):
     brand = "Intel"
     drivers = ("gpu.intel.com",)
     resources = ("gpu.intel.com/i915", "gpu.intel.com/xe", "gpu.intel.com/dxg", "intel.com/gpu")
+    public_labels = ("gpu.intel.com/", "HealthIssues")
+    public_attributes = ("type", "model", "family", "driver", "pciId", "pciAddress", "health", "healthy")
 
     def labelled_model(self, node: Node) -> str:
         if product := node.metadata.labels.get("gpu.intel.com/product"):

@@ -19,6 +19,8 @@ class Neuron(Vendor):
     brand = "AWS"
     drivers = ("neuron.aws.com",)
     resources = ("aws.amazon.com/neuron", "aws.amazon.com/neurondevice", CORE)
+    public_labels = ("node.kubernetes.io/instance-type",)
+    public_attributes = ("resourceType", "instanceType")
     fallback_model = "Neuron"
 
     def labelled_model(self, node: Node) -> str:

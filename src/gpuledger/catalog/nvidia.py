@@ -48,6 +48,12 @@ class Nvidia(Vendor):
     drivers = ("gpu.nvidia.com",)
     resources = (GPU, *REPLICA_RESOURCES)
     annotations = (hami.CARDS_ANNOTATION, hami.GRANTS_ANNOTATION)
+    public_labels = (
+        *("nvidia.com/gpu.count", "nvidia.com/gpu.family", "nvidia.com/gpu.memory", "nvidia.com/gpu.present"),
+        *("nvidia.com/gpu.replicas", "nvidia.com/gpu.sharing-strategy", PRODUCT_LABEL, "nvidia.com/vgpu.present"),
+        *(MIG_PREFIX, "nvidia.com/mig.strategy", "gpu.nvidia.com/"),
+    )
+    public_attributes = ("type", "productName", "brand", "architecture", "profile", "pcieBusID", "addressingMode")
 
     def share_by_name(self, resource: str) -> Exact | None:
         if resource.startswith(MIG_PREFIX) and (profile := find_profile(resource)):

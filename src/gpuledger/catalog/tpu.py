@@ -14,6 +14,8 @@ class Tpu(Vendor):
     brand = "Google"
     drivers = ("tpu.google.com",)
     resources = ("google.com/tpu",)
+    public_labels = (_TYPE_LABEL,)
+    public_attributes = ("accelerator", "tpuGen", "topology")
     fallback_model = "TPU"
 
     def labelled_model(self, node: Node) -> str:

@@ -71,6 +71,10 @@ class Vendor:
     resources: tuple[str, ...] = ()
     # The annotations of nodes and pods that it reads.
     annotations: tuple[str, ...] = ()
+    # What describes a kind of hardware and not whose it is, and so stays in an anonymized snapshot: how the keys of
+    # such labels and taints begin, and the names of such attributes.
+    public_labels: tuple[str, ...] = ()
+    public_attributes: tuple[str, ...] = ()
 
     @property
     def unnamed_model(self) -> str:

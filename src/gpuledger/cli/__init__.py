@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import click
 
 from gpuledger.cli.terminal import say
-from gpuledger.errors import GpuledgerError
+from gpuledger.errors import ClusterError, GpuledgerError
 
-_COMMANDS = ("report", "who", "check", "size", "completion")
+_COMMANDS = ("report", "who", "check", "size", "snapshot", "completion")
 _EXIT_BAD_INPUT = 2
+_EXIT_UNREADABLE = 3
 _EXIT_BUG = 70
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141
@@ -34,7 +35,11 @@ class _Commands(click.Group):
         """As with kubectl, options may come before the command."""
         at = 0
         while at < len(args) and args[at].startswith("-") and args[at] not in ("-h", "--help", "--version"):
-            takes_value = args[at] != "--demo" and "=" not in args[at] and (args[at][:2] == "--" or len(args[at]) == 2)
+            takes_value = (
+                args[at] not in ("--demo", "-A")
+                and "=" not in args[at]
+                and (args[at][:2] == "--" or len(args[at]) == 2)
+            )
             at += 1 + takes_value
         if 0 < at < len(args) and args[at] in _COMMANDS:
             args = [args[at], *args[:at], *args[at + 1 :]]
@@ -45,7 +50,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except GpuledgerError as error:
             say("error", str(error))
-            ctx.exit(_EXIT_BAD_INPUT)
+            ctx.exit(_EXIT_UNREADABLE if isinstance(error, ClusterError) else _EXIT_BAD_INPUT)
         except BrokenPipeError:
             ctx.exit(_EXIT_BROKEN_PIPE)
         except KeyboardInterrupt:
@@ -60,7 +65,8 @@ def gpuledger(ctx: click.Context) -> None:
 
     \b
     Try it:
-      gpuledger report --demo
+      gpuledger report --demo    a made-up cluster
+      gpuledger report           the cluster that kubectl would show
     """
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())

@@ -23,7 +23,7 @@ def command(options: Options, namespace: str | None, selector: str | None) -> No
 
     The exit status is 1 if any finding is an error. Warnings leave it at 0.
     """
-    result = check(options.books(), namespace=namespace, selector=selector)
+    result = check(options.books(namespace=namespace), namespace=namespace, selector=selector)
     findings = result.findings
     options.show(
         result,

@@ -1,25 +1,29 @@
 """The options that commands share, and what they lead to: books to read from and a way to print."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import click
 import msgspec
 
-from gpuledger.api import load_catalog
+from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog
 from gpuledger.cli.formats import as_csv, as_json, as_yaml
 from gpuledger.cli.progress import progress_bar
 from gpuledger.cli.terminal import say
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.connect.files import DEMO, STDIN, AnyPath, read_snapshot
-from gpuledger.errors import InputError
+from gpuledger.connect.files import DEMO, STDIN, AnyPath, Progress, read_snapshot
+from gpuledger.errors import InputError, NoClusterError
 from gpuledger.ledger.books import Books
 from gpuledger.views.result import Result
+
+if TYPE_CHECKING:
+    from gpuledger.connect.listing import Lister
 
 Command: TypeAlias = Callable[..., None]
 
@@ -32,6 +36,9 @@ FILE = click.Path(allow_dash=True, readable=False)
 class Options:
     files: tuple[str, ...]
     demo: bool
+    kubeconfig: str | None
+    context: str | None
+    request_timeout: float
     catalog: str | None
     output: str
     now: datetime
@@ -40,18 +47,43 @@ class Options:
     def wide(self) -> bool:
         return self.output == "wide"
 
-    def books(self, *, cluster_optional: bool = False) -> Books:
-        catalog = load_catalog(self.catalog)
+    @property
+    def paths(self) -> list[AnyPath]:
+        """Empty where the live cluster is to be read."""
         paths: list[AnyPath] = [*([DEMO] if self.demo else []), *self.files]
-        if not (paths or cluster_optional):
-            raise InputError("give a cluster with -f FILE (`-f -` reads a pipe), or try --demo")
-        if STDIN in paths and sys.stdin.isatty():
-            say("note", "reading standard input; end it with Ctrl-D")
-        with progress_bar() as progress:
-            snapshot = read_snapshot(paths, progress) if paths else Snapshot()
+        if paths and (self.kubeconfig or self.context):
+            raise InputError("--kubeconfig and --context choose a live cluster, so they do not go with -f or --demo")
+        return paths
+
+    def books(self, *, namespace: str | None = None, owners: bool = False, cluster_optional: bool = False) -> Books:
+        """On a live cluster, `namespace` is tried if not all may be read, and `owners` are read only if asked for."""
+        catalog = load_catalog(self.catalog)
+        snapshot = self._saved() if self.paths else self._live(namespace, owners, cluster_optional)
         books = Books(snapshot, catalog)
         click.get_current_context().ensure_object(list).append(books)
         return books
+
+    def _saved(self) -> Snapshot:
+        if STDIN in self.files and sys.stdin.isatty():
+            say("note", "reading standard input; end it with Ctrl-D")
+        with progress_bar() as progress:
+            return read_snapshot(self.paths, progress)
+
+    def _live(self, namespace: str | None, owners: bool, cluster_optional: bool) -> Snapshot:
+        with progress_bar("objects", 1) as progress:
+            try:
+                lister = self.lister(namespace, progress)
+            except NoClusterError:
+                if not cluster_optional:
+                    raise
+                say("note", "there is no kubeconfig and no -f, so only FILE is read")
+                return Snapshot()
+            from gpuledger.connect.live import read_cluster
+
+            return read_cluster(lister, owners=owners).snapshot
+
+    def lister(self, namespace: str | None, progress: Progress | None = None) -> "Lister":
+        return connect(self.kubeconfig, self.context, self.request_timeout, namespace, progress)
 
     def show(
         self,
@@ -72,10 +104,21 @@ class Options:
                 text = table() + "\n"
         sys.stdout.write(text)
         sys.stdout.flush()
-        for warning in result.warnings[:_MAX_WARNINGS]:
-            say("warning", warning)
-        if len(result.warnings) > _MAX_WARNINGS:
-            say("warning", f"{len(result.warnings) - _MAX_WARNINGS} more warnings are in `-o json`")
+        warn(result.warnings)
+
+
+def warn(warnings: Sequence[str]) -> None:
+    for warning in warnings[:_MAX_WARNINGS]:
+        say("warning", warning)
+    if len(warnings) > _MAX_WARNINGS:
+        say("warning", f"{len(warnings) - _MAX_WARNINGS} more warnings are in `-o json`")
+
+
+def _seconds(_: click.Context, __: click.Parameter, text: str) -> float:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)(ms|s|m|h)?", text)
+    if not (match and float(match[1])):
+        raise click.BadParameter(f"{text!r} is not a length of time, such as 30s or 2m")
+    return float(match[1]) * {"ms": 0.001, "m": 60, "h": 3600}.get(match[2], 1)
 
 
 def field_names(row_type: type[msgspec.Struct], *, without: Sequence[str] = ()) -> list[str]:
@@ -108,6 +151,16 @@ _SHARED = (
         multiple=True,
         type=FILE,
         help="Read the cluster from a file, a folder or - (standard input). Repeatable.",
+    ),
+    click.option("--kubeconfig", type=FILE, help="As in kubectl. Without -f, the live cluster is read."),
+    click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
+    click.option(
+        "--request-timeout",
+        metavar="TIME",
+        default=f"{DEFAULT_TIMEOUT_SECONDS}s",
+        show_default=True,
+        callback=_seconds,
+        help="How long to wait for the API server to answer.",
     ),
     click.option("--demo", is_flag=True, help="Read a made-up cluster that comes with gpuledger."),
     click.option(

@@ -12,6 +12,8 @@ from gpuledger.cli.options import Options, field_names, filter_options, shared_o
 from gpuledger.cli.sorting import sort_attribute, sort_option, sorted_by
 from gpuledger.cli.table import Column, render, usage_bar
 from gpuledger.cli.terminal import paragraph
+from gpuledger.errors import InputError
+from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing, number, plural
 from gpuledger.views.report import (
     HARDWARE_GROUPINGS,
@@ -44,8 +46,11 @@ def _complete_grouping(_: click.Context, __: click.Parameter, start: str) -> lis
 )
 @filter_options("nodes by label in rows of hardware, and pods in the others")
 @sort_option
+@click.option("-w", "--watch", "watching", is_flag=True, help="Keep running, and print again on every change.")
 @shared_options
-def command(options: Options, by: str, namespace: str | None, selector: str | None, sort_by: str | None) -> None:
+def command(
+    options: Options, by: str, namespace: str | None, selector: str | None, sort_by: str | None, watching: bool
+) -> None:
     """Show which GPUs exist, who holds them and what is free.
 
     The unit is one physical card: a MIG slice, a partition or a time-sliced replica is a fraction of one.
@@ -53,10 +58,23 @@ def command(options: Options, by: str, namespace: str | None, selector: str | No
     check_grouping(by)
     row_type = _ROW_TYPES.get(by, HolderRow)
     order = sort_attribute(row_type, sort_by or "name", by)
-    result = report(options.books(), by=by, namespace=namespace, selector=selector)
-    result = replace(result, rows=sorted_by(result.rows, order))
     fields = field_names(row_type, without=() if namespace else ("inNamespace",))
-    options.show(result, table=lambda: _table(result, namespace, options.wide), csv=lambda data: (fields, data["rows"]))
+
+    def view(books: Books) -> Report:
+        result = report(books, by=by, namespace=namespace, selector=selector)
+        return replace(result, rows=sorted_by(result.rows, order))
+
+    def show(result: Report) -> None:
+        options.show(result, table=lambda: _table(result, namespace, options.wide), csv=lambda d: (fields, d["rows"]))
+
+    if not watching:
+        show(view(options.books(namespace=namespace, owners=by == "workload")))
+    elif options.paths:
+        raise InputError("--watch follows a live cluster, so it does not go with -f or --demo")
+    else:
+        from gpuledger.cli.watch import watch
+
+        watch(options, view, show, namespace=namespace, owners=by == "workload")
 
 
 def _table(result: Report, namespace: str | None, wide: bool) -> str:

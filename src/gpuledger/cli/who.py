@@ -31,7 +31,13 @@ def command(
     GPU narrows it to one: a device name, a UUID or a PCI address. A card selects its partitions too.
     """
     order = sort_attribute(User, sort_by or "name", "holder")
-    result = who(options.books(), node.removeprefix("node/"), gpu, namespace=namespace, selector=selector)
+    result = who(
+        options.books(namespace=namespace, owners=True),
+        node.removeprefix("node/"),
+        gpu,
+        namespace=namespace,
+        selector=selector,
+    )
     result = replace(result, holders=sorted_by(result.holders, order), observers=sorted_by(result.observers, order))
     options.show(result, table=lambda: _table(result, options), csv=_csv)
 

@@ -12,7 +12,7 @@ import msgspec
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
 from gpuledger.cluster.controllers import CronJob, Deployment, Job, JobSet, LeaderWorkerSet, ReplicaSet, StatefulSet
 from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, PoolId, ResourceSlice
-from gpuledger.cluster.gaps import Gap
+from gpuledger.cluster.gaps import GAP_API_VERSION, Gap
 from gpuledger.cluster.meta import Metadata, Object, Other, Ref
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod, PodGroup
@@ -22,12 +22,13 @@ from gpuledger.cluster.versions import even_out
 
 Text: TypeAlias = bytes | bytearray | memoryview | msgspec.Raw
 
+WORKLOAD_KINDS = (Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, LeaderWorkerSet)
 KINDS: dict[str, type[Object]] = {
     kind.__name__: kind
     for kind in (
         *(Node, Pod, PodGroup),
         *(ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, DeviceTaintRule),
-        *(Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, LeaderWorkerSet),
+        *WORKLOAD_KINDS,
     )
 }
 _KINDS_BY_LETTERS = {name.lower(): kind for name, kind in KINDS.items()}
@@ -81,6 +82,8 @@ def decode_clean(text: Text, *, kind: str = "", api_version: str = "") -> Object
 
 def convert(data: dict[str, Any], *, kind: str, api_version: str, place: str) -> Object | Gap | None:
     """The object that `data` describes, however loosely it was written; None if it is of no use to us."""
+    if (api_version, kind) == (GAP_API_VERSION, "Gap"):
+        return _stored_gap(data, place)
     wanted = _KINDS_BY_LETTERS.get(letters(kind))
     # Other projects have kinds called Node, Job and PodGroup. The group of a custom resource always has a dot.
     if wanted is None or ("." in _group(api_version) and _group(api_version) != _group(wanted.VERSIONS[0])):
@@ -120,6 +123,13 @@ def gap_for(data: dict[str, Any], kind: str, place: str, cause: str) -> Gap:
         pools=_pools_held(data) if kind == "ResourceClaim" else None,
         namespaces=(ref.namespace,) if ref.name else None,
     )
+
+
+def _stored_gap(data: dict[str, Any], place: str) -> Gap:
+    try:
+        return msgspec.convert(data.get("spec"), Gap)
+    except msgspec.ValidationError:
+        return Gap(f"{place}: the snapshot says that something was not read")
 
 
 def _pools_held(claim: dict[str, Any]) -> tuple[PoolId, ...] | None:

@@ -3,6 +3,10 @@
 from gpuledger.cluster.devices import PoolId
 from gpuledger.cluster.meta import Part
 
+# The format of `gpuledger snapshot`, in which a gap is an item of its own.
+SNAPSHOT_VERSION = 1
+GAP_API_VERSION = f"gpuledger/v{SNAPSHOT_VERSION}"
+
 
 class Gap(Part, frozen=True):
     """An object that could not be read, or a list that is missing in whole or in part.

@@ -1,5 +1,6 @@
 """The top owner of an object: the workload that a person would name."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuledger.cluster.decode import KINDS
@@ -18,9 +19,15 @@ class Workload(NamedTuple):
 
 
 def top_owner(snapshot: Snapshot, obj: Object) -> Workload:
-    """Follow owner references. Where the snapshot lacks a link, controllers' labels say what is above it."""
-    namespace, labels = obj.metadata.namespace, obj.metadata.labels
     top = Workload(obj.kind, obj.ref)
+    for workload, _ in owner_chain(snapshot, obj):
+        top = workload
+    return top
+
+
+def owner_chain(snapshot: Snapshot, obj: Object) -> Iterator[tuple[Workload, Object | None]]:
+    """Each owner in turn. Where the snapshot lacks one, controllers' labels say what is above it."""
+    namespace, labels = obj.metadata.namespace, obj.metadata.labels
     owner = obj.metadata.owner
     for _ in range(_MAX_LINKS):
         # A static pod's mirror is owned by its node.
@@ -28,6 +35,7 @@ def top_owner(snapshot: Snapshot, obj: Object) -> Workload:
             break
         top = Workload(owner.kind, Ref(namespace, owner.name))
         found = snapshot.table(Other).get(top) or snapshot.table(KINDS.get(owner.kind, Other)).get(top.ref)
+        yield top, found
         suffix = f"-{labels.get('pod-template-hash')}"
         if found:
             owner = found.metadata.owner
@@ -39,4 +47,3 @@ def top_owner(snapshot: Snapshot, obj: Object) -> Workload:
             owner = Owner(kind="JobSet", name=labels[_JOBSET_LABEL])
         else:
             break
-    return top

@@ -51,6 +51,9 @@ class PodSpec(Part, frozen=True):
                 return True
         return "/" in "".join(self.overhead)
 
+    def may_use_devices(self) -> bool:
+        return bool(self.resource_claims) or self.names_extended_resource()
+
     def effective_requests(self) -> dict[str, Exact]:
         """The most of each resource that the pod needs at any moment of its life."""
         steady: dict[str, Exact] = {}

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpuledger.cluster.decode import KINDS, convert, gap_for, letters
-from gpuledger.cluster.gaps import Gap
+from gpuledger.cluster.gaps import SNAPSHOT_VERSION, Gap
 from gpuledger.cluster.meta import Object
 from gpuledger.errors import InputError
 
@@ -54,8 +54,10 @@ class Collector:
         self.objects += objects
         self._recognised += len(objects)
 
-    def add_list(self, kind: object, metadata: object) -> None:
+    def add_list(self, kind: object, metadata: object, schema_version: object) -> None:
         """A List is itself a Kubernetes object, so an empty one is a valid input."""
+        if schema_version is not None and str(schema_version) != str(SNAPSHOT_VERSION):
+            raise InputError(f"it is a snapshot of version {schema_version}, which needs a newer gpuledger")
         if isinstance(kind, str) and kind.endswith("List"):
             self._recognised += 1
             of = kind.removesuffix("List")
@@ -103,7 +105,7 @@ class Collector:
         items = data.get("items") or []
         if not isinstance(items, list):
             raise InputError(f"{place}: `items` is not a list")
-        self.add_list(data.get("kind"), data.get("metadata"))
+        self.add_list(data.get("kind"), data.get("metadata"), data.get("schemaVersion"))
         of = ListType.of(data.get("kind"), data.get("apiVersion"))
         for at, item in enumerate(items):
             self.add_data(item, f"{place}, item {at + 1}", of, depth + 1)

@@ -25,6 +25,7 @@ class _Document(msgspec.Struct, rename="camel"):
     kind: Any = None
     api_version: Any = None
     metadata: Any = None
+    schema_version: Any = None
     items: list[msgspec.Raw] | None = None
 
 
@@ -138,7 +139,7 @@ class _JsonReader:
         if document.items is None or not str(document.kind or "List").endswith("List"):
             self._add_item(text, prefix.rstrip(", ") or "document 1", UNTYPED)
             return
-        self._collector.add_list(document.kind, document.metadata)
+        self._collector.add_list(document.kind, document.metadata, document.schema_version)
         of = ListType.of(document.kind, document.api_version)
         for kindless, place in self._kindless:
             self._add_item(kindless, place, of)

@@ -40,8 +40,7 @@ class SiteCounter:
     def count(self, *, neighbour_lacks_claim: bool = False) -> Account:
         snapshot, account, node = self._snapshot, self._account, self._node
         for pod in snapshot.pods_by_node[self._site]:
-            spec = pod.spec
-            if spec.resource_claims or spec.names_extended_resource():
+            if pod.spec.may_use_devices():
                 self._read_pod(pod)
 
         dra: dict[Vendor, Tally] = defaultdict(Tally)

@@ -1,7 +1,7 @@
 """What can be told from a selector's text without running it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _TOKEN = re.compile(
     r"""//[^\n]*|[rR](?:\"\"\".*?\"\"\"|'''.*?'''|"[^"]*"|'[^']*')|\"\"\".*?\"\"\"|'''.*?'''"""
@@ -19,6 +19,16 @@ def tokens(expression: str) -> list[str]:
 def literal(token: str) -> str | None:
     match = _PLAIN_STRING.fullmatch(token)
     return match[2] if match else None
+
+
+def replace_literals(expression: str, new_text: Callable[[str], str]) -> str:
+    """Comments are dropped on the way."""
+
+    def replaced(match: re.Match[str]) -> str:
+        token, text = match[0], literal(match[0])
+        return "" if token.startswith("//") else token if text is None else token[0] + new_text(text) + token[0]
+
+    return _TOKEN.sub(replaced, expression)
 
 
 def with_empty_domains(expression: str) -> str:

@@ -1,0 +1,93 @@
+"""Read a cluster from its API server."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
+from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, ResourceSlice
+from gpuledger.cluster.gaps import Gap
+from gpuledger.cluster.meta import Object
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pods import Pod, PodGroup
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.connect.client import PARALLEL_REQUESTS, Client, StatusError
+from gpuledger.connect.discovery import Resource, resources_in
+from gpuledger.connect.listing import Lister, Listing
+from gpuledger.connect.settling import settle
+from gpuledger.errors import ClusterError
+
+# Each is listed after those that refer to it, so that what a pod or claim names has had time to appear.
+_STAGES: tuple[tuple[type[Object], ...], ...] = (
+    (Pod,),
+    (ResourceClaim,),
+    (Node, ResourceSlice, DeviceClass, DeviceTaintRule, ResourceClaimTemplate, PodGroup),
+)
+LEDGER_KINDS = tuple(kind for stage in _STAGES for kind in stage)
+_MAX_OWNER_LEVELS = 5
+
+
+class Reading(NamedTuple):
+    snapshot: Snapshot
+    listings: dict[Resource, Listing]
+
+
+def discover(client: Client, kinds: Iterable[type[Object]]) -> dict[str, Resource]:
+    """By kind, the newest version that both we and the server know. A kind that it does not serve is left out."""
+    kinds = list(kinds)
+    # One request first, so that a server that is down or a plugin that fails is tried once.
+    served = {"v1": resources_in(client, "v1")}
+    versions = sorted({version for kind in kinds for version in kind.VERSIONS} - {"v1"})
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        served |= zip(versions, pool.map(lambda version: resources_in(client, version), versions), strict=True)
+    found = {}
+    for kind in kinds:
+        # A version that we cannot decode is listed all the same, so that its objects become gaps.
+        same_group = [
+            version for version in served if version.rpartition("/")[0] == kind.VERSIONS[0].rpartition("/")[0]
+        ]
+        for version in (*kind.VERSIONS, *same_group):
+            if resource := served[version].get(kind.__name__):
+                found[kind.__name__] = resource
+                break
+    return found
+
+
+def read_cluster(lister: Lister, *, extra_kinds: Sequence[type[Object]] = (), owners: bool = False) -> Reading:
+    resources = discover(lister.client, (*LEDGER_KINDS, *extra_kinds))
+    listings: dict[Resource, Listing] = {}
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        for stage in (*_STAGES[:-1], (*_STAGES[-1], *extra_kinds)):
+            wanted = [resources[kind.__name__] for kind in stage if kind.__name__ in resources]
+            listings |= zip(wanted, pool.map(lister.list_all, wanted), strict=True)
+    gaps: list[Gap] = [gap for listing in listings.values() for gap in listing.gaps]
+    if not any(listing.versions for listing in listings.values()):
+        raise ClusterError(f"{lister.client.server} lets this user list none of {', '.join(map(str, listings))}")
+    snapshot = Snapshot((obj for listing in listings.values() for obj in listing.objects), gaps)
+    settle(snapshot, lister, resources)
+    if owners:
+        listings |= _read_owners(lister, snapshot)
+    return Reading(snapshot, listings)
+
+
+def _read_owners(lister: Lister, snapshot: Snapshot) -> dict[Resource, Listing]:
+    """The metadata of whatever kinds own pods with devices. Owners only name rows, so what is refused is no gap."""
+    listings: dict[Resource, Listing] = {}
+    seen = {("v1", "Node"), ("v1", "Pod"), *((version, "PodGroup") for version in PodGroup.VERSIONS)}
+    owned: list[Object] = [pod for pod in snapshot.pods.values() if pod.spec.may_use_devices()]
+    owned += snapshot.claims.values()
+    for _ in range(_MAX_OWNER_LEVELS):
+        kinds = {(owner.api_version, owner.kind) for obj in owned if (owner := obj.metadata.owner)} - seen
+        seen |= kinds
+        owned = []
+        for api_version, kind in sorted(kinds):
+            try:
+                if resource := resources_in(lister.client, api_version).get(kind):
+                    resource = resource._replace(metadata_only=True)
+                    listings[resource] = lister.list_all(resource)
+                    owned += listings[resource].objects
+            except StatusError:
+                continue
+        for obj in owned:
+            snapshot.put(obj)
+    return listings

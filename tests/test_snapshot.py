@@ -1,0 +1,89 @@
+"""`snapshot` from files. The live tests cover it on a real cluster."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+
+import gpuledger
+from gpuledger.connect.files import DEMO
+from gpuledger.views.snapshot import export
+from tests import builders as b
+from tests.strategies import clusters
+
+GROUPINGS = ("model", "node", "device", "namespace", "workload", "pod")
+
+
+def saved_again(ledger, **options):
+    return b.ledger(*export(ledger._books.snapshot, ledger._books.catalog, **options)["items"])
+
+
+def without_names(ledger):
+    rows = {
+        by: Counter(row.allocated for row in ledger.report(by=by).rows)
+        for by in ("model", "namespace", "workload", "pod")
+    }
+    report = ledger.report()
+    return rows, report.totals, report.rows, report.complete, sorted(finding.code for finding in report.findings)
+
+
+@settings(max_examples=40)
+@given(clusters())
+def test_a_snapshot_gives_the_same_answers(cluster):
+    original = b.ledger(*cluster)
+    copy = saved_again(original)
+    assert [copy.report(by=by) for by in GROUPINGS] == [original.report(by=by) for by in GROUPINGS]
+    assert without_names(saved_again(original, anonymize=True)) == without_names(original)
+
+
+def test_anonymizing_leaves_no_name_and_changes_no_figure(run, save):
+    uuid = "GPU-dbabb552-a092-0ca9-0580-8d4fe378eb02"
+    more = [
+        b.node("acme-hq", labels={"acme.example/site": "zurich"}, taints=[b.taint("acme.example/team")]),
+        b.resource_slice("acme-hq", [b.mig(0, "3g.20gb"), b.gpu(1, attributes={"uuid": uuid, "host": "acme-hq"})]),
+        b.resource_slice("acme-hq", [b.device("nic", {"ipv4": "198.51.100.7"})], driver="dra.net"),
+        b.template(
+            "acme-one", b.ask(where=f"device.attributes['{b.NVIDIA}'].uuid == '{uuid}' // acme"), namespace="acme"
+        ),
+        b.pod("acme-waits", None, namespace="acme", templates=["acme-one"], metadata=b.owned_by("Thing", "acme-thing")),
+        b.resource("acme.invalid/v1", "Unrelated", "acme-other", "acme", b.owned_by("Thing", "acme-thing")),
+        b.pod("acme-broken", "acme-hq", containers=1),
+    ]
+    path = save(more, "acme.json")
+    text = run("snapshot", "--anonymize", "--demo", "-f", path).stdout
+    private = "acme|zurich|dbabb552|198.51|research|serving|finetune|chat|h100-1|a100-mig|nlp|7c9d8b6f5|00000000-0000"
+    assert re.findall(private, text) == []
+    assert without_names(gpuledger.load(save(text))) == without_names(gpuledger.load(DEMO, path))
+
+
+def test_a_snapshot_of_a_snapshot_is_the_same(run, save):
+    first = run("snapshot", "--demo").stdout
+    assert run("snapshot", "-f", save(first)).stdout == first
+
+
+def test_unknown_fields_of_claims_are_remembered_by_path_alone(run, save):
+    text = run("snapshot", "-f", save([b.unallocated("c", b.ask(future="secret"))])).stdout
+    assert json.loads(text)["items"][0]["unreadFields"] == ["spec.devices.requests[0].exactly.future"]
+    assert "secret" not in text
+
+
+def test_version_1_opens(save):
+    stored = {
+        "apiVersion": "v1",
+        "kind": "List",
+        "schemaVersion": 1,
+        "items": [
+            {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n"}, "status": {"capacity": {b.GPU: "2"}}},
+            {
+                "apiVersion": "gpuledger/v1",
+                "kind": "Gap",
+                "spec": {"message": "refused", "kind": "Pod", "nodes": ["n"]},
+            },
+        ],
+    }
+    report = gpuledger.load(save(json.dumps(stored))).report()
+    assert (report.totals.unknown, report.warnings) == (2, ["refused"])
+    with pytest.raises(gpuledger.InputError, match="version 2, which needs a newer gpuledger"):
+        gpuledger.load(save(json.dumps(stored | {"schemaVersion": 2})))
