@@ -2,7 +2,7 @@
 PYTHON ?= python3
 SHARED ?= ../shared
 BIN := .venv/bin
-CASE_AREAS := ledger
+CASE_AREAS := ledger placement
 
 .PHONY: demo test lint acceptance bench lock clean bytecode
 

@@ -247,3 +247,21 @@ def leader_worker_set(replicas, size, worker, leader=None):
     group = {"size": size, "workerTemplate": worker, "leaderTemplate": leader}
     spec = {"replicas": replicas, "leaderWorkerTemplate": group}
     return resource("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", "lws", "ml", spec=spec)
+
+
+def storage_class(name, provisioner="disk.example.com", **fields):
+    fields = {"provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer"} | fields
+    return resource("storage.k8s.io/v1", "StorageClass", name, **fields)
+
+
+def volume(name, *, claim=None, of="", size=10, mode="ReadWriteOnce", reach=None, labels=None):
+    spec = {"capacity": {"storage": f"{size}Gi"}, "accessModes": [mode], "storageClassName": of}
+    spec |= {"csi": {"driver": "disk.example.com", "volumeHandle": name}}
+    spec |= {"claimRef": {"namespace": "ml", "name": claim}} if claim else {}
+    spec |= {"nodeAffinity": {"required": reach}} if reach else {}
+    return resource("v1", "PersistentVolume", name, metadata={"labels": labels or {}}, spec=spec)
+
+
+def volume_claim(name, *, volume="", of="", size=10, mode="ReadWriteOnce"):
+    spec = {"accessModes": [mode], "resources": {"requests": {"storage": f"{size}Gi"}}, "storageClassName": of}
+    return resource("v1", "PersistentVolumeClaim", name, "ml", spec=spec | {"volumeName": volume})

@@ -23,18 +23,9 @@ RUNS = [
 
 def test_the_public_names():
     assert gpuledger.__all__ == [
-        *(
-            "Check",
-            "ClusterError",
-            "DeviceRow",
-            "Finding",
-            "GpuledgerError",
-            "HolderRow",
-            "InputError",
-            "Ledger",
-            "ModelRow",
-        ),
-        *("NodeRow", "Report", "Size", "Totals", "Who", "load", "load_live"),
+        *("Check", "ClusterError", "DeviceRow", "Finding", "Fit", "GpuledgerError", "HolderRow", "InputError"),
+        *("Ledger", "ModelRow", "NodeRow", "Pending", "Reason", "Report", "Size", "Totals", "Who", "Why"),
+        *("load", "load_live"),
     ]
 
 

@@ -9,9 +9,11 @@ from gpuledger.connect.files import AnyPath, Progress, display_name, read_docume
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.views.check import Check, check
+from gpuledger.views.fit import Fit, fit
 from gpuledger.views.report import Report, report
 from gpuledger.views.size import Size, size
 from gpuledger.views.who import Who, who
+from gpuledger.views.why import Pending, Why, pending, why
 from gpuledger.workloads.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ DEFAULT_TIMEOUT_SECONDS = 70
 
 
 class Ledger:
-    """The books of one cluster at one moment. Get one from `load` or `load_live`."""
+    """The books of one cluster at one moment. Get one from `load` or `load_live`. It is for one thread at a time."""
 
     def __init__(self, books: Books) -> None:
         self._books = books
@@ -45,6 +47,18 @@ class Ledger:
         """How many GPUs each workload in a file needs."""
         return size(self._books, load_manifest(manifest))
 
+    def why(self, pod: str) -> Why:
+        """Where the pod `namespace/name` fits now, and why it does not fit elsewhere."""
+        return why(self._books, pod)
+
+    def pending(self, *, namespace: str | None = None, selector: str | None = None) -> Pending:
+        """The same in short, for every waiting pod that asks for GPUs."""
+        return pending(self._books, namespace=namespace, selector=selector)
+
+    def fit(self, manifest: AnyPath) -> Fit:
+        """Whether all pods of the workloads in a file fit at once, and how many replicas would."""
+        return fit(self._books, load_manifest(manifest))
+
 
 def load(*files: AnyPath, catalog: AnyPath | None = None) -> Ledger:
     """Read a cluster from files or folders. Raises InputError for one that cannot be read."""
@@ -61,7 +75,7 @@ def load_live(
     from gpuledger.connect.live import read_cluster
 
     known = load_catalog(catalog)
-    return Ledger(Books(read_cluster(connect(kubeconfig, context), owners=True).snapshot, known))
+    return Ledger(Books(read_cluster(connect(kubeconfig, context), owners=True, for_placement=True).snapshot, known))
 
 
 def connect(

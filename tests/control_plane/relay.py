@@ -11,7 +11,7 @@ import urllib3
 
 
 @contextmanager
-def _serving(handler):
+def serving(handler):
     handler.log_message = lambda *_: None
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -49,7 +49,7 @@ def relay(plane, intercept):
             for block in blocks:
                 self.wfile.write(block)
 
-    with _serving(Handler) as url:
+    with serving(Handler) as url:
         yield plane.kubeconfig(server=url)
 
 
@@ -67,5 +67,5 @@ def tunnel(plane, seen):
                 while (ready := select.select(list(other), [], [], 5)[0]) and (data := ready[0].recv(65536)):
                     other[ready[0]].sendall(data)
 
-    with _serving(Handler) as url:
+    with serving(Handler) as url:
         yield url

@@ -13,7 +13,7 @@ import click
 from gpuledger.cli.terminal import say
 from gpuledger.errors import ClusterError, GpuledgerError
 
-_COMMANDS = ("report", "who", "check", "size", "snapshot", "completion")
+_COMMANDS = ("report", "who", "check", "size", "why", "fit", "snapshot", "completion")
 _EXIT_BAD_INPUT = 2
 _EXIT_UNREADABLE = 3
 _EXIT_BUG = 70

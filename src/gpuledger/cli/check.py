@@ -6,7 +6,7 @@ from itertools import groupby
 
 import click
 
-from gpuledger.cli.options import EXIT_NO, Options, field_names, filter_options, shared_options
+from gpuledger.cli.options import Options, exit_with, field_names, filter_options, shared_options
 from gpuledger.cli.terminal import COLOURS, paint, paragraph, printable
 from gpuledger.ledger.findings import SEVERITIES, Finding
 from gpuledger.ledger.wording import listing, plural
@@ -30,8 +30,7 @@ def command(options: Options, namespace: str | None, selector: str | None) -> No
         table=lambda: f"{describe(findings, options.wide)}\n\n{summary(findings)}." if findings else "No findings.",
         csv=lambda data: (field_names(Finding), data["findings"]),
     )
-    if result.has_errors:
-        raise click.exceptions.Exit(EXIT_NO)
+    exit_with(not result.has_errors)
 
 
 def summary(findings: Sequence[Finding]) -> str:

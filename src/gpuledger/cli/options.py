@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import click
 import msgspec
 
-from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog
+from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog, load_manifest
 from gpuledger.cli.formats import as_csv, as_json, as_yaml
 from gpuledger.cli.progress import progress_bar
 from gpuledger.cli.terminal import say
@@ -21,13 +21,14 @@ from gpuledger.connect.files import DEMO, STDIN, AnyPath, Progress, read_snapsho
 from gpuledger.errors import InputError, NoClusterError
 from gpuledger.ledger.books import Books
 from gpuledger.views.result import Result
+from gpuledger.workloads.manifest import Manifest
 
 if TYPE_CHECKING:
     from gpuledger.connect.listing import Lister
 
 Command: TypeAlias = Callable[..., None]
 
-EXIT_NO = 1
+_EXIT_STATUSES = {True: 0, False: 1, None: 4}
 _MAX_WARNINGS = 20
 FILE = click.Path(allow_dash=True, readable=False)
 
@@ -55,13 +56,29 @@ class Options:
             raise InputError("--kubeconfig and --context choose a live cluster, so they do not go with -f or --demo")
         return paths
 
-    def books(self, *, namespace: str | None = None, owners: bool = False, cluster_optional: bool = False) -> Books:
-        """On a live cluster, `namespace` is tried if not all may be read, and `owners` are read only if asked for."""
+    def books(
+        self,
+        *,
+        namespace: str | None = None,
+        owners: bool = False,
+        for_placement: bool = False,
+        cluster_optional: bool = False,
+    ) -> Books:
+        """On a live cluster, `namespace` is tried if not all may be read, and other kinds are read only if needed."""
         catalog = load_catalog(self.catalog)
-        snapshot = self._saved() if self.paths else self._live(namespace, owners, cluster_optional)
+        snapshot = self._saved() if self.paths else self._live(namespace, owners, for_placement, cluster_optional)
         books = Books(snapshot, catalog)
         click.get_current_context().ensure_object(list).append(books)
         return books
+
+    def manifest(self, file: str) -> Manifest:
+        if file == STDIN and STDIN in self.files:
+            raise InputError("standard input can be FILE or the cluster, not both")
+        return load_manifest(file)
+
+    @property
+    def default_namespace(self) -> str:
+        return "default" if self.paths else self.lister(None).client.namespace
 
     def _saved(self) -> Snapshot:
         if STDIN in self.files and sys.stdin.isatty():
@@ -69,7 +86,7 @@ class Options:
         with progress_bar() as progress:
             return read_snapshot(self.paths, progress)
 
-    def _live(self, namespace: str | None, owners: bool, cluster_optional: bool) -> Snapshot:
+    def _live(self, namespace: str | None, owners: bool, for_placement: bool, cluster_optional: bool) -> Snapshot:
         with progress_bar("objects", 1) as progress:
             try:
                 lister = self.lister(namespace, progress)
@@ -80,7 +97,7 @@ class Options:
                 return Snapshot()
             from gpuledger.connect.live import read_cluster
 
-            return read_cluster(lister, owners=owners).snapshot
+            return read_cluster(lister, owners=owners, for_placement=for_placement).snapshot
 
     def lister(self, namespace: str | None, progress: Progress | None = None) -> "Lister":
         return connect(self.kubeconfig, self.context, self.request_timeout, namespace, progress)
@@ -105,6 +122,11 @@ class Options:
         sys.stdout.write(text)
         sys.stdout.flush()
         warn(result.warnings)
+
+
+def exit_with(answer: bool | None) -> None:
+    """Yes, no, or cannot tell."""
+    raise click.exceptions.Exit(_EXIT_STATUSES[answer])
 
 
 def warn(warnings: Sequence[str]) -> None:

@@ -2,13 +2,10 @@
 
 import click
 
-from gpuledger.api import load_manifest
 from gpuledger.cli.options import FILE, Options, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
 from gpuledger.cluster.quantity import Exact
-from gpuledger.connect.files import STDIN
-from gpuledger.errors import InputError
 from gpuledger.ledger.wording import number
 from gpuledger.views.size import Size, WorkloadSize, size
 
@@ -22,9 +19,7 @@ def command(options: Options, file: str) -> None:
     It knows Pod, Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet and LeaderWorkerSet. Claim templates and
     device classes come from FILE, or else from the cluster.
     """
-    if file == STDIN and STDIN in options.files:
-        raise InputError("standard input can be FILE or the cluster, not both")
-    manifest = load_manifest(file)
+    manifest = options.manifest(file)
     result = size(options.books(cluster_optional=True), manifest)
     options.show(
         result,

@@ -21,7 +21,7 @@ def command(options: Options, anonymize: bool) -> None:
     """
     if options.output == "csv":
         raise InputError("a snapshot is JSON or YAML, not CSV")
-    books = options.books(owners=True)
+    books = options.books(owners=True, for_placement=True)
     data = export(books.snapshot, books.catalog, anonymize=anonymize)
     sys.stdout.write(as_yaml(data) if options.output == "yaml" else as_json(data))
     warn([gap.message for gap in books.snapshot.gaps])

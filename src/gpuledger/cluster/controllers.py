@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from gpuledger.cluster.meta import Object, Part
 from gpuledger.cluster.pods import PodTemplate
+from gpuledger.cluster.storage import VolumeClaimTemplate
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
 
@@ -14,6 +15,7 @@ class ReplicatedSpec(Part, frozen=True):
     # Optional, so that an owner can be read from its metadata alone.
     template: PodTemplate | None = None
     replicas: Count = 1
+    volume_claim_templates: tuple[VolumeClaimTemplate, ...] = ()
 
 
 class Replicated(Object, frozen=True, kw_only=True):

@@ -14,9 +14,10 @@ from gpuledger.cluster.controllers import CronJob, Deployment, Job, JobSet, Lead
 from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, PoolId, ResourceSlice
 from gpuledger.cluster.gaps import GAP_API_VERSION, Gap
 from gpuledger.cluster.meta import Metadata, Object, Other, Ref
-from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.nodes import Namespace, Node
 from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.quantity import Quantity
+from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.cluster.tidy import explain, tidy
 from gpuledger.cluster.versions import even_out
 
@@ -26,7 +27,8 @@ WORKLOAD_KINDS = (Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, Lea
 KINDS: dict[str, type[Object]] = {
     kind.__name__: kind
     for kind in (
-        *(Node, Pod, PodGroup),
+        *(Node, Namespace, Pod, PodGroup),
+        *STORAGE_KINDS,
         *(ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, DeviceTaintRule),
         *WORKLOAD_KINDS,
     )

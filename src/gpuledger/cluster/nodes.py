@@ -1,10 +1,15 @@
-"""Nodes."""
+"""Nodes and namespaces."""
 
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 from gpuledger.cluster.meta import EMPTY, Object, Part
 from gpuledger.cluster.quantity import Quantity
+from gpuledger.cluster.taints import Taint
+
+
+class Namespace(Object, frozen=True, kw_only=True):
+    NAMESPACED: ClassVar[bool] = False
 
 
 class Condition(Part, frozen=True):
@@ -14,6 +19,7 @@ class Condition(Part, frozen=True):
 
 class NodeSpec(Part, frozen=True):
     unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
 
 
 class NodeStatus(Part, frozen=True):

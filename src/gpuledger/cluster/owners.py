@@ -9,8 +9,8 @@ from gpuledger.cluster.snapshot import Snapshot
 
 # Real chains have four links at most; the limit ends a loop of owners.
 _MAX_LINKS = 16
-_LWS_LABEL = "leaderworkerset.sigs.k8s.io/name"
-_JOBSET_LABEL = "jobset.sigs.k8s.io/jobset-name"
+LWS_LABEL = "leaderworkerset.sigs.k8s.io/name"
+JOBSET_LABEL = "jobset.sigs.k8s.io/jobset-name"
 
 
 class Workload(NamedTuple):
@@ -41,9 +41,9 @@ def owner_chain(snapshot: Snapshot, obj: Object) -> Iterator[tuple[Workload, Obj
             owner = found.metadata.owner
         elif owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
             owner = Owner(kind="Deployment", name=owner.name.removesuffix(suffix))
-        elif owner.kind == "StatefulSet" and _LWS_LABEL in labels:
-            owner = Owner(kind="LeaderWorkerSet", name=labels[_LWS_LABEL])
-        elif owner.kind == "Job" and _JOBSET_LABEL in labels:
-            owner = Owner(kind="JobSet", name=labels[_JOBSET_LABEL])
+        elif owner.kind == "StatefulSet" and LWS_LABEL in labels:
+            owner = Owner(kind="LeaderWorkerSet", name=labels[LWS_LABEL])
+        elif owner.kind == "Job" and JOBSET_LABEL in labels:
+            owner = Owner(kind="JobSet", name=labels[JOBSET_LABEL])
         else:
             break

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from gpuledger.cluster.affinity import Affinity, Spread
 from gpuledger.cluster.meta import EMPTY, Metadata, Object, Part
 from gpuledger.cluster.quantity import Exact, Quantity
+from gpuledger.cluster.storage import Named, Volume
+from gpuledger.cluster.taints import Toleration
 
 
 class Resources(Part, frozen=True):
@@ -12,8 +15,15 @@ class Resources(Part, frozen=True):
     requests: Mapping[str, Quantity] = EMPTY
 
 
+class Port(Part, frozen=True, rename={"container_port": "containerPort", "host_port": "hostPort", "host_ip": "hostIP"}):
+    container_port: int = 0
+    host_port: int = 0
+    host_ip: str = ""
+    protocol: str = "TCP"
+
+
 class Container(Part, frozen=True):
-    name: str = ""
+    ports: tuple[Port, ...] = ()
     resources: Resources = Resources()
     restart_policy: str = ""
 
@@ -42,6 +52,14 @@ class PodSpec(Part, frozen=True):
     overhead: Mapping[str, Quantity] = EMPTY
     resource_claims: tuple[PodClaim, ...] = ()
     scheduling_group: SchedulingGroup = SchedulingGroup()
+    resources: Resources | None = None
+    scheduling_gates: tuple[Named, ...] = ()
+    node_selector: Mapping[str, str] = EMPTY
+    affinity: Affinity = Affinity()
+    topology_spread_constraints: tuple[Spread, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    host_network: bool = False
+    volumes: tuple[Volume, ...] = ()
 
     def names_extended_resource(self) -> bool:
         """A quick test that lets the many pods with only CPU and memory be passed over."""
@@ -70,6 +88,14 @@ class PodSpec(Part, frozen=True):
                 steady[name] = steady.get(name, 0) + amount.value
         for name, needed in peak.items():
             steady[name] = max(steady.get(name, 0), needed)
+        if self.resources:
+            # Kubernetes takes only CPU, memory and huge pages at the level of the pod.
+            limits = {name: amount for name, amount in self.resources.limits.items() if name not in steady}
+            steady |= {
+                name: amount.value
+                for name, amount in (limits | dict(self.resources.requests)).items()
+                if "/" not in name
+            }
         for name, amount in self.overhead.items():
             steady[name] = steady.get(name, 0) + amount.value
         return steady

@@ -48,6 +48,10 @@ class Quantity:
         if self.value < 0:
             raise ValueError(f"{text!r} is negative")
 
+    @classmethod
+    def of(cls, value: Exact) -> "Quantity":
+        return cls(str(value) if value == int(value) else f"{math.ceil(value * _NANO)}n")
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Quantity) and self.value == other.value
 

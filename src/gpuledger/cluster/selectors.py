@@ -11,6 +11,7 @@ _KEY = r"[\w./-]+"
 _SET_CLAUSE = re.compile(rf"({_KEY})\s+(in|notin)\s*\(([\w.,\s-]*)\)")
 _VALUE_CLAUSE = re.compile(rf"({_KEY})\s*(==|!=|=|<|>)\s*([\w.-]*)")
 _EXISTS_CLAUSE = re.compile(rf"(!?)\s*({_KEY})")
+_SIGNS = {"In": "=", "NotIn": "!=", "Gt": ">", "Lt": "<"}
 _OPERATORS = {"=": "In", "==": "In", "in": "In", "!=": "NotIn", "notin": "NotIn", ">": "Gt", "<": "Lt"}
 
 
@@ -18,6 +19,13 @@ class Requirement(Part, frozen=True):
     key: str
     operator: str
     values: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.operator in ("Exists", "DoesNotExist"):
+            return self.key if self.operator == "Exists" else f"!{self.key}"
+        if len(self.values) == 1 and self.operator in _SIGNS:
+            return f"{self.key}{_SIGNS[self.operator]}{self.values[0]}"
+        return f"{self.key} {self.operator.lower()} ({','.join(self.values)})"
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         value = labels.get(self.key)
@@ -49,6 +57,12 @@ class LabelSelector(Part, frozen=True):
             if labels.get(key) != value:
                 return False
         return not self.match_expressions or all(each.matches(labels) for each in self.match_expressions)
+
+    @property
+    def requirements(self) -> tuple[Requirement, ...]:
+        """The same selector in one form, which can be hashed."""
+        equal = (Requirement(key, "In", (value,)) for key, value in sorted(self.match_labels.items()))
+        return (*equal, *self.match_expressions)
 
 
 class NodeSelectorTerm(Part, frozen=True):

@@ -74,6 +74,9 @@ class Snapshot:
         self.pods_by_node: Index[str, Pod] = Index()
         self.pods_by_claim_name: Index[Ref, Pod] = Index()
         self.pods_by_group: Index[Ref, Pod] = Index()
+        self.pods_by_namespace: Index[str, Pod] = Index()
+        # Under True, the bound pods that keep others away.
+        self.pods_with_anti_affinity: Index[bool, Pod] = Index()
         self.groups_by_claim_name: Index[Ref, PodGroup] = Index()
         self.claims_by_owner: Index[Ref, ResourceClaim] = Index()
         self.claims_by_pool: Index[PoolId, ResourceClaim] = Index()
@@ -177,6 +180,9 @@ class Snapshot:
                 return
             spec, status = obj.spec, obj.status
             self.pods_by_node.update(spec.node_name, ref, obj, present)
+            self.pods_by_namespace.update(ref.namespace, ref, obj, present)
+            if spec.affinity.pod_anti_affinity.required:
+                self.pods_with_anti_affinity.update(bool(spec.node_name), ref, obj, present)
             for entry in spec.resource_claims + status.resource_claim_statuses:
                 if entry.resource_claim_name:
                     self.pods_by_claim_name.update(Ref(ref.namespace, entry.resource_claim_name), ref, obj, present)

@@ -1,5 +1,7 @@
 """Taints and tolerations, which nodes and devices use alike."""
 
+from collections.abc import Iterable, Sequence
+
 from gpuledger.cluster.meta import Part
 
 
@@ -21,3 +23,15 @@ class Toleration(Part, frozen=True):
     operator: str = ""
     value: str = ""
     effect: str = ""
+
+    def tolerates(self, taint: Taint) -> bool:
+        if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
+            return False
+        return self.operator == "Exists" or (self.operator in ("", "Equal") and self.value == taint.value)
+
+
+def first_untolerated(taints: Iterable[Taint], tolerations: Sequence[Toleration]) -> Taint | None:
+    for taint in taints:
+        if taint.blocks and not any(toleration.tolerates(taint) for toleration in tolerations):
+            return taint
+    return None

@@ -1,7 +1,7 @@
 """What claims' allocations have taken from a pool."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuledger.cluster.claims import ResourceClaim, Result
@@ -36,10 +36,10 @@ def is_shared(offer: Offer | None, uses: list[Use]) -> bool:
     return bool(offer and offer.device.allow_multiple_allocations) or all(use.result.share_id for use in uses)
 
 
-def counters_left(pool: Pool, uses: Mapping[str, list[Use]]) -> dict[CounterId, Exact]:
+def counters_left(pool: Pool, in_use: Iterable[str]) -> dict[CounterId, Exact]:
     """A device's counters are charged once, however many shares it has. A remainder may be negative."""
     left = dict(pool.counters)
-    for name in uses if left else ():
+    for name in in_use if left else ():
         for key, amount in pool.offers[name].counters if name in pool.offers else ():
             left[key] = left.get(key, 0) - amount
     return left

@@ -1,6 +1,6 @@
 """Read a cluster from its API server."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -8,9 +8,10 @@ from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
 from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, ResourceSlice
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object
-from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.nodes import Namespace, Node
 from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.connect.client import PARALLEL_REQUESTS, Client, StatusError
 from gpuledger.connect.discovery import Resource, resources_in
 from gpuledger.connect.listing import Lister, Listing
@@ -24,6 +25,7 @@ _STAGES: tuple[tuple[type[Object], ...], ...] = (
     (Node, ResourceSlice, DeviceClass, DeviceTaintRule, ResourceClaimTemplate, PodGroup),
 )
 LEDGER_KINDS = tuple(kind for stage in _STAGES for kind in stage)
+PLACEMENT_KINDS = (Namespace, *STORAGE_KINDS)
 _MAX_OWNER_LEVELS = 5
 
 
@@ -53,7 +55,8 @@ def discover(client: Client, kinds: Iterable[type[Object]]) -> dict[str, Resourc
     return found
 
 
-def read_cluster(lister: Lister, *, extra_kinds: Sequence[type[Object]] = (), owners: bool = False) -> Reading:
+def read_cluster(lister: Lister, *, for_placement: bool = False, owners: bool = False) -> Reading:
+    extra_kinds = PLACEMENT_KINDS if for_placement else ()
     resources = discover(lister.client, (*LEDGER_KINDS, *extra_kinds))
     listings: dict[Resource, Listing] = {}
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:

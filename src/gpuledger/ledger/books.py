@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpuledger.catalog.catalog import Catalog
+from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, ratio
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
+from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.ledger.audit import audit_claim, audit_drivers, audit_pool
 from gpuledger.ledger.demand import Demand
 from gpuledger.ledger.entries import Counts, add_up
@@ -17,6 +19,8 @@ from gpuledger.ledger.findings import Finding, by_urgency, finding
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.site import Account, SiteCounter
 from gpuledger.ledger.wording import listing
+
+_NOT_COUNTED = ("Namespace", *(kind.__name__ for kind in STORAGE_KINDS))
 
 
 class Waiting(NamedTuple):
@@ -53,9 +57,14 @@ class Books:
     def counts(self) -> Counts:
         return add_up(line.counts for account in self.accounts.values() for line in account.lines)
 
+    @property
+    def gaps(self) -> list[Gap]:
+        """Those in kinds that only placement reads change no count."""
+        return [gap for gap in self.snapshot.gaps if gap.kind not in _NOT_COUNTED]
+
     @cached_property
     def complete(self) -> bool:
-        return not self.snapshot.gaps and not any(account.lacks_claim for account in self.accounts.values())
+        return not self.gaps and not any(account.lacks_claim for account in self.accounts.values())
 
     @cached_property
     def waiting(self) -> list[Waiting]:
@@ -82,7 +91,7 @@ class Books:
         for waiting in self.waiting:
             for problem in waiting.problems:
                 pods[problem].append(waiting.pod.ref)
-        return [gap.message for gap in self.snapshot.gaps] + [
+        return [gap.message for gap in self.gaps] + [
             f"{problem}, so `pending` may be too low for {listing(refs, most=2)}" for problem, refs in pods.items()
         ]
 
@@ -95,5 +104,5 @@ class Books:
         for claim in snapshot.claims.values():
             yield from audit_claim(snapshot, claim)
         yield from audit_drivers(snapshot, self.catalog)
-        for gap in snapshot.gaps:
+        for gap in self.gaps:
             yield finding("incomplete-input", gap.kind or "Object", gap.object or "(list)", f"{gap.message}.")

@@ -34,6 +34,7 @@ _KINDS: dict[str, tuple[Severity, str]] = {
         "Unless the node has just started, check its device plugin or DRA driver. For DRA, the input needs "
         "ResourceSlices.",
     ),
+    "unservable-request": ("warning", "`gpuledger why` or `gpuledger fit` gives every reason."),
     "incomplete-input": ("warning", "Cards that could be held by what is missing count as unknown until it is read."),
     "unknown-driver": (
         "info",

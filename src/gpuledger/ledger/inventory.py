@@ -5,8 +5,10 @@ from functools import cached_property
 from gpuledger.catalog.cards import Card
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.catalog.vendor import PluginCards, Vendor
+from gpuledger.cluster.devices import ResourceSlice
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Node
-from gpuledger.cluster.pools import is_node
+from gpuledger.cluster.pools import is_node, site_of
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 
 
@@ -21,6 +23,21 @@ class Inventory:
         """Every node that any object names, and every pool whose devices belong to no single node."""
         snapshot = self.snapshot
         return sorted({*snapshot.nodes, *snapshot.slices_by_site, *snapshot.pods_by_node} - {UNBOUND})
+
+    def forget(self, obj: Object) -> set[str]:
+        """Drop what was worked out from an object that has changed, and return the sites that it touches."""
+        sites: set[str] = set()
+        if isinstance(obj, Node):
+            sites = {obj.metadata.name}
+        elif isinstance(obj, ResourceSlice):
+            # A slice can outdate, or complete, the others of its pool.
+            slices = (obj, *self.snapshot.slices_by_pool[obj.pool_id])
+            sites = {site_of(each, device) for each in slices for device in each.spec.devices}
+        for site in sites:
+            self._dra.pop(site, None)
+            self._plugin.pop(site, None)
+            self.__dict__.pop("reached_from_afar", None)
+        return sites
 
     def dra_cards(self, site: str) -> list[Card]:
         if site not in self._dra:

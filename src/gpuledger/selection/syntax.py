@@ -73,3 +73,15 @@ def drivers_named(expressions: Iterable[str]) -> set[str]:
             compared.update(re.findall(r"'([^']*)'", "".join(group)))
         domains.update(re.findall(r"\. (?:attributes|capacity) \[ (?:\? )?'([^']*)'", text))
     return compared or domains
+
+
+def equalities(expression: str) -> list[tuple[str, str]]:
+    """Each name that is compared with, or searched for, some text."""
+    words = tokens(expression)
+    found = []
+    for at, word in enumerate(words):
+        if (text := literal(word)) is not None:
+            match words[max(0, at - 4) : at]:
+                case [*_, name, "=="] | [name, ".", "contains" | "startsWith" | "endsWith" | "matches", "("]:
+                    found.append((name, text))
+    return found

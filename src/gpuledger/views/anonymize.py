@@ -12,12 +12,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuledger.catalog.catalog import Catalog
+from gpuledger.cluster.affinity import AffinityTerm, Spread
 from gpuledger.cluster.claims import EXTENDED_CLAIM_ANNOTATION, Constraint, Result
 from gpuledger.cluster.devices import Attribute, CelSelector, Device, DeviceClass, PoolId, ResourceSlice
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Metadata, Object
 from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pods import PodSpec, Port
 from gpuledger.cluster.selectors import LabelSelector, Requirement
+from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, NodeDriver, TopologyValues
 from gpuledger.cluster.taints import Taint, Toleration
 from gpuledger.selection.syntax import replace_literals
 
@@ -27,6 +30,8 @@ _PUBLIC_FIELDS = {
     *("phase", "type", "status", "operator", "effect", "restart_policy", "resource", "unread_fields"),
     *("driver", "device", "device_class_name", "extended_resource_name", "resource_name", "allocation_mode"),
     *("match_attribute", "distinct_attribute", "version", "versions"),
+    *("protocol", "when_unsatisfiable", "node_affinity_policy", "node_taints_policy"),
+    *("access_modes", "volume_mode", "volume_binding_mode", "provisioner"),
 }
 _PUBLIC_KEY = re.compile(r"([\w.-]+\.)?(kubernetes\.io|k8s\.io)/.+|pod-template-hash|metadata\.name")
 _SMALL_NUMBER = re.compile(r"-?\d{1,6}")
@@ -108,7 +113,7 @@ class Anonymizer:
     def _annotation(self, key: str, value: str) -> str:
         if key in self._catalog.annotations:
             return _UUID.sub(lambda match: self._alias(match[0], "id"), value)
-        return value if key == EXTENDED_CLAIM_ANNOTATION else self._alias(value)
+        return value if key in (EXTENDED_CLAIM_ANNOTATION, DEFAULT_CLASS_ANNOTATION) else self._alias(value)
 
     def _special_fields(self, part: Struct) -> dict[str, Any]:
         hide = self._hidden_values.get
@@ -118,11 +123,19 @@ class Anonymizer:
                 return {"labels": self._labels(labels), "annotations": hidden or notes}
             case LabelSelector():
                 return {"match_labels": self._labels(part.match_labels)}
-            case Requirement(key=key, values=values):
+            case Requirement(key=key, values=values) | TopologyValues(key=key, values=values):
                 return {"key": self._label_key(key), "values": tuple(self._label_value(key, each) for each in values)}
             case Taint(key=key, value=value) | Toleration(key=key, value=value):
                 return {"key": self._label_key(key), "value": self._label_value(key, value)}
-            case Device():
+            case PodSpec():
+                return {"node_selector": self._labels(part.node_selector)}
+            case AffinityTerm() | Spread():
+                names = [name for name in part.__struct_fields__ if name.endswith("label_keys")]
+                keys = {name: tuple(map(self._label_key, getattr(part, name))) for name in names}
+                return {"topology_key": self._label_key(part.topology_key), **keys}
+            case Port():
+                return {"host_ip": part.host_ip if part.host_ip == "0.0.0.0" else self._alias(part.host_ip)}
+            case Device() | NodeDriver():
                 return {"name": part.name}
             case Attribute(string=text, strings=texts):
                 return {"string": text and hide(text, text), "strings": texts and tuple(hide(t, t) for t in texts)}

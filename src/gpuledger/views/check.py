@@ -4,7 +4,8 @@ from collections.abc import Set
 
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.ledger.books import Books
-from gpuledger.ledger.findings import Finding
+from gpuledger.ledger.findings import Finding, by_urgency
+from gpuledger.placement.unservable import unservable
 from gpuledger.views.result import Result
 
 
@@ -32,7 +33,7 @@ def relevant_findings(books: Books, namespace: str | None, nodes: Set[str] | Non
     """Leave out what is known to be about another namespace or node."""
     return [
         finding
-        for finding in books.findings
+        for finding in sorted([*books.findings, *unservable(books)], key=by_urgency)
         if (namespace is None or finding.namespace in (None, namespace))
         and (nodes is None or finding.node is None or finding.node in nodes)
     ]

@@ -1,5 +1,6 @@
 """`size`: how many GPUs the workloads of a manifest need."""
 
+from gpuledger.cluster.draft import Draft
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.sizing import size_of
@@ -32,13 +33,13 @@ class Size(Result, frozen=True, kw_only=True):
 
 
 def size(books: Books, manifest: Manifest) -> Size:
-    books = Books(manifest.laid_over(books.snapshot), books.catalog)
-    gaps = books.snapshot.gaps
-    return Size(
-        complete=not gaps,
-        warnings=[gap.message for gap in gaps] + manifest.warnings,
-        workloads=[_size(books, shape) for shape in manifest.shapes],
-    )
+    draft = Draft(books.snapshot)
+    with draft.trial():
+        manifest.apply_to(draft)
+        changed = Books(draft.snapshot, books.catalog)
+        workloads = [_size(changed, shape) for shape in manifest.shapes]
+    gaps = [*books.gaps, *manifest.gaps]
+    return Size(complete=not gaps, warnings=[gap.message for gap in gaps] + manifest.warnings, workloads=workloads)
 
 
 def _size(books: Books, shape: Shape) -> WorkloadSize:

@@ -19,11 +19,18 @@ from gpuledger.cluster.owners import owner_chain
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, SELECTED_NODE_ANNOTATION
 from gpuledger.views.anonymize import Anonymizer
 
 
 def export(snapshot: Snapshot, catalog: Catalog, *, anonymize: bool = False) -> dict[str, Any]:
-    allowed = {EXTENDED_CLAIM_ANNOTATION, *ENTRY_ANNOTATIONS, *catalog.annotations}
+    allowed = {
+        EXTENDED_CLAIM_ANNOTATION,
+        *ENTRY_ANNOTATIONS,
+        SELECTED_NODE_ANNOTATION,
+        DEFAULT_CLASS_ANNOTATION,
+        *catalog.annotations,
+    }
     objects = [_with_annotations(obj, allowed) for obj in _objects(snapshot)]
     gaps = snapshot.gaps
     if anonymize:

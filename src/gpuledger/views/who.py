@@ -66,7 +66,7 @@ def who(
 
     return Who(
         complete=books.complete,
-        warnings=[gap.message for gap in books.snapshot.gaps],
+        warnings=[gap.message for gap in books.gaps],
         node=node,
         gpu=gpu,
         holders=users((site, holding) for site in sites for holding in books.accounts[site].holdings),

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from gpuledger.cluster.claims import ResourceClaim
+from gpuledger.cluster.draft import Draft
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object, Other, Ref
 from gpuledger.cluster.pods import Pod
-from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.storage import PersistentVolumeClaim
 from gpuledger.errors import InputError
 from gpuledger.workloads.shapes import KINDS, shape_of
 
@@ -17,7 +18,8 @@ _OTHER_WORKLOADS = ("DaemonSet", "TrainJob", "PyTorchJob", "MPIJob", "RayCluster
 class Manifest:
     def __init__(self, source: str, objects: Sequence[Object], gaps: Sequence[Gap]) -> None:
         self._objects = objects = list({(obj.kind, obj.ref): obj for obj in objects}.values())
-        self._gaps = gaps
+        self.source = source
+        self.gaps = gaps
         workloads = {(obj.kind, obj.ref) for obj in objects if obj.kind in KINDS}
         try:
             # In a dump, a Deployment's ReplicaSets and pods are the Deployment over again.
@@ -38,14 +40,12 @@ class Manifest:
             problems = [gap.message for gap in gaps] + [each for each in self.warnings if "left out" in each]
             raise InputError(problems[0] if problems else f"{source}: it has no workload: no {', '.join(KINDS)}")
 
-    def laid_over(self, cluster: Snapshot) -> Snapshot:
-        """The cluster as it would be with the manifest's other objects applied. The workloads are not added."""
-        snapshot = Snapshot(cluster.objects(), [*cluster.gaps, *self._gaps])
+    def apply_to(self, draft: Draft) -> None:
+        """Add the objects that come with the workloads. Applying a claim that exists leaves what it was given."""
         for obj in self._objects:
-            # Applying a claim that exists leaves its allocation alone.
-            if not isinstance(obj, Pod) and not (isinstance(obj, ResourceClaim) and obj.ref in snapshot.claims):
-                snapshot.put(obj)
-        return snapshot
+            exists = isinstance(obj, ResourceClaim | PersistentVolumeClaim) and draft.snapshot.stored(obj)
+            if not (exists or isinstance(obj, Pod)):
+                draft.put(obj)
 
 
 def _is_owned(obj: Object, workloads: set[tuple[str, Ref]]) -> bool:

@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
-from gpuledger.cluster.controllers import CronJob, Job, JobSet, JobSpec, LeaderWorkerSet, Replicated
+from msgspec.structs import replace
+
+from gpuledger.cluster.controllers import CronJob, Deployment, Job, JobSet, JobSpec, LeaderWorkerSet, Replicated
 from gpuledger.cluster.meta import Metadata, Object, Ref
+from gpuledger.cluster.owners import JOBSET_LABEL, LWS_LABEL
 from gpuledger.cluster.pods import Pod, PodTemplate
+from gpuledger.cluster.storage import Ephemeral, Volume
 from gpuledger.errors import InputError
 
 KINDS = ("Pod", "Deployment", "ReplicaSet", "StatefulSet", "Job", "CronJob", "JobSet", "LeaderWorkerSet")
@@ -23,6 +27,8 @@ class Shape(NamedTuple):
     ref: Ref
     replicas: int
     roles: tuple[Role, ...]
+    # An annotation by which a webhook will add constraints to the pods, which we do not work out.
+    hidden_constraint: str = ""
 
     @property
     def pods_per_replica(self) -> int:
@@ -53,7 +59,8 @@ def shape_of(obj: Object) -> Shape | None:
             replicas, roles = spec.replicas, [leader, _role(obj, "worker", group.worker_template, group.size - 1)]
         case _:
             return None
-    return Shape(obj.kind, obj.ref, replicas, tuple(role for role in roles if role.pods))
+    hidden = next((key for key in obj.metadata.annotations if key.endswith("exclusive-topology")), "")
+    return Shape(obj.kind, obj.ref, replicas, tuple(role for role in roles if role.pods), hidden)
 
 
 def _job(obj: Object, name: str, spec: JobSpec, jobs: int = 1) -> Role:
@@ -68,7 +75,25 @@ def _role(obj: Object, name: str, template: PodTemplate | None, pods: int) -> Ro
         namespace=obj.metadata.namespace,
         # Keeps the claims of an existing pod of the same name from being taken for this one's.
         uid="(not created)",
-        labels=template.metadata.labels,
+        labels={**template.metadata.labels, **_controller_labels(obj, name)},
         annotations=template.metadata.annotations,
     )
-    return Role(name, Pod(api_version="v1", metadata=metadata, spec=template.spec), pods)
+    # Each pod of a StatefulSet gets claims of its own, as if it had ephemeral volumes.
+    templates = obj.spec.volume_claim_templates if isinstance(obj, Replicated) else ()
+    volumes = template.spec.volumes + tuple(Volume(each.metadata.name, ephemeral=Ephemeral(each)) for each in templates)
+    return Role(name, Pod(api_version="v1", metadata=metadata, spec=replace(template.spec, volumes=volumes)), pods)
+
+
+def _controller_labels(obj: Object, role: str) -> dict[str, str]:
+    """The labels that a controller adds to all its pods, and that their affinity terms may select."""
+    name = obj.metadata.name
+    match obj:
+        case Deployment():
+            return {"pod-template-hash": "(new)"}
+        case Job():
+            return {"job-name": name, "batch.kubernetes.io/job-name": name}
+        case JobSet():
+            return {JOBSET_LABEL: name, "jobset.sigs.k8s.io/replicatedjob-name": role}
+        case LeaderWorkerSet():
+            return {LWS_LABEL: name} | ({"leaderworkerset.sigs.k8s.io/worker-index": "0"} if role == "leader" else {})
+    return {}

@@ -1,0 +1,119 @@
+"""Allocate all of a pod's claims on one node, or none."""
+
+from collections.abc import Sequence
+
+from gpuledger.cluster.claims import Result
+from gpuledger.cluster.devices import DeviceId
+from gpuledger.cluster.pools import is_node
+from gpuledger.cluster.quantity import Exact, Quantity
+from gpuledger.placement.bounds import too_many, too_much
+from gpuledger.placement.funnel import Candidate, Funnel, funnel, room_left
+from gpuledger.placement.search import Choice, Search, Slot
+from gpuledger.placement.verdicts import Grant, Refusal
+from gpuledger.placement.wishes import MAX_DEVICES_PER_CLAIM, Option, Wish
+from gpuledger.placement.world import World
+
+# The refusals of a request's options, from the one that got least far to the one that got furthest.
+_PROGRESS = ("no-device-of-class", "no-device-matches", "device-too-small", "too-few-devices")
+
+
+def allocate(world: World, node: str, wishes: Sequence[Wish], *, choosy: bool = True) -> tuple[Grant, ...] | Refusal:
+    """With `choosy` off, any valid answer will do, which is quicker where only the verdict matters."""
+    devices = world.devices_at(node)
+    options = {option for wish in wishes for request in wish.requests for option in request}
+    funnels = {option: funnel(world.snapshot, option, devices) for option in options}
+    claims = [[[funnels[option] for option in request] for request in wish.requests] for wish in wishes]
+    requests = [request for claim in claims for request in claim]
+    if refusal := _error_before_search(claims):
+        return refusal
+
+    has_failures = any(each.failure is not None for found in funnels.values() for each in found.candidates)
+    slots = []
+    for at, claim in enumerate(claims):
+        for request in claim:
+            # A failing selector can be reached even in an option that has too few devices.
+            viable = [f for f in request if not f.refusal or (has_failures and not f.option.ask.wants_all)]
+            if not viable and not has_failures:
+                return _furthest(request)
+            slots.append(Slot(at, viable))
+    if not has_failures:
+        viable_options = [slot.options for slot in slots]
+        if len(slots) > 1 and (counts := too_many(viable_options)):
+            return Refusal("requests-compete", None, *counts)
+        if sum(slot.options[0].need for slot in slots) > 1 and too_much(viable_options):
+            return Refusal("requests-compete")
+        if choosy:
+            _put_best_first(world, node, list(funnels.values()))
+
+    found = Search(slots).run() if slots else []
+    if found is None:
+        return _why_not(slots, requests)
+    return found if isinstance(found, Refusal) else _grants(wishes, slots, found)
+
+
+def _error_before_search(claims: list[list[list[Funnel]]]) -> Refusal | None:
+    for claim in claims:
+        for found in (each for request in claim for each in request):
+            if found.refusal and (found.refusal.unsure or found.refusal.fatal):
+                return found.refusal
+        least = sum(min(each.need for each in request) for request in claim)
+        if least > MAX_DEVICES_PER_CLAIM:
+            cause = f"one claim asks for {least} devices, and Kubernetes allows {MAX_DEVICES_PER_CLAIM}"
+            return Refusal("allocation-error", cause, fatal=True)
+    return None
+
+
+def _furthest(request: list[Funnel]) -> Refusal:
+    refusals = [each.refusal for each in request if each.refusal]
+    return max(refusals, key=lambda each: _PROGRESS.index(each.code) if each.code in _PROGRESS else len(_PROGRESS))
+
+
+def _why_not(slots: list[Slot], requests: list[list[Funnel]]) -> Refusal:
+    for request in requests:
+        if all(each.refusal for each in request):
+            return _furthest(request)
+    constraints = [each for slot in slots for found in slot.options for _, each in found.option.constraints]
+    if constraints and isinstance(Search(slots, constrained=False).run(), list):
+        return Refusal("constraint", tuple(dict.fromkeys(constraints)))
+    return Refusal("requests-compete")
+
+
+def _put_best_first(world: World, node: str, funnels: list[Funnel]) -> None:
+    """Healthy before ill, local before what other nodes could use, and parts of cards in use before whole cards."""
+    ranks: dict[DeviceId, tuple[bool, bool, Exact, int]] = {}
+    for number, card in enumerate(world.inventory.dra_cards(node)):
+        states = [(entry, world.pool_state(entry.pool.id)) for entry in card.entries]
+        is_untouched = not any(entry.offer.id.device in (*state.held, *state.taken) for entry, state in states)
+        for entry in card.entries:
+            ranks[entry.offer.id] = (bool(entry.about.illness), is_untouched, entry.share, number)
+
+    def rank(candidate: Candidate) -> tuple[bool, bool, bool, Exact, Exact, int]:
+        offer = candidate.offer
+        is_ill, is_untouched, share, card = ranks.get(offer.id, (False, True, 1, 0))
+        room = sum(room_left(offer, candidate.state).values()) if candidate.charges else 0
+        return is_ill, not is_node(offer.site), is_untouched, share, room, card
+
+    for found in funnels:
+        if not found.option.ask.wants_all:
+            found.candidates.sort(key=rank)
+
+
+def _grants(wishes: Sequence[Wish], slots: list[Slot], choices: list[Choice]) -> tuple[Grant, ...]:
+    grants = []
+    for at, wish in enumerate(wishes):
+        own = [choice for slot, choice in zip(slots, choices, strict=True) if slot.claim == at]
+        results = tuple(_result(choice.funnel.option, pick) for choice in own for pick in choice.picks)
+        ranks = tuple(request.index(choice.funnel.option) for request, choice in zip(wish.requests, own, strict=True))
+        grants.append(Grant(wish.link, results, ranks))
+    return tuple(grants)
+
+
+def _result(option: Option, pick: Candidate) -> Result:
+    return Result(
+        *pick.offer.id,
+        request=option.name,
+        admin_access=option.ask.admin_access,
+        share_id="" if pick.charges is None else "(new)",
+        consumed_capacity={name: Quantity.of(amount) for name, amount in (pick.charges or {}).items()},
+        tolerations=option.ask.tolerations,
+    )

@@ -1,0 +1,207 @@
+"""One pod, tried on nodes. This is where the filters and the allocator come together."""
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuledger.cluster.affinity import Affinity
+from gpuledger.cluster.claims import ResourceClaim
+from gpuledger.cluster.devices import CLASS_RESOURCE_PREFIX
+from gpuledger.cluster.links import claims_of
+from gpuledger.cluster.meta import Object
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.placement.allocator import allocate
+from gpuledger.placement.neighbours import Neighbours
+from gpuledger.placement.node_filters import check_ports, check_resources, check_selection, check_taints, host_ports
+from gpuledger.placement.verdicts import Grant, Placement, Refusal, cannot_tell
+from gpuledger.placement.volumes import Volumes, uses_storage
+from gpuledger.placement.wishes import Wish, extended_wish, missing, read_claim
+from gpuledger.placement.world import World
+
+# By refusal, the kinds of which one more object could have lifted it.
+_COULD_OVERTURN = {
+    **dict.fromkeys(
+        ("no-device-of-class", "no-device-matches", "too-few-devices", "device-too-small", "incomplete-pool"),
+        ("ResourceSlice",),
+    ),
+    "resource-not-offered": ("DeviceClass",),
+    "pod-affinity": ("Pod",),
+    "topology-spread": ("Pod",),
+}
+
+
+class Survey(NamedTuple):
+    """The verdict for every node."""
+
+    fitting: dict[str, Placement]
+    refused: dict[str, Refusal]
+
+    @property
+    def schedulable(self) -> bool | None:
+        if self.fitting:
+            return True
+        return None if any(refusal.unsure for refusal in self.refused.values()) else False
+
+
+class Applicant:
+    """It holds for the pod's claims and volumes as they were when it was made; `again` reads them anew."""
+
+    def __init__(self, world: World, pod: Pod, like: "Applicant | None" = None) -> None:
+        self.world = world
+        self.pod = pod
+        snapshot, spec = world.snapshot, pod.spec
+        self.neighbours: Neighbours = like.neighbours if like else Neighbours(world, pod)
+        self.ports = list(host_ports(spec))
+        self.volumes = Volumes(snapshot, pod) if uses_storage(pod) else None
+        amounts = {name: amount for name, amount in spec.effective_requests().items() if amount}
+        # Extended resources first, so that a node that is short of several is refused for its GPUs.
+        self.requests = dict(sorted(amounts.items(), key=lambda item: ("/" not in item[0], item[0]))) | {"pods": 1}
+        self.classes = {
+            name: by.metadata.name for name in amounts if "/" in name and (by := snapshot.class_serving(name))
+        }
+        self.wishes: list[Wish] = []
+        self.allocated: list[ResourceClaim] = []
+        self._extended: dict[tuple[str, ...], Wish | Refusal] = {}
+        self._has_extended_claim = False
+        # What rules out every node.
+        self.refusal = next(self._read(like), None)
+
+    def again(self, pod: Pod) -> "Applicant":
+        """For another pod of the same template."""
+        return Applicant(self.world, pod, self)
+
+    def _read(self, like: "Applicant | None") -> Iterator[Refusal]:
+        snapshot, spec = self.world.snapshot, self.pod.spec
+        if spec.scheduling_gates:
+            yield Refusal("scheduling-gate", tuple(gate.name for gate in spec.scheduling_gates))
+        earlier = {wish.link.key.entry or wish.link.name: wish for wish in like.wishes} if like else {}
+        for link in claims_of(snapshot, self.pod):
+            is_allocated = bool(link.claim and link.claim.allocated)
+            if link.extended and not is_allocated:
+                continue  # The scheduler makes a new one for each attempt.
+            known = None if is_allocated else earlier.get(link.key.entry or link.name)
+            found = known._replace(link=link) if known else read_claim(snapshot, self.pod, link)
+            if isinstance(found, Refusal):
+                yield found
+            elif found:
+                self.wishes.append(found)
+            elif link.claim:
+                self.allocated.append(link.claim)
+                self._has_extended_claim |= link.extended
+        for name in self.requests:
+            if name.startswith(CLASS_RESOURCE_PREFIX) and name not in self.classes:
+                yield missing(snapshot, "DeviceClass", name.removeprefix(CLASS_RESOURCE_PREFIX), "missing-class")
+        if self.volumes and (refusal := self.volumes.check_pod()):
+            yield refusal
+
+    def survey(self) -> Survey:
+        fitting, refused = {}, {}
+        for name, node in sorted(self.world.snapshot.nodes.items()):
+            verdict = self.refusal or self.try_node(node, choosy=False)
+            if isinstance(verdict, Refusal):
+                refused[name] = verdict
+            else:
+                fitting[name] = verdict
+        if error := next((refusal for refusal in refused.values() if refusal.fatal), None):
+            return Survey({}, refused | dict.fromkeys(fitting, error))
+        return Survey(fitting, refused)
+
+    def try_node(self, node: Node, *, choosy: bool = True) -> Placement | Refusal:
+        spec = self.pod.spec
+        if refusal := check_selection(spec, node) or check_taints(spec, node):
+            return refusal
+        # kube-scheduler allocates last. Here it comes early, because it rules out most nodes without a look at their
+        # pods, and a want of GPUs is what the user should hear first. An error counts only if all else passes.
+        grants = self.try_devices(node, choosy=choosy)
+        if isinstance(grants, Refusal) and not (grants.fatal or grants.unsure):
+            return self._in_doubt(node, grants) or grants
+        storage = self.try_all_but_devices(node)
+        if isinstance(storage, Refusal):
+            return self._in_doubt(node, storage) or storage
+        if isinstance(grants, Refusal):
+            return grants
+        return self._in_doubt(node, None, takes_devices=bool(grants)) or Placement(node.metadata.name, grants, storage)
+
+    def try_devices(self, node: Node, *, choosy: bool) -> tuple[Grant, ...] | Refusal:
+        name = node.metadata.name
+        for claim in self.allocated:
+            reach = claim.status.allocation.node_selector if claim.status.allocation else None
+            if reach and not reach.matches(name, node.metadata.labels):
+                return Refusal("allocated-elsewhere", claim.ref, detail=reach)
+        wishes = self.wishes_on(node)
+        if isinstance(wishes, Refusal):
+            return wishes
+        return allocate(self.world, name, wishes, choosy=choosy) if wishes else ()
+
+    def try_all_but_devices(self, node: Node) -> tuple[Object, ...] | Refusal:
+        served = self._served_by_dra(node)
+        requests = (
+            {name: need for name, need in self.requests.items() if name not in served} if served else self.requests
+        )
+        refusal = check_resources(self.world, requests, node) or (
+            self.ports and check_ports(self.world, self.ports, node)
+        )
+        storage = refusal or (self.volumes.check(node) if self.volumes else ())
+        return storage if isinstance(storage, Refusal) else self.neighbours.check(node) or storage
+
+    def unoffered_on(self, node: Node) -> Refusal | None:
+        """Whether the node lacks altogether an accelerator resource or a class of device that the pod asks for."""
+        catalog = self.world.inventory.catalog
+        for name in self.requests:
+            if catalog.vendor_of_resource(name) and name not in self.classes and not node.units(name).installed:
+                return Refusal("resource-not-offered", name)
+        found = self.try_devices(node, choosy=False)
+        return found if isinstance(found, Refusal) and found.code == "no-device-of-class" else None
+
+    def wishes_on(self, node: Node) -> list[Wish] | Refusal:
+        served = self._served_by_dra(node)
+        if not served or self._has_extended_claim:
+            return self.wishes
+        if served not in self._extended:
+            classes = {name: self.classes[name] for name in served}
+            self._extended[served] = extended_wish(self.world.snapshot, self.pod, classes)
+        wish = self._extended[served]
+        return wish if isinstance(wish, Refusal) else [*self.wishes, wish]
+
+    def _served_by_dra(self, node: Node) -> tuple[str, ...]:
+        """The choice is made per node: a plugin serves whatever it has any of."""
+        return tuple(name for name in self.classes if not node.units(name).healthy) if self.classes else ()
+
+    def _in_doubt(self, node: Node, refusal: Refusal | None, *, takes_devices: bool = False) -> Refusal | None:
+        """Whether what could not be read might overturn the verdict."""
+        snapshot, name = self.world.snapshot, node.metadata.name
+        if takes_devices:
+            for pod in snapshot.pods_by_node[name]:
+                has_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status.resource_claim_name
+                if has_claims and not all(link.claim for link in claims_of(snapshot, pod)):
+                    return cannot_tell("a pod there names a claim that was not found, and may hold its devices")
+        if not snapshot.gaps:
+            return None
+        if refusal is None:
+            kinds = ["Pod", *(["ResourceClaim", "DeviceTaintRule"] * takes_devices)]
+        else:
+            kinds = list(_COULD_OVERTURN.get(refusal.code, ()))
+        kinds += ["Namespace"] * self.neighbours.selects_namespaces
+        # Pods on other nodes matter only to the rules about neighbours.
+        scope = None if self.neighbours.near or self.neighbours.apart or self.neighbours.spreads else name
+        unread = next((kind for kind in kinds if snapshot.lacks(kind, node=scope)), None)
+        return cannot_tell(f"not every {unread} could be read") if unread else None
+
+
+def shape_key(snapshot: Snapshot, pod: Pod) -> Hashable:
+    """Equal for two pods that fit on the same nodes for the same reasons."""
+    claims = [
+        (link.claim.spec, link.claim.unread_fields)
+        if link.claim and not (link.shared or link.claim.allocated)
+        else link.name
+        for link in claims_of(snapshot, pod)
+    ]
+    volumes = tuple(each for each in pod.spec.volumes if each.persistent_volume_claim or each.ephemeral or each.disk)
+    own_name = pod.metadata.name if any(each.ephemeral for each in volumes) else ""
+    # Labels such as a Job's index differ between its pods, and matter only to rules that select them.
+    rules = pod.spec.affinity != Affinity() or pod.spec.topology_spread_constraints
+    labels = pod.metadata.labels if rules or True in snapshot.pods_with_anti_affinity else None
+    return repr((pod.metadata.namespace, own_name, labels, replace(pod.spec, volumes=volumes), claims))

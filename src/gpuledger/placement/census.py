@@ -1,0 +1,108 @@
+"""How many pods of some kind each node has, kept current while pods are placed and removed."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from gpuledger.cluster.affinity import AffinityTerm
+from gpuledger.cluster.nodes import Namespace
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.selectors import LabelSelector, Requirement
+from gpuledger.cluster.snapshot import Snapshot
+
+_NOTHING = (Requirement("", "In"),)
+
+
+class PodSet(NamedTuple):
+    """The pods that an affinity term or a spread constraint selects."""
+
+    labels: tuple[Requirement, ...]
+    namespaces: frozenset[str]
+    # Namespaces that match these are in the set too.
+    namespace_labels: tuple[Requirement, ...] | None = None
+    with_terminating: bool = True
+
+    def __str__(self) -> str:
+        return ",".join(map(str, dict.fromkeys(self.labels))) or "any labels"
+
+
+def selected_labels(
+    selector: LabelSelector | None, own: Mapping[str, str], same: Iterable[str], different: Iterable[str] = ()
+) -> tuple[Requirement, ...]:
+    """The API server adds `matchLabelKeys` to the selector of a pod but not of a template. Twice does no harm."""
+    if selector is None:
+        return _NOTHING
+    keys = [(key, "In") for key in same] + [(key, "NotIn") for key in different]
+    return selector.requirements + tuple(
+        Requirement(key, operator, (own[key],)) for key, operator in keys if key in own
+    )
+
+
+def pods_of_term(term: AffinityTerm, pod: Pod) -> PodSet:
+    labels = selected_labels(term.label_selector, pod.metadata.labels, term.match_label_keys, term.mismatch_label_keys)
+    if term.namespace_selector is None:
+        return PodSet(labels, frozenset(term.namespaces or [pod.metadata.namespace]))
+    return PodSet(labels, frozenset(term.namespaces), term.namespace_selector.requirements)
+
+
+class Census:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        # By the sets that a pod is in all of, and a topology key ("" for the node's name).
+        self._counts: dict[tuple[tuple[PodSet, ...], str], Counter[str]] = {}
+        self._repelled: dict[tuple[PodSet, str], Counter[str]] | None = None
+
+    def includes(self, pods: PodSet, pod: Pod) -> bool:
+        metadata = pod.metadata
+        for requirement in pods.labels:
+            if not requirement.matches(metadata.labels):
+                return False
+        return self._covers(pods, metadata.namespace) and (pods.with_terminating or not metadata.deletion_timestamp)
+
+    def count(self, sets: tuple[PodSet, ...], topology_key: str = "") -> Counter[str]:
+        """The bound pods that are in all of `sets`, by the value that their node has for the key. It stays current."""
+        if (sets, topology_key) not in self._counts:
+            counts = self._counts[sets, topology_key] = Counter()
+            by_namespace = self._snapshot.pods_by_namespace
+            for namespace in [name for name in by_namespace if self._covers(sets[0], name)]:
+                for pod in by_namespace[namespace]:
+                    if self.includes(sets[0], pod) and all(self.includes(each, pod) for each in sets[1:]):
+                        self._add(counts, pod, topology_key, 1)
+        return self._counts[sets, topology_key]
+
+    def repelled(self) -> Mapping[tuple[PodSet, str], Counter[str]]:
+        """For each anti-affinity term of a bound pod, how many such pods each domain has."""
+        if self._repelled is None:
+            self._repelled = {}
+            for pod in self._snapshot.pods_with_anti_affinity[True]:
+                self._add_repeller(pod, 1)
+        return self._repelled
+
+    def record(self, pod: Pod, change: int) -> None:
+        for (sets, topology_key), counts in self._counts.items():
+            if all(self.includes(each, pod) for each in sets):
+                self._add(counts, pod, topology_key, change)
+        self._add_repeller(pod, change)
+
+    def _add_repeller(self, pod: Pod, change: int) -> None:
+        if self._repelled is not None:
+            for term in pod.spec.affinity.pod_anti_affinity.required:
+                key = pods_of_term(term, pod), term.topology_key
+                counts = self._repelled.get(key)
+                if counts is None:
+                    counts = self._repelled[key] = Counter()
+                self._add(counts, pod, term.topology_key, change)
+
+    def _add(self, counts: Counter[str], pod: Pod, topology_key: str, change: int) -> None:
+        node = self._snapshot.nodes.get(pod.spec.node_name)
+        if node and (value := node.metadata.labels.get(topology_key) if topology_key else node.ref.name) is not None:
+            counts[value] += change
+            if not counts[value]:
+                del counts[value]
+
+    def _covers(self, pods: PodSet, namespace: str) -> bool:
+        if namespace in pods.namespaces or pods.namespace_labels is None:
+            return namespace in pods.namespaces
+        found = self._snapshot.table(Namespace).get(namespace)
+        labels = {**(found.metadata.labels if found else {}), "kubernetes.io/metadata.name": namespace}
+        return all(requirement.matches(labels) for requirement in pods.namespace_labels)

@@ -1,0 +1,196 @@
+"""Words for the refusals that are about devices."""
+
+import re
+from collections.abc import Iterable
+
+from gpuledger.cluster.claims import Constraint
+from gpuledger.cluster.pools import Offer
+from gpuledger.cluster.usage import uses_by_device
+from gpuledger.ledger.dra import holders_of
+from gpuledger.ledger.wording import listing, number, plural
+from gpuledger.placement.group import Explainer, Group, amount, holders, nearest
+from gpuledger.placement.node_advice import describe, free_words
+from gpuledger.placement.wishes import Option
+from gpuledger.selection.matching import selects
+from gpuledger.selection.syntax import drivers_named, equalities, tokens
+
+
+def _wants(group: Group) -> str:
+    option: Option = group.subject
+    count = "all devices" if option.ask.wants_all else plural(option.ask.least_devices, "device")
+    return f"Request {option.name} needs {count} of class {option.ask.device_class_name}"
+
+
+def _offers(group: Group) -> list[Offer]:
+    """The devices that dropped out at this step, on all of the group's nodes."""
+    return [offer for refusal in group.refusals.values() for offer, _ in refusal.detail]
+
+
+def _holders(group: Group, offers: Iterable[Offer]) -> str:
+    claims = [
+        use.claim
+        for offer in offers
+        for use in uses_by_device(group.snapshot, offer.id.pool_id).get(offer.id.device, ())
+    ]
+    return holders(holder for claim in claims for holder in holders_of(group.snapshot, claim))
+
+
+def _no_class_device(group: Group) -> tuple[str, str]:
+    inventory = group.applicant.world.inventory
+    message = f"These nodes have no device of class {group.subject}"
+    selectors = group.snapshot.classes[group.subject].spec.selectors
+    vendors = set(
+        map(inventory.catalog.vendor_of_driver, drivers_named(each.cel.expression for each in selectors if each.cel))
+    )
+    for node in group.refusals:
+        for vendor, cards in inventory.plugin_cards(node).items():
+            if vendor in vendors:
+                advice = f"Ask for {listing(cards.shares)} in the container's limits, or run the DRA driver there"
+                return f"{message}; {node} offers its cards through a device plugin only", advice
+    return message, "Add a node that has one, or check that the DRA driver runs"
+
+
+def _no_match(group: Group) -> tuple[str, str]:
+    option: Option = group.subject
+    offers = _offers(group)
+    expression = next(each for each in option.own if not selects([each], offers[0]))
+    for name, wanted in equalities(expression):
+        values = {value for offer in offers if (value := _attribute(offer, name))}
+        if values and wanted not in values:
+            near = nearest(wanted, values)
+            return f"No device there has {name} '{wanted}'; the nearest is '{near}'", f"Select '{near}'"
+    capacities = [name for name in offers[0].device.capacity if name.rpartition("/")[2] in tokens(expression)]
+    if capacities:
+        name = capacities[0]
+        most = max((o.device.capacity[name].value for o in offers if name in o.device.capacity), key=lambda q: q.value)
+        return f"No device there passes `{expression}`; the most {name} is {most.text}", "Loosen the selector"
+    read = [name for name in offers[0].device.attributes if name.rpartition("/")[2] in tokens(expression)]
+    has = "; ".join(f"{name} is {listing(sorted({o.attribute(name) for o in offers} - {''}), most=3)}" for name in read)
+    return f"No device there passes `{expression}`{'; their ' + has if has else ''}", "Loosen the selector"
+
+
+def _attribute(offer: Offer, name: str) -> str:
+    return next((each.text for key, each in offer.device.attributes.items() if key.rpartition("/")[2] == name), "")
+
+
+def _selector_error(group: Group) -> tuple[str, str]:
+    failure, offer = group.subject, group.detail
+    message = (
+        f"The selector `{failure.expression}` fails on {offer.id}: {failure.cause}. That keeps the pod off every node"
+    )
+    if key := re.search(r'no such key: "(.*)"', failure.cause):
+        names = [name.rpartition("/")[2] for name in (*offer.device.attributes, *offer.device.capacity)]
+        return (
+            message,
+            f"Guard it with has(...), or use one of that device's names: {', '.join(sorted(names)) or key[1]}",
+        )
+    return message, "Correct the selector"
+
+
+def _too_small(group: Group) -> tuple[str, str]:
+    asked = group.subject.ask.capacity.requests
+    wanted = listing(f"{quantity.text} {name}" for name, quantity in asked.items()) or "the default share"
+    sizes = {name: each.value for offer in _offers(group) for name, each in offer.device.capacity.items()}
+    for offer in _offers(group):
+        sizes |= {n: c.value for n, c in offer.device.capacity.items() if c.value.value > sizes[n].value}
+    most = listing(f"{size.text} {name}" for name, size in sizes.items() if name in asked)
+    return (
+        f"{_wants(group)} with {wanted}, which is more than these have or their request policy allows",
+        f"Ask for less: the largest has {most}"
+        if most
+        else f"Ask for a capacity that they have: {listing(sizes) or 'none'}",
+    )
+
+
+def _in_use(group: Group) -> tuple[str, str]:
+    held = _holders(group, (offer for offer, _ in group.detail))
+    smaller = f", or ask for {number(group.best.have)}" if group.best.have and not group.subject.ask.wants_all else ""
+    return f"{_wants(group)}; {free_words(group)}", f"Free {number(group.short)} on {group.node}, from {held}{smaller}"
+
+
+def _capacity_in_use(group: Group) -> tuple[str, str]:
+    offer, (name, need, left) = max(
+        (each for refusal in group.refusals.values() for each in refusal.detail),
+        key=lambda each: each[1][2],
+    )
+    short_name, left = name.rpartition("/")[2], max(0, left)
+    return (
+        f"{_wants(group)} with {amount(name, need)} {short_name} each, and those that fall short have at most "
+        f"{amount(name, left)} left",
+        f"Free {amount(name, need - left)} on {offer.id}, from {_holders(group, [offer])}",
+    )
+
+
+def _partition_conflict(group: Group) -> tuple[str, str]:
+    offer, key = group.detail[0]
+    pool = group.applicant.world.pool_state(offer.id.pool_id)
+    rivals = [pool.pool.offers[name] for name in sorted({*pool.held, *pool.taken}) if name in pool.pool.offers]
+    rivals = [each for each in rivals if key in dict(each.counters)]
+    message = f"{_wants(group)}; {free_words(group)}. "
+    message += f"{offer.id} is not allocated, but needs {key.counter} of {key.counter_set}"
+    if not rivals:
+        return f"{message}, and there is too little", "Ask for a smaller device"
+    return (
+        f"{message}, which {listing(each.id.device for each in rivals)} took",
+        f"Free that, from {_holders(group, rivals)}",
+    )
+
+
+def _constraint_words(constraint: Constraint) -> str:
+    return (
+        f"the same {constraint.match_attribute}"
+        if constraint.match_attribute
+        else f"a different {constraint.distinct_attribute} each"
+    )
+
+
+def _constraint(group: Group) -> tuple[str, str]:
+    if isinstance(group.subject, Option):
+        offer, constraint = group.detail[0]
+        return (
+            f"{_wants(group)} with {_constraint_words(constraint)}, an attribute that {offer.id} lacks",
+            "Drop the constraint",
+        )
+    words = listing(map(_constraint_words, group.subject))
+    return f"Enough devices are free, but not with {words}", "Free more devices, or drop the constraint"
+
+
+def _compete(group: Group) -> tuple[str, str]:
+    message = "Each request could be met alone, but not all devices that the pod needs at once"
+    if group.best.need:
+        return f"{message}: they need {group.best.need} of the same {group.best.have}", f"Ask for {group.short} fewer"
+    return f"{message}: they overlap or share a budget", "Ask for fewer or smaller devices"
+
+
+EXPLAINERS: dict[str, Explainer] = {
+    "claim-unusable": lambda g: (g.subject, "Give the pod another claim"),
+    "allocated-elsewhere": lambda g: (
+        f"Claim {g.subject} is already allocated, for {g.detail.only_node or describe(g.detail)}",
+        "Make room for the pod there, or give it a claim of its own",
+    ),
+    "allocation-error": lambda g: (
+        f"Allocation fails, which keeps the pod off every node: {g.subject}",
+        "Ask for a count",
+    ),
+    "selector-error": _selector_error,
+    "no-device-of-class": _no_class_device,
+    "no-device-matches": _no_match,
+    "too-few-devices": lambda g: (
+        f"{_wants(g)}, and no node there has more than {g.best.have}",
+        f"Ask for at most {g.best.have} in a pod",
+    ),
+    "device-too-small": _too_small,
+    "incomplete-pool": lambda g: (
+        f"{_wants(g)}, and pool {g.detail[0][1].id} is incomplete or invalid",
+        "Wait for its driver to publish, or restart it",
+    ),
+    "device-taint": lambda g: (
+        f"{_wants(g)}; {free_words(g)}, as {g.detail[0][0].id} has the taint {g.detail[0][1]}",
+        "Mend the device, or tolerate the taint in the request",
+    ),
+    "devices-in-use": _in_use,
+    "capacity-in-use": _capacity_in_use,
+    "partition-conflict": _partition_conflict,
+    "constraint": _constraint,
+    "requests-compete": _compete,
+}

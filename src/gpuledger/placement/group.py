@@ -1,0 +1,64 @@
+"""The refusals that make one reason."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+from gpuledger.cluster.meta import Object
+from gpuledger.cluster.quantity import Exact
+from gpuledger.ledger.wording import listing, number
+from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.verdicts import Refusal
+
+# No real name has this, so a pod that is only imagined never replaces one that exists.
+NEW = " (new)"
+
+
+class Group:
+    def __init__(self, applicant: Applicant, refusals: Mapping[str, Refusal]) -> None:
+        self.applicant = applicant
+        self.snapshot = applicant.world.snapshot
+        self.refusals = refusals
+        # The node that comes closest.
+        self.node, self.best = min(refusals.items(), key=lambda item: item[1].need - item[1].have)
+        self.subject: Any = self.best.subject
+        self.detail: Any = self.best.detail
+
+    @property
+    def total(self) -> Exact:
+        return sum(refusal.have for refusal in self.refusals.values())
+
+    @property
+    def short(self) -> Exact:
+        return self.best.need - self.best.have
+
+
+# Gives a message and advice, both without a full stop.
+Explainer: TypeAlias = Callable[[Group], tuple[str, str]]
+
+
+def holders(objects: Iterable[Object]) -> str:
+    names = ("the workload's own pods" if NEW in obj.metadata.name else str(obj.ref) for obj in objects)
+    return listing(dict.fromkeys(names), most=3)
+
+
+def nearest(wanted: str, known: Iterable[str]) -> str | None:
+    """Text that contains what was typed is nearer than text that merely looks like it."""
+    return max(
+        sorted(set(known)),
+        key=lambda text: (
+            wanted.lower() in text.lower(),
+            difflib.SequenceMatcher(None, wanted.lower(), text.lower()).ratio(),
+        ),
+        default=None,
+    )
+
+
+def amount(name: str, value: Exact) -> str:
+    """A quantity as people would write it for this resource or capacity."""
+    if any(word in name.lower() for word in ("memory", "storage", "hugepages")):
+        for power, suffix in ((40, "Ti"), (30, "Gi"), (20, "Mi")):
+            if value >= 2**power:
+                return f"{number(Fraction(value, 2**power))}{suffix}"
+    return number(value, 3)

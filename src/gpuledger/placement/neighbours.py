@@ -1,0 +1,106 @@
+"""The filters that look at pods on other nodes: affinity, anti-affinity and topology spread."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from gpuledger.cluster.affinity import Spread
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.taints import first_untolerated
+from gpuledger.placement.census import PodSet, pods_of_term, selected_labels
+from gpuledger.placement.node_filters import check_selection
+from gpuledger.placement.verdicts import Refusal
+from gpuledger.placement.world import World
+
+
+class Neighbours:
+    """The rules of one pod. They follow the world as pods are placed, but not as nodes are added."""
+
+    def __init__(self, world: World, pod: Pod) -> None:
+        self._world = world
+        self._pod = pod
+        affinity = pod.spec.affinity
+        self.near = [(pods_of_term(term, pod), term.topology_key) for term in affinity.pod_affinity.required]
+        self.apart = [(pods_of_term(term, pod), term.topology_key) for term in affinity.pod_anti_affinity.required]
+        hard = [each for each in pod.spec.topology_spread_constraints if each.when_unsatisfiable == "DoNotSchedule"]
+        self.spreads = [_SpreadRule(world, pod, each, [other.topology_key for other in hard]) for each in hard]
+        self._repellers: list[tuple[tuple[PodSet, str], Counter[str]]] = []
+        self._terms_seen = 0
+
+    @property
+    def selects_namespaces(self) -> bool:
+        return any(pods.namespace_labels for pods, _ in (*self.near, *self.apart))
+
+    def check(self, node: Node) -> Refusal | None:
+        census, labels = self._world.census, node.metadata.labels
+        for rule in self.spreads:
+            if refusal := rule.check(node):
+                return refusal
+        if self.near and (refusal := self._check_affinity(node)):
+            return refusal
+        for pods, key in self.apart:
+            if key in labels and labels[key] in census.count((pods,), key):
+                return Refusal("pod-anti-affinity", (pods, key))
+        terms = census.repelled()
+        if len(terms) != self._terms_seen:
+            self._terms_seen = len(terms)
+            self._repellers = [(term, counts) for term, counts in terms.items() if census.includes(term[0], self._pod)]
+        for term, counts in self._repellers:
+            if term[1] in labels and labels[term[1]] in counts:
+                return Refusal("repelled", term)
+        return None
+
+    def _check_affinity(self, node: Node) -> Refusal | None:
+        """Only a pod that matches every term counts towards any."""
+        census, labels = self._world.census, node.metadata.labels
+        sets = tuple(pods for pods, _ in self.near)
+        counts = {key: census.count(sets, key) for _, key in self.near}
+        # The first of a group of pods that want each other may go wherever the keys exist.
+        is_first = not any(counts.values()) and all(census.includes(pods, self._pod) for pods in sets)
+        for pods, key in self.near:
+            if key not in labels or not (is_first or labels[key] in counts[key]):
+                return Refusal("pod-affinity", (pods, key))
+        return None
+
+
+class _SpreadRule:
+    def __init__(self, world: World, pod: Pod, spread: Spread, keys: list[str]) -> None:
+        self._world = world
+        self._spread = spread
+        labels = selected_labels(spread.label_selector, pod.metadata.labels, spread.match_label_keys)
+        self._pods = PodSet(labels, frozenset([pod.metadata.namespace]), with_terminating=False)
+        self._adds_itself = all(each.matches(pod.metadata.labels) for each in labels)
+        spec = replace(pod.spec, node_name="")
+        # The domain of every node that counts.
+        self._domains = {
+            name: node.metadata.labels[spread.topology_key]
+            for name, node in world.snapshot.nodes.items()
+            if all(key in node.metadata.labels for key in keys)
+            and (spread.node_affinity_policy == "Ignore" or not check_selection(spec, node))
+            and (spread.node_taints_policy != "Honor" or not first_untolerated(node.spec.taints, spec.tolerations))
+        }
+        self._domain_count = len(set(self._domains.values()))
+        self._counted_at = -1
+        self._counts: Counter[str] = Counter()
+        self._least = 0
+
+    def check(self, node: Node) -> Refusal | None:
+        key = self._spread.topology_key
+        if key not in node.metadata.labels:
+            return Refusal("topology-key", key)
+        if self._counted_at != self._world.changes:
+            self._count()
+        skew = self._counts[node.metadata.labels[key]] + self._adds_itself - self._least
+        if skew > self._spread.max_skew:
+            return Refusal("topology-spread", (self._pods, key), self._spread.max_skew, skew)
+        return None
+
+    def _count(self) -> None:
+        self._counted_at, self._counts = self._world.changes, Counter()
+        # kube-scheduler counts no pod for an empty selector.
+        for name, count in self._world.census.count((self._pods,)).items() if self._pods.labels else ():
+            if name in self._domains:
+                self._counts[self._domains[name]] += count
+        is_everywhere = len(self._counts) == self._domain_count >= self._spread.min_domains
+        self._least = min(self._counts.values(), default=0) if is_everywhere else 0

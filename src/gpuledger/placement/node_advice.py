@@ -1,0 +1,146 @@
+"""Words for the refusals that are not about devices."""
+
+from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.selectors import NodeSelector
+from gpuledger.cluster.storage import PersistentVolume
+from gpuledger.ledger.wording import listing
+from gpuledger.placement.group import NEW, Explainer, Group, amount, holders, nearest
+from gpuledger.placement.verdicts import CANNOT_TELL
+
+_PLURALS = {"PersistentVolumeClaim": "pvc,pv,storageclasses,csinodes", "PersistentVolume": "pv"}
+
+
+def _missing(group: Group) -> tuple[str, str]:
+    kind, name = group.subject
+    known = [str(obj.ref) for obj in group.snapshot.objects() if obj.kind == kind]
+    if not known:
+        return (
+            f"{kind} {name} was not found, nor any other {kind}",
+            f"Create it or, if this is a dump, add {_PLURALS.get(kind, kind)} to it",
+        )
+    return f"{kind} {name} was not found; the nearest is {nearest(str(name), known)}", "Create it, or correct the name"
+
+
+def _node_selector(group: Group) -> tuple[str, str]:
+    key, value = group.subject
+    values = group.snapshot.nodes_by_label(key)
+    if value in values:
+        return f"The pod selects nodes with {key}={value}", "Drop that selector to use these nodes"
+    if values:
+        return f"No node has {key}={value}; the nearest value is {nearest(value, values)}", "Correct the nodeSelector"
+    keys = {key for node in group.snapshot.nodes.values() for key in node.metadata.labels}
+    return f"No node has the label {key}; the nearest is {nearest(key, keys)}", "Correct the nodeSelector"
+
+
+def describe(selector: NodeSelector | None) -> str:
+    terms = selector.node_selector_terms if selector else ()
+    return " or ".join(",".join(map(str, term.match_expressions + term.match_fields)) or "nothing" for term in terms)
+
+
+def _not_offered(group: Group) -> tuple[str, str]:
+    resource, inventory = group.subject, group.applicant.world.inventory
+    vendor = inventory.catalog.vendor_of_resource(resource)
+    message = f"The pod asks for {resource}, which these nodes do not offer"
+    for node in group.refusals if vendor else ():
+        if plugin := inventory.plugin_cards(node).get(vendor) if vendor else None:
+            if resource in plugin.shares:
+                return f"{message}: on {node} the plugin has none that is healthy", "Check the device plugin there"
+            return f"{message}; {node} offers {listing(plugin.shares)}", "Ask for that resource"
+        if any(card.vendor is vendor for card in inventory.dra_cards(node)):
+            advice = f"Ask through a ResourceClaimTemplate, or give a DeviceClass `extendedResourceName: {resource}`"
+            return f"{message}; {node} offers its cards through DRA only", advice
+    return message, "Add a node that has it"
+
+
+def _too_small(group: Group) -> tuple[str, str]:
+    name, best = group.subject, group.best
+    most = amount(name, best.have)
+    return (
+        f"The pod asks for {amount(name, best.need)} {name}, and the largest of these nodes has {most}",
+        f"Ask for at most {most}",
+    )
+
+
+def _in_use(group: Group) -> tuple[str, str]:
+    name, best = group.subject, group.best
+    if name == "pods":
+        return "These nodes have as many pods as they take", f"Move one pod off {group.node}"
+    users = [(pod.spec.effective_requests().get(name, 0), pod) for pod in group.snapshot.pods_by_node[group.node]]
+    largest = [pod for used, pod in sorted(users, key=lambda each: (-each[0], each[1].ref)) if used]
+    message = f"The pod asks for {amount(name, best.need)} {name}; {free_words(group, name)}"
+    advice = f"Free {amount(name, group.short)} on {group.node}, from {holders(largest)}"
+    return message, advice + (f", or ask for {amount(name, best.have)}" if best.have else "")
+
+
+def free_words(group: Group, name: str = "") -> str:
+    if not group.total:
+        return "none is free"
+    verb = "is" if group.total == 1 or (name and "/" not in name) else "are"
+    if group.total == group.best.have:
+        return f"{amount(name, group.total)} {verb} free"
+    return f"{amount(name, group.total)} {verb} free, but at most {amount(name, group.best.have)} on one node"
+
+
+def _claim(ref: Ref) -> str:
+    return f"Volume claim {ref}" if NEW not in ref.name else f"The claim for volume {ref.name.partition(NEW)[2][1:]}"
+
+
+def _home(volume: PersistentVolume) -> str:
+    return describe(volume.spec.node_affinity.required) or "another zone"
+
+
+def _user(ref: Ref) -> str:
+    return "another of the workload's pods" if NEW in ref.name else str(ref)
+
+
+EXPLAINERS: dict[str, Explainer] = {
+    CANNOT_TELL: lambda g: (f"Cannot tell: {g.subject}", ""),
+    "scheduling-gate": lambda g: (
+        f"The pod has the scheduling gate {listing(g.subject)}",
+        "Whatever set the gate has to remove it",
+    ),
+    **dict.fromkeys(("missing-claim", "missing-template", "missing-class", "missing-volume"), _missing),
+    "node-name": lambda g: (f"The pod names node {g.subject}", "Drop spec.nodeName"),
+    "node-selector": _node_selector,
+    "node-affinity": lambda g: (f"The pod's node affinity wants {describe(g.subject)}", "Loosen it to use these nodes"),
+    "cordoned": lambda g: ("These nodes are cordoned", f"Run `kubectl uncordon {g.node}`"),
+    "node-taint": lambda g: (f"The pod does not tolerate the taint {g.subject}", "Add a toleration for it"),
+    "resource-not-offered": _not_offered,
+    "resource-too-small": _too_small,
+    "resource-in-use": _in_use,
+    "host-port": lambda g: (f"Host port {g.subject} is taken, on {g.node} by {_user(g.detail)}", "Use another port"),
+    "volume-unusable": lambda g: (g.subject, "Mend or replace the claim"),
+    "volume-node-affinity": lambda g: (
+        f"{_claim(g.subject)} is bound to a volume for {_home(g.detail)}",
+        "Use a volume that these nodes reach",
+    ),
+    "volume-binding": lambda g: (
+        f"{_claim(g.subject)} can be neither bound nor provisioned on these nodes",
+        "Add a volume there, or widen the storage class's allowedTopologies",
+    ),
+    "volume-limit": lambda g: (
+        f"The pod attaches {g.best.need} volumes of {g.subject}, and there is room for {g.best.have}",
+        f"Move a pod that has such volumes off {g.node}",
+    ),
+    "disk-in-use": lambda g: (
+        f"The disk of volume {g.subject} is in use, on {g.node} by {_user(g.detail)}",
+        "Stop that pod",
+    ),
+    "topology-key": lambda g: (f"The pod spreads over {g.subject}, a label that these nodes lack", "Label them"),
+    "topology-spread": lambda g: (
+        f"Pods with {g.subject[0]} would be spread over {g.subject[1]} with a skew of {g.best.need}",
+        f"Raise maxSkew from {g.best.have} to {g.best.need}",
+    ),
+    "pod-affinity": lambda g: (
+        f"The pod wants one with {g.subject[0]} in the same {g.subject[1]}, and there is none",
+        "Start such a pod there, or make the affinity a preference",
+    ),
+    "pod-anti-affinity": lambda g: (
+        f"The pod avoids those with {g.subject[0]} in the same {g.subject[1]}, and there is one",
+        "Make the anti-affinity a preference",
+    ),
+    "repelled": lambda g: (
+        f"A pod in the same {g.subject[1]} has an anti-affinity to those with {g.subject[0]}",
+        "Move that pod, or change this one's labels",
+    ),
+}

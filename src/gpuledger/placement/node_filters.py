@@ -1,0 +1,86 @@
+"""The filters that look at a node and its own pods: name, cordon, taints, affinity, resources and host ports."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pods import PodSpec
+from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.taints import Taint, first_untolerated
+from gpuledger.placement.verdicts import Refusal
+from gpuledger.placement.world import World
+
+_CORDON = (Taint("node.kubernetes.io/unschedulable", effect="NoSchedule"),)
+_NOT_READY = (Taint("node.kubernetes.io/not-ready", effect="NoSchedule"),)
+_ANY_ADDRESS = ("", "0.0.0.0")
+
+
+class HostPort(NamedTuple):
+    number: int
+    protocol: str
+    address: str
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.protocol}"
+
+
+def check_selection(spec: PodSpec, node: Node) -> Refusal | None:
+    name, labels = node.metadata.name, node.metadata.labels
+    if spec.node_name not in ("", name):
+        return Refusal("node-name", spec.node_name)
+    for key, value in spec.node_selector.items():
+        if labels.get(key) != value:
+            return Refusal("node-selector", (key, value))
+    required = spec.affinity.node_affinity.required
+    return None if required is None or required.matches(name, labels) else Refusal("node-affinity", required)
+
+
+def check_taints(spec: PodSpec, node: Node) -> Refusal | None:
+    if node.spec.unschedulable and first_untolerated(_CORDON, spec.tolerations):
+        return Refusal("cordoned")
+    if taint := first_untolerated(node.spec.taints, spec.tolerations):
+        return Refusal("node-taint", taint)
+    # A real cluster taints such a node within seconds, and the taint is what its scheduler goes by.
+    has_taint = any(each.key.endswith(("/not-ready", "/unreachable")) for each in node.spec.taints)
+    if not node.ready and not has_taint and first_untolerated(_NOT_READY, spec.tolerations):
+        return Refusal("node-taint", _NOT_READY[0])
+    return None
+
+
+def check_resources(world: World, requests: Mapping[str, Exact], node: Node) -> Refusal | None:
+    """Only what the pod asks for is looked at, so a node that is short of something else still takes it."""
+    allocatable = node.allocatable
+    for name, need in requests.items():
+        total = allocatable[name].value if name in allocatable else 0
+        if total < need:
+            return Refusal("resource-too-small" if total else "resource-not-offered", name, total, need)
+    requested = world.requested(node.metadata.name)
+    for name, need in requests.items():
+        if (free := allocatable[name].value - requested.get(name, 0)) < need:
+            return Refusal("resource-in-use", name, max(0, free), need)
+    return None
+
+
+def copies_that_fit(world: World, requests: Mapping[str, Exact], node: Node) -> int:
+    """By resources alone."""
+    allocatable, requested = node.allocatable, world.requested(node.metadata.name)
+    offered = {name: need for name, need in requests.items() if name in allocatable and allocatable[name].value}
+    return max(0, min((allocatable[name].value - requested.get(name, 0)) // need for name, need in offered.items()))
+
+
+def host_ports(spec: PodSpec) -> Iterator[HostPort]:
+    for container in (*spec.containers, *(each for each in spec.init_containers if each.restart_policy == "Always")):
+        for port in container.ports:
+            # On the host's network, the API server makes every container port a host port.
+            if number := port.host_port or (port.container_port if spec.host_network else 0):
+                yield HostPort(number, port.protocol or "TCP", port.host_ip)
+
+
+def check_ports(world: World, wanted: list[HostPort], node: Node) -> Refusal | None:
+    for pod in world.snapshot.pods_by_node[node.metadata.name]:
+        for used in host_ports(pod.spec):
+            for port in wanted:
+                overlaps = port.address == used.address or port.address in _ANY_ADDRESS or used.address in _ANY_ADDRESS
+                if port[:2] == used[:2] and overlaps:
+                    return Refusal("host-port", port, detail=pod.ref)
+    return None

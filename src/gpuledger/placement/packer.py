@@ -1,0 +1,196 @@
+"""Put pods on nodes one after another, and find out how many of one kind there is room for."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuledger.cluster.links import claims_of
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.pods import Pod, PodStatus
+from gpuledger.ledger.site import SiteCounter
+from gpuledger.placement.allocator import allocate
+from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.group import NEW
+from gpuledger.placement.node_filters import copies_that_fit
+from gpuledger.placement.verdicts import Grant, Placement, Refusal
+from gpuledger.placement.wishes import Wish
+from gpuledger.placement.world import World
+
+# Refusals that placing more pods can lift.
+_PASSING = ("pod-affinity", "topology-spread")
+
+
+class Kind:
+    """Equal pods, and the nodes that are worth trying for them, best first."""
+
+    def __init__(self, world: World, pod: Pod, number: int) -> None:
+        self.world = world
+        self._template = replace(pod, status=PodStatus())
+        self._number = number
+        self.first = first = Applicant(world, self.pod(0))
+        self.survey = first.survey()
+        self.doubts = [refusal for refusal in self.survey.refused.values() if refusal.unsure]
+        nodes, fitting = world.snapshot.nodes, self.survey.fitting
+        is_hopeless = first.refusal or any(refusal.fatal for refusal in self.survey.refused.values())
+        later = [] if is_hopeless else [name for name, each in self.survey.refused.items() if each.code in _PASSING]
+
+        def preference(name: str) -> tuple[object, ...]:
+            """Earlier alternatives, then the fewest free cards, which leaves whole nodes whole."""
+            ranks = [rank for grant in fitting[name].grants for rank in grant.ranks] if name in fitting else []
+            counts = SiteCounter(world.inventory, name).count().counts
+            return sum(ranks), counts.free == counts.gpus > 0, counts.free, name
+
+        self.nodes = [nodes[name] for name in sorted([*fitting, *later], key=preference)]
+        rules = first.neighbours
+        self.is_monotone = not (rules.near or rules.spreads)
+        # Whether taking the first node that fits, pod after pod, places as many as any other order would.
+        self.greed_is_best = len(rules.spreads) + len({key for _, key in rules.apart}) <= 1
+        self.shares_a_claim = any(wish.link.shared for wish in first.wishes)
+
+    def pod(self, index: int) -> Pod:
+        metadata = self._template.metadata
+        return replace(self._template, metadata=replace(metadata, name=f"{self._number}.{index}{NEW}"))
+
+    def starts(self) -> Iterator[Node | None]:
+        """Where the first pod goes decides for the rest if they share a claim or volume, or want to be together."""
+        keys = [key for _, key in self.first.neighbours.near]
+        shares_a_volume = any(volume.persistent_volume_claim for volume in self._template.spec.volumes) and any(
+            placement.storage for placement in self.survey.fitting.values()
+        )
+        if not (keys or self.shares_a_claim or shares_a_volume):
+            yield None
+            return
+        seen: set[Hashable] = set()
+        for node in self.nodes:
+            domain = node.ref if self.shares_a_claim or shares_a_volume else tuple(map(node.metadata.labels.get, keys))
+            if domain not in seen and node.metadata.name in self.survey.fitting:
+                seen.add(domain)
+                yield node
+        if not seen:
+            yield None
+
+    def most_on(self, node: Node) -> int:
+        """An upper bound for one node."""
+        return copies_that_fit(self.world, self.first.requests, node)
+
+    @property
+    def needs_only_resources(self) -> bool:
+        first, rules = self.first, self.first.neighbours
+        others = (first.wishes, first.allocated, first.ports, first.volumes, rules.near, rules.apart, rules.spreads)
+        return not any(others) and not any(placement.grants for placement in self.survey.fitting.values())
+
+
+class Seat(NamedTuple):
+    kind: Kind
+    pod: Pod
+    node: str
+    wishes: Sequence[Wish]
+    # The world's mark from before the pod was placed.
+    mark: int
+
+
+class Packer:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.seats: list[Seat] = []
+        self.doubts: list[Refusal] = []
+        self.steps = 0
+        self._seats_on: dict[str, list[Seat]] = defaultdict(list)
+        self._counts: dict[Kind, int] = defaultdict(int)
+
+    def applicant(self, kind: Kind) -> Applicant:
+        return kind.first.again(kind.pod(self._counts[kind]))
+
+    def seat(self, kind: Kind, applicant: Applicant, node: Node) -> Refusal | None:
+        """Place the next pod of a kind on a node, if it fits there."""
+        self.steps += 1
+        name, mark = node.metadata.name, self.world.mark()
+        verdict = applicant.refusal or applicant.try_node(node)
+        wishes = [] if applicant.refusal else applicant.wishes_on(node)
+        if isinstance(wishes, Refusal):
+            return wishes
+        if isinstance(verdict, Refusal) and wishes and self._seats_on[name] and not verdict.unsure:
+            verdict = self._rearrange(applicant, node, wishes) or verdict
+        if isinstance(verdict, Refusal):
+            self.doubts += [verdict] * verdict.unsure
+            return verdict
+        self.world.place(applicant.pod, verdict)
+        self.seats.append(seat := Seat(kind, applicant.pod, name, wishes, mark))
+        self._seats_on[name].append(seat)
+        self._counts[kind] += 1
+        return None
+
+    def unseat(self, keep: int) -> None:
+        """Take back all but the first `keep` pods."""
+        while len(self.seats) > keep:
+            seat = self.seats.pop()
+            self._seats_on[seat.node].pop()
+            self._counts[seat.kind] -= 1
+            self.world.undo(seat.mark)
+
+    def fill(self, kind: Kind, count: int, start: Node | None = None) -> int:
+        """Place up to `count` pods, each on the first node that takes it, and return how many were placed."""
+        nodes = kind.nodes[::-1]
+        for placed in range(count):
+            applicant = self.applicant(kind)
+            if start and not placed:
+                if self.seat(kind, applicant, start):
+                    return 0
+                if self.is_tied_to(start, kind):
+                    nodes = [start]
+                continue
+            for at in reversed(range(len(nodes))):
+                node = nodes[at]
+                refusal = (not kind.is_monotone and applicant.neighbours.check(node)) or self.seat(
+                    kind, applicant, node
+                )
+                if refusal is None:
+                    break
+                if refusal.code not in _PASSING:
+                    del nodes[at]
+            else:
+                return placed
+        return count
+
+    def is_tied_to(self, node: Node, kind: Kind) -> bool:
+        reaches = (claim.status.allocation for claim in self.applicant(kind).allocated)
+        return any(
+            each and each.node_selector and each.node_selector.only_node == node.metadata.name for each in reaches
+        )
+
+    def _rearrange(self, applicant: Applicant, node: Node, wishes: Sequence[Wish]) -> Placement | Refusal | None:
+        """The devices that our earlier pods took may be the only ones that suit this one, so choose for all at once."""
+        world, name = self.world, node.metadata.name
+        earlier = [(seat, wish) for seat in self._seats_on[name] for wish in seat.wishes]
+        everything = [*(wish for _, wish in earlier), *wishes]
+        storage = applicant.try_all_but_devices(node)
+        if not earlier or isinstance(storage, Refusal) or _all_alike(world, name, everything):
+            return None
+        with world.trial():
+            links = [
+                next(link for link in claims_of(world.snapshot, seat.pod) if link.key == wish.link.key)
+                for seat, wish in earlier
+            ]
+            for link in links:
+                if link.claim:
+                    world.put(replace(link.claim, status=replace(link.claim.status, allocation=None)))
+            grants = allocate(world, name, everything)
+        if isinstance(grants, Refusal):
+            return grants if grants.unsure else None
+        moved = [Grant(link, grant.results) for link, grant in zip(links, grants, strict=False)]
+        return Placement(name, (*moved, *grants[len(moved) :]), storage)
+
+
+def _all_alike(world: World, node: str, wishes: list[Wish]) -> bool:
+    """Whether every claim is the same simple request, for which no choice of devices is better than another."""
+    requests = [request for wish in wishes for request in wish.requests]
+    options = {option for request in requests for option in request}
+    ask = next(iter(options)).ask if options else None
+    devices = [offer for _, offers in world.devices_at(node) for offer in offers]
+    return (
+        all(len(request) == 1 and request[0].ask == ask and not request[0].constraints for request in requests)
+        and not any(offer.counters for offer in devices)
+        and (ask is None or ask.least_devices == 1 or not any(o.device.allow_multiple_allocations for o in devices))
+    )

@@ -1,0 +1,52 @@
+"""Refusals, grouped over nodes and put into words: what ran out, who has it, and what would help."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from msgspec import Struct
+
+from gpuledger.placement import device_advice, node_advice
+from gpuledger.placement.applicant import Applicant, Survey
+from gpuledger.placement.group import Group
+from gpuledger.placement.verdicts import Refusal
+
+_EXPLAINERS = node_advice.EXPLAINERS | device_advice.EXPLAINERS
+# Nodes that were never meant for the pod come last, so that the first reason is the one to act on.
+_IRRELEVANT = (
+    "no-device-of-class",
+    "resource-not-offered",
+    "node-taint",
+    "node-selector",
+    "node-affinity",
+    "node-name",
+)
+
+
+class Reason(Struct, frozen=True):
+    code: str
+    message: str
+    # The smallest change that gets the pod past this step on one of these nodes.
+    advice: str
+    nodes: list[str]
+
+
+def reasons(applicant: Applicant, survey: Survey) -> list[Reason]:
+    groups: dict[Hashable, dict[str, Refusal]] = defaultdict(dict)
+    for node, refusal in sorted(survey.refused.items()):
+        groups[refusal.code, refusal.subject][node] = refusal
+    if not (survey.fitting or survey.refused):
+        if applicant.refusal is None:
+            return [Reason("no-nodes", "There are no nodes.", "Add Nodes to the input, or to the cluster.", [])]
+        return [_reason(Group(applicant, {"": applicant.refusal}), [])]
+    ordered = sorted(groups.values(), key=lambda refusals: (_order(next(iter(refusals.values()))), -len(refusals)))
+    return [_reason(Group(applicant, refusals), list(refusals)) for refusals in ordered]
+
+
+def _order(refusal: Refusal) -> tuple[int, bool]:
+    relevance = _IRRELEVANT.index(refusal.code) + 1 if refusal.code in _IRRELEVANT else -refusal.fatal
+    return relevance, refusal.code in ("no-device-matches", "too-few-devices", "resource-too-small", "cordoned")
+
+
+def _reason(group: Group, nodes: list[str]) -> Reason:
+    message, advice = _EXPLAINERS[group.best.code](group)
+    return Reason(group.best.code, f"{message}.", f"{advice}." if advice else "", nodes)

@@ -1,0 +1,140 @@
+"""A pod's claims, made ready for the allocator once and then tried on many nodes."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from gpuledger.cluster.claims import Ask, ClaimSpec, Constraint, DeviceClaim, Request, ResourceClaim
+from gpuledger.cluster.devices import expressions
+from gpuledger.cluster.links import ClaimKey, Link
+from gpuledger.cluster.meta import Object, Ref
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.pools import Offer
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.taints import first_untolerated
+from gpuledger.placement.verdicts import Refusal, cannot_tell
+from gpuledger.selection.matching import Failure, fingerprint, names_read_by, selects
+from gpuledger.selection.taints import blocking_taints
+
+MAX_DEVICES_PER_CLAIM = 32
+MAX_CONSUMERS_PER_CLAIM = 256
+NOT_IN_CLASS, NOT_SELECTED, SELECTED = range(3)
+
+
+class Option:
+    """A request, or one alternative of it."""
+
+    def __init__(self, name: str, ask: Ask, of_class: tuple[str, ...], constraints: tuple[Constraint, ...]) -> None:
+        self.name = name
+        self.ask = ask
+        self.of_class = of_class
+        self.own = expressions(ask.selectors)
+        scopes = (name, name.partition("/")[0])
+        # Each with its position in the claim.
+        self.constraints = [
+            (at, each) for at, each in enumerate(constraints) if not each.requests or set(scopes) & set(each.requests)
+        ]
+        self._names = names_read_by(of_class + self.own)
+        self._answers: dict[Hashable, int | Failure] = {}
+
+    def selects(self, offer: Offer) -> int | Failure:
+        key = fingerprint(offer, self._names)
+        answer = self._answers.get(key)
+        if answer is None:
+            answer = SELECTED
+            for selectors, refused in ((self.of_class, NOT_IN_CLASS), (self.own, NOT_SELECTED)):
+                if (result := selects(selectors, offer)) is not True:
+                    answer = result if isinstance(result, Failure) else refused
+                    break
+            self._answers[key] = answer
+        return answer
+
+
+class Wish(NamedTuple):
+    """A claim that has no devices yet."""
+
+    link: Link
+    # The options of each request, in order of preference.
+    requests: tuple[tuple[Option, ...], ...]
+
+
+def wish_for(snapshot: Snapshot, link: Link, spec: ClaimSpec) -> Wish | Refusal:
+    requests = []
+    constraints = spec.devices.constraints
+    for request in spec.devices.requests:
+        options = []
+        for ask in request.alternatives:
+            device_class = snapshot.classes.get(ask.device_class_name)
+            if device_class is None:
+                return missing(snapshot, "DeviceClass", ask.device_class_name, "missing-class")
+            if doubt := unread(device_class) or (not ask.has_known_mode and _unknown_mode(ask)):
+                return doubt
+            name = request.name if request.exactly else f"{request.name}/{ask.name}"
+            options.append(Option(name, ask, expressions(device_class.spec.selectors), constraints))
+        if not options:
+            return cannot_tell(f"request {request.name} has neither `exactly` nor `firstAvailable`")
+        requests.append(tuple(options))
+    if any(bool(each.match_attribute) == bool(each.distinct_attribute) for each in constraints):
+        return cannot_tell("a constraint needs exactly one of `matchAttribute` and `distinctAttribute`")
+    return Wish(link, tuple(requests))
+
+
+def read_claim(snapshot: Snapshot, pod: Pod, link: Link) -> Wish | Refusal | None:
+    """None for a claim that has its devices already."""
+    claim, namespace = link.claim, pod.metadata.namespace
+    if claim is not None:
+        if claim.metadata.deletion_timestamp:
+            return Refusal("claim-unusable", f"Claim {claim.ref} is being deleted")
+        if claim.allocated:
+            return _check_allocated(snapshot, pod, claim)
+        return unread(claim) or wish_for(snapshot, link, claim.spec)
+    if link.name:
+        return missing(snapshot, "ResourceClaim", Ref(namespace, link.name), "missing-claim")
+    template = snapshot.templates.get(Ref(namespace, link.template))
+    if template is None:
+        return missing(snapshot, "ResourceClaimTemplate", Ref(namespace, link.template), "missing-template")
+    return unread(template) or wish_for(snapshot, link, template.spec.spec)
+
+
+def _check_allocated(snapshot: Snapshot, pod: Pod, claim: ResourceClaim) -> Refusal | None:
+    consumers = claim.status.reserved_for
+    if len(consumers) >= MAX_CONSUMERS_PER_CLAIM and pod.metadata.name not in (each.name for each in consumers):
+        return Refusal("claim-unusable", f"Claim {claim.ref} has the most users that it can, {len(consumers)}")
+    for result in claim.results:
+        offer = snapshot.offer(result.device_id)
+        evicting = [taint for taint in blocking_taints(snapshot, offer) if taint.effect == "NoExecute"] if offer else []
+        if taint := first_untolerated(evicting, result.tolerations):
+            return Refusal("claim-unusable", f"Claim {claim.ref} holds {result.device_id}, which has the taint {taint}")
+    return None
+
+
+def extended_wish(snapshot: Snapshot, pod: Pod, classes: Mapping[str, str]) -> Wish | Refusal:
+    """The claim that the scheduler would generate for these extended resources, given with their classes.
+
+    Containers that run together each get a request. An init container reuses their devices, and asks for the rest.
+    """
+    spec, totals = pod.spec, pod.spec.effective_requests()
+    running = [*(each for each in spec.init_containers if each.restart_policy == "Always"), *spec.containers]
+    requests: list[Request] = []
+    for resource, class_name in classes.items():
+        counts = [int(each.requests[resource].value) for each in running if resource in each.requests]
+        for count in filter(None, (*counts, int(totals[resource]) - sum(counts))):
+            name = f"{resource.replace('/', ' ')} #{len(requests) + 1}"
+            requests.append(Request(name, Ask(class_name, count=count)))
+    link = Link(ClaimKey("Pod", pod.ref), None, extended=True)
+    return wish_for(snapshot, link, ClaimSpec(DeviceClaim(tuple(requests))))
+
+
+def unread(obj: Object) -> Refusal | None:
+    if not obj.unread_fields:
+        return None
+    return cannot_tell(f"{obj.kind} {obj.ref} has the field {obj.unread_fields[0]}, which gpuledger does not implement")
+
+
+def _unknown_mode(ask: Ask) -> Refusal:
+    return cannot_tell(f"allocationMode {ask.allocation_mode} is not one that gpuledger implements")
+
+
+def missing(snapshot: Snapshot, kind: str, name: Ref | str, code: str) -> Refusal:
+    if snapshot.lacks(kind, namespace=name.namespace if isinstance(name, Ref) else None):
+        return cannot_tell(f"{kind} {name} may be among the objects that could not be read")
+    return Refusal(code, (kind, name))

@@ -1,0 +1,201 @@
+"""The what-if view: a snapshot in which pods can be placed and removed and nodes added, all with undo."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuledger.catalog.catalog import Catalog
+from gpuledger.cluster.claims import (
+    ENTRY_ANNOTATIONS,
+    EXTENDED_CLAIM_ANNOTATION,
+    AllocatedDevices,
+    Allocation,
+    ClaimStatus,
+    Consumer,
+    ResourceClaim,
+    Result,
+)
+from gpuledger.cluster.devices import PoolId, ResourceSlice, qualify
+from gpuledger.cluster.draft import Draft
+from gpuledger.cluster.links import Link, claims_of, pods_using
+from gpuledger.cluster.meta import Metadata, Object, Owner
+from gpuledger.cluster.nodes import Namespace, Node
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.pools import CounterId, Offer, Pool, is_node
+from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.selectors import NodeSelector, NodeSelectorTerm, Requirement
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.usage import counters_left
+from gpuledger.ledger.inventory import Inventory
+from gpuledger.placement.census import Census
+from gpuledger.placement.verdicts import Grant, Placement
+
+
+class PoolState(Struct, gc=False):
+    pool: Pool
+    # The devices that are held whole, and what is taken of those that are shared.
+    held: set[str]
+    taken: dict[str, dict[str, Exact]]
+    counters: dict[CounterId, Exact]
+
+
+class World(Draft):
+    """Each figure is worked out when it is first needed, so a node that is refused early costs little."""
+
+    def __init__(self, snapshot: Snapshot, catalog: Catalog) -> None:
+        super().__init__(snapshot)
+        self.inventory = Inventory(snapshot, catalog)
+        self.census = Census(snapshot)
+        self._requested: dict[str, dict[str, Exact]] = {}
+        self._pools: dict[PoolId, PoolState] = {}
+
+    def requested(self, node: str) -> Mapping[str, Exact]:
+        """What the node's pods ask for together, with their number under `pods`."""
+        total = self._requested.get(node)
+        if total is None:
+            total = self._requested[node] = defaultdict(int)
+            _add_requests(total, self.snapshot.pods_by_node[node], 1)
+        return total
+
+    def devices_at(self, node: str) -> list[tuple[PoolState, list[Offer]]]:
+        """Every pool within the node's reach, in the scheduler's order, with the devices that it reaches."""
+        snapshot = self.snapshot
+        pools = snapshot.pools_at(node) if node in snapshot.slices_by_site else []
+        found = {pool.id: [offer for offer in pool.offers.values() if offer.site == node] for pool in pools}
+        if roaming := self._roaming.get(node):
+            for offer in roaming:
+                found.setdefault(offer.id.pool_id, []).append(offer)
+            found = dict(sorted(found.items()))
+        return [(self.pool_state(pool_id), offers) for pool_id, offers in found.items() if offers]
+
+    def pool_state(self, pool_id: PoolId) -> PoolState:
+        state = self._pools.get(pool_id)
+        if state is None:
+            pool = self.snapshot.pool(pool_id)
+            assert pool is not None
+            state = self._pools[pool_id] = PoolState(pool, set(), {}, {})
+            driver, pool_name = pool_id
+            for claim in self.snapshot.claims_by_pool[pool_id]:
+                for result in claim.results:
+                    if result.pool == pool_name and result.driver == driver and not result.admin_access:
+                        _add_result(state, result)
+            if pool.counters:
+                state.counters = counters_left(pool, state.held | state.taken.keys())
+        return state
+
+    def place(self, pod: Pod, placement: Placement) -> None:
+        """Bind the pod, as the scheduler and the controllers would."""
+        for obj in placement.storage:
+            self.put(obj)
+        for grant in placement.grants:
+            self.allocate(grant, placement.node)
+        bound = replace(pod, spec=replace(pod.spec, node_name=placement.node))
+        self.put(bound)
+        for link in claims_of(self.snapshot, bound):
+            if link.claim and link.key.kind == "ResourceClaim":
+                status = link.claim.status
+                consumers = (*status.reserved_for, Consumer("pods", pod.metadata.name, pod.metadata.uid))
+                self.put(replace(link.claim, status=replace(status, reserved_for=consumers)))
+
+    def allocate(self, grant: Grant, node: str) -> None:
+        claim = self.snapshot.stored(grant.link.claim) if grant.link.claim else None
+        claim = claim or _new_claim(grant.link)
+        offers = [offer for result in grant.results if (offer := self.snapshot.offer(result.device_id))]
+        allocation = Allocation(AllocatedDevices(grant.results), _reach(offers, node))
+        self.put(replace(claim, status=replace(claim.status, allocation=allocation)))
+
+    def remove(self, pod: Pod) -> None:
+        """Take a pod away. A claim is released only with its last pod."""
+        claims = [link.claim for link in claims_of(self.snapshot, pod) if link.claim]
+        self.delete(pod)
+        for claim in claims:
+            consumers = tuple(each for each in claim.status.reserved_for if each.name != pod.metadata.name)
+            in_use = any(each.resource == "podgroups" for each in consumers) or any(
+                each.spec.node_name for each in pods_using(self.snapshot, claim)
+            )
+            self.put(replace(claim, status=replace(claim.status, reserved_for=consumers) if in_use else ClaimStatus()))
+
+    def add_node(self, node: Node, slices: Iterable[ResourceSlice] = (), pods: Iterable[Pod] = ()) -> None:
+        for obj in (node, *slices, *pods):
+            self.put(obj)
+
+    @cached_property
+    def _roaming(self) -> dict[str, list[Offer]]:
+        """By node, the devices that it reaches and that belong to no single node."""
+        snapshot = self.snapshot
+        found: dict[str, list[Offer]] = defaultdict(list)
+        for site in [site for site in snapshot.slices_by_site if not is_node(site)]:
+            by_selector = defaultdict(list)
+            for offer in (each for pool in snapshot.pools_at(site) for each in pool.offers.values()):
+                if offer.site == site:
+                    by_selector[offer.node_selector].append(offer)
+            for selector, offers in by_selector.items():
+                for node in snapshot.nodes_selected_by(selector):
+                    found[node.metadata.name] += offers
+        return found
+
+    def _changed(self, old: Object | None, new: Object | None) -> None:
+        for obj, change in ((old, -1), (new, 1)):
+            if isinstance(obj, Pod) and obj.spec.node_name and not obj.finished:
+                self.census.record(obj, change)
+                if (total := self._requested.get(obj.spec.node_name)) is not None:
+                    _add_requests(total, [obj], change)
+            elif isinstance(obj, ResourceClaim):
+                for result in obj.results:
+                    self._pools.pop(PoolId(result.driver, result.pool), None)
+            elif isinstance(obj, Node | ResourceSlice | Namespace):
+                self.__dict__.pop("_roaming", None)
+                self.inventory.forget(obj)
+                if isinstance(obj, ResourceSlice):
+                    self._pools.pop(obj.pool_id, None)
+                elif isinstance(obj, Namespace) or obj.metadata.name in self.snapshot.pods_by_node:
+                    self.census = Census(self.snapshot)
+
+
+def _add_requests(total: dict[str, Exact], pods: Iterable[Pod], sign: int) -> None:
+    for pod in pods:
+        total["pods"] += sign
+        spec = pod.spec
+        if spec.init_containers or spec.overhead or spec.resources:
+            for name, value in spec.effective_requests().items():
+                total[name] += sign * value
+        else:
+            for container in spec.containers:
+                for name, amount in container.requests.items():
+                    total[name] += sign * amount.value
+
+
+def _add_result(state: PoolState, result: Result) -> None:
+    if not (result.share_id or result.consumed_capacity):
+        state.held.add(result.device)
+        return
+    taken = state.taken.setdefault(result.device, {})
+    for name, amount in result.consumed_capacity.items():
+        full_name = qualify(name, result.driver)
+        taken[full_name] = taken.get(full_name, 0) + amount.value
+
+
+def _new_claim(link: Link) -> ResourceClaim:
+    """The claim that would be generated for a pod or its group."""
+    key = link.key
+    annotations = {EXTENDED_CLAIM_ANNOTATION: "true"} if link.extended else {ENTRY_ANNOTATIONS[0]: key.entry}
+    metadata = Metadata(
+        name=link.name or f"{key.owner.name} ({key.entry or 'extended resources'})",
+        namespace=key.owner.namespace,
+        annotations=annotations,
+        owner_references=(Owner(kind=key.kind, name=key.owner.name, controller=True),),
+    )
+    return ResourceClaim(metadata=metadata)
+
+
+def _reach(offers: list[Offer], node: str) -> NodeSelector | None:
+    """Where an allocation of these devices can be used."""
+    if any(is_node(offer.site) or offer.device.binds_to_node for offer in offers):
+        return NodeSelector((NodeSelectorTerm(match_fields=(Requirement("metadata.name", "In", (node,)),)),))
+    terms = {term: None for offer in offers if offer.node_selector for term in offer.node_selector.node_selector_terms}
+    expressions = tuple(each for term in terms for each in term.match_expressions)
+    fields = tuple(each for term in terms for each in term.match_fields)
+    return NodeSelector((NodeSelectorTerm(expressions, fields),)) if terms else None

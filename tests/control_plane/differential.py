@@ -1,0 +1,138 @@
+"""Ask the real kube-scheduler and gpuledger on which nodes each pod of a random cluster fits.
+
+The scheduler is given an extender, which it tells every node that passed its filters. The extender refuses them all,
+so nothing is ever bound and every pod meets the same cluster.
+
+    python -m tests.control_plane.differential CLUSTERS
+"""
+
+import json
+import sys
+import tempfile
+from collections import Counter
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+import gpuledger
+from gpuledger.cluster.meta import Ref
+from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.world import World
+from tests import builders as b
+from tests.control_plane.admin import wait_for
+from tests.control_plane.install import programs
+from tests.control_plane.processes import ControlPlane
+from tests.control_plane.relay import serving
+from tests.oracle import Oracle
+from tests.random_clusters import Generator
+
+NODES, PODS = 7, 40
+AGREE = ("fits", "does not fit")
+
+
+def schedulers_verdicts(plane, names):
+    """By pod, the nodes where it fits, and the scheduler's message."""
+    feasible = {}
+
+    class Extender(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            feasible.setdefault(request["Pod"]["metadata"]["name"], set(request["NodeNames"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"NodeNames": []}')
+
+    def messages():
+        conditions = {each["metadata"]["name"]: each["status"].get("conditions") for each in plane.admin.list("Pod")}
+        return all(conditions[name] for name in names) and {name: conditions[name][0]["message"] for name in names}
+
+    with serving(Extender) as url:
+        config = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "clientConnection": {"kubeconfig": str(plane.admin_kubeconfig), "qps": 1000, "burst": 1000},
+            "extenders": [{"urlPrefix": url, "filterVerb": "filter", "nodeCacheCapable": True}],
+            # Preemption, and the release of claims, would change the cluster.
+            "profiles": [{"plugins": {"postFilter": {"disabled": [{"name": "*"}]}}}],
+        }
+        (path := plane.folder / "scheduler.json").write_text(json.dumps(config))
+        plane.start_scheduler({"config": path})
+        try:
+            said = wait_for(messages, "a verdict for every pod")
+        finally:
+            plane.kill("scheduler")
+    return {name: (feasible.get(name, set()), said[name]) for name in names}
+
+
+def has_settled(admin, claims):
+    """The controllers have generated the pods' claims and bound the volumes."""
+    generated = sum(len(each["status"].get("resourceClaimStatuses", [])) for each in admin.list("Pod"))
+    bound = [
+        each["status"]["phase"] == "Bound"
+        for each in admin.list("PersistentVolumeClaim")
+        if each["spec"].get("volumeName")
+    ]
+    return (
+        generated == claims
+        and all(bound)
+        and all(each["status"]["phase"] != "Pending" for each in admin.list("PersistentVolume"))
+    )
+
+
+def compare(plane, seed):
+    """Yields (outcome, detail) for each pod and node. The plane's own scheduler must be stopped."""
+    generator, admin = Generator(seed), plane.admin
+    objects = generator.cluster(NODES, PODS)
+    admin.wipe()
+    admin.namespace("ml", {"resource.kubernetes.io/admin-access": "true"})
+    admin.namespace("other", {"tier": "gold"})
+    admin.create(*objects)
+    wait_for(lambda: has_settled(admin, sum(map(len, generator.claim_specs.values()))), "the controllers")
+    ledger = gpuledger.load_live(kubeconfig=plane.admin_kubeconfig)
+    world, oracle = World(ledger._books.snapshot, ledger._books.catalog), Oracle(objects)
+    for name, (theirs, message) in schedulers_verdicts(plane, list(generator.claim_specs)).items():
+        ours, applicant = ledger.why(f"ml/{name}"), Applicant(world, world.snapshot.pods[Ref("ml", name)])
+        assert sorted(ours.nodes + [node for reason in ours.reasons for node in reason.nodes]) == generator.names
+        for node in generator.names:
+            specs = generator.claim_specs[name] + extended_claims(applicant, node)
+            detail = f"seed {seed}, {name} on {node}: {[r.message for r in ours.reasons if node in r.nodes]}; {message}"
+            if node in ours.nodes and not oracle.is_valid(node, specs, allocation(applicant, node)):
+                yield "INVALID ALLOCATION", detail
+            elif (node in ours.nodes) == (node in theirs):
+                yield AGREE[node not in theirs], detail
+            else:
+                yield upstream_fault(oracle, node, specs, ours, message) or "DISAGREEMENT", detail
+
+
+def extended_claims(applicant, node):
+    on_node = applicant.world.snapshot.nodes[node]
+    served = [name for name in applicant.classes if not on_node.units(name).healthy]
+    return [b.claim_spec(b.ask(applicant.requests[name], applicant.classes[name])) for name in served]
+
+
+def allocation(applicant, node):
+    placement = applicant.try_node(applicant.world.snapshot.nodes[node])
+    return [
+        [("r0" if grant.link.extended else each.request, tuple(each.device_id)) for each in grant.results]
+        for grant in placement.grants
+    ]
+
+
+def upstream_fault(oracle, node, specs, ours, message):
+    return None
+
+
+if __name__ == "__main__":
+    outcomes = Counter()
+    with tempfile.TemporaryDirectory() as folder, ControlPlane(programs(), Path(folder)) as running:
+        running.kill("scheduler")
+        for number in range(int(sys.argv[1])):
+            for outcome, what in compare(running, number):
+                outcomes[outcome] += 1
+                if outcome.isupper():
+                    print(outcome, what, flush=True)
+    print(
+        *(f"{count:7} {outcome}" for outcome, count in outcomes.most_common()),
+        f"{outcomes.total():7} verdicts",
+        sep="\n",
+    )
+    sys.exit(any(outcome.isupper() for outcome in outcomes))
