@@ -3,7 +3,8 @@
 import importlib
 import sys
 
-BENCHMARKS = ("dumps", "live")
+BENCHMARKS = ("dumps", "live", "placement")
 
-results = [importlib.import_module(f"bench.{name}").main() for name in sys.argv[1:] or BENCHMARKS]
-sys.exit(not all(results))
+if __name__ == "__main__":
+    results = [importlib.import_module(f"bench.{name}").main() for name in sys.argv[1:] or BENCHMARKS]
+    sys.exit(not all(results))

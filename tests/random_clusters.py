@@ -8,6 +8,7 @@ from tests.builders import GPU, NVIDIA
 ZONE, HOST = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
 ROOT = "resource.kubernetes.io/pcieRoot"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/mig"
 DISK = "disk.example.com"
 ATTRIBUTES = f"device.attributes['{NVIDIA}']"
 SELECTORS = (
@@ -26,11 +27,18 @@ POLICIES = (
 
 
 class Generator:
-    """With `devices_only`, nothing but devices limits a pod and no claim can be an error, which suits brute force."""
+    """With `devices_only`, nothing but devices limits a pod and no claim can be an error, which suits brute force.
+
+    Otherwise the cluster is for kube-scheduler 1.34.3, which checks a request's n-th device against the capacity of
+    its slice's n-th, and crashes if there is none (Kubernetes issue 133705). So either no device is shared or sized,
+    or every card has a slice of its own and every request is for one device.
+    """
 
     def __init__(self, seed, *, devices_only=False):
         self.random = random.Random(seed)
         self.devices_only = devices_only
+        self.has_capacity = devices_only or seed % 3 == 0
+        self.one_at_a_time = self.has_capacity and not devices_only
         self.objects = []
         self.claim_specs = {}
 
@@ -59,7 +67,7 @@ class Generator:
             self.add_node(name)
         if self.chance(0.5):
             rule = {
-                "deviceSelector": {"pool": self.pick(*self.names), "device": "gpu-0"},
+                "deviceSelector": {"pool": self.pick(*self.names) + "-0" * self.one_at_a_time, "device": "gpu-0"},
                 "taint": b.taint("a.io/repair"),
             }
             self.objects.append(b.resource("resource.k8s.io/v1alpha3", "DeviceTaintRule", "rule", spec=rule))
@@ -87,10 +95,12 @@ class Generator:
         )
         if has_plugin:
             return
-        devices, counters = [], {}
-        for card in range(self.pick(1, 2, 3, 4)):
-            devices += self.card(card, counters)
-        self.add_slice(b.resource_slice(name, devices, counters=counters, of=1 + self.chance(0.04)))
+        cards = range(self.pick(1, 2, 3, 4))
+        for group in [[card] for card in cards] if self.one_at_a_time else [cards]:
+            counters = {}
+            devices = [device for card in group for device in self.card(card, counters)]
+            pool = f"{name}-{group[0]}" if self.one_at_a_time else name
+            self.add_slice(b.resource_slice(name, devices, pool=pool, counters=counters, of=1 + self.chance(0.03)))
         if self.chance(0.7):
             nics = [b.device(f"nic-{at}", {ROOT: self.pick("r0", "r1")} if self.chance(0.9) else {}) for at in range(2)]
             self.add_slice(b.resource_slice(name, nics, driver="dra.net"))
@@ -102,7 +112,9 @@ class Generator:
             0.1
         )
         model, memory = self.pick((b.H100, 80), (b.A100, 40))
-        kind = self.pick("whole", "whole", "whole", "shared", "split" if not counters else "whole")
+        kind = self.pick(
+            "whole", "whole", "whole", "shared" if self.has_capacity else "whole", "split" if not counters else "whole"
+        )
         if kind != "split":
             policy = self.pick(*POLICIES) if kind == "shared" else None
             capacity = {"memory": {"value": str(memory)} | ({"requestPolicy": policy} if policy else {})}
@@ -139,10 +151,10 @@ class Generator:
 
     def ask(self, *, alone):
         of = self.pick(NVIDIA, NVIDIA, NVIDIA, NVIDIA, "mig", "nic", "fpga")
-        ask = b.ask(self.pick(None, 1, 1, 2, 2, 3), of)
+        ask = b.ask(1 if self.one_at_a_time else self.pick(None, 1, 1, 2, 2, 3), of)
         if of == NVIDIA and self.chance(0.35):
             ask["selectors"] = b.selectors(UNGUARDED if self.extra(0.12) else self.pick(*SELECTORS))
-        if of in (NVIDIA, "mig") and self.chance(0.25):
+        if self.has_capacity and (of == NVIDIA or (of == "mig" and self.devices_only)) and self.chance(0.4):
             ask["capacity"] = {"requests": {"memory": self.pick("10", "11", "20", "30", "50")}}
         if self.chance(0.2):
             ask["tolerations"] = [
@@ -152,7 +164,7 @@ class Generator:
                     {"key": "a.io/repair", "operator": "Exists", "effect": "NoSchedule"},
                 )
             ]
-        if self.chance(0.08):
+        if not self.one_at_a_time and self.chance(0.08):
             ask.pop("count", None)
             ask["allocationMode"] = "All"
         return ask | ({"adminAccess": True} if alone and self.chance(0.07) else {})
@@ -216,9 +228,8 @@ class Generator:
                 fields["volumes"] = self.volumes([name for name in self.volume_claims if name.startswith("bound")])
             return fields
         if self.chance(0.15):
-            main["resources"]["limits"][self.pick(GPU, GPU, "deviceclass.resource.kubernetes.io/mig")] = self.pick(
-                "1", "2"
-            )
+            name = self.pick(GPU, GPU, GPU, GPU, CLASS_RESOURCE)
+            main["resources"]["limits"][name] = "1" if self.one_at_a_time else self.pick("1", "2")
         if self.chance(0.15):
             kinds = [self.pick({}, {"restartPolicy": "Always"}) for _ in range(2)]
             fields["initContainers"] = [

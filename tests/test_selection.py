@@ -37,6 +37,7 @@ def answer(text):
         "size(device.capacity['unknown.io']) == 0 && A.?absent.orValue(3) == 3",
         "device.attributes[?'unknown.io'].hasValue() == false",
         "A.absent == 1 || true",
+        "cel.bind(a, device.attributes['d.io'], a.cc.major() == 10 && a.name.startsWith('H') && a.cores + 1 == 5)",
         "cel.bind(a, device.attributes['d.io'], a.cores == 4) // device.attributes[",
         "MEMORY.isLessThan(quantity('80Gi')) && MEMORY.compareTo(quantity('40960Mi')) > 0",
         "quantity('1Gi') == quantity('1024Mi') && quantity('500m').add(quantity('1.5')).sub(1).asInteger() == 1",

@@ -3,7 +3,7 @@
 The scheduler is given an extender, which it tells every node that passed its filters. The extender refuses them all,
 so nothing is ever bound and every pod meets the same cluster.
 
-    python -m tests.control_plane.differential CLUSTERS
+    python -m tests.control_plane.differential [FIRST_SEED] LAST_SEED_PLUS_ONE
 """
 
 import json
@@ -19,6 +19,7 @@ from gpuledger.placement.applicant import Applicant
 from gpuledger.placement.world import World
 from tests import builders as b
 from tests.control_plane.admin import wait_for
+from tests.control_plane.faults import KnownFaults
 from tests.control_plane.install import programs
 from tests.control_plane.processes import ControlPlane
 from tests.control_plane.relay import serving
@@ -57,7 +58,10 @@ def schedulers_verdicts(plane, names):
         (path := plane.folder / "scheduler.json").write_text(json.dumps(config))
         plane.start_scheduler({"config": path})
         try:
-            said = wait_for(messages, "a verdict for every pod")
+            said = wait_for(messages, "a verdict for every pod", seconds=10)
+        except TimeoutError as error:
+            error.add_note(plane.log("scheduler").read_text()[-3000:])
+            raise
         finally:
             plane.kill("scheduler")
     return {name: (feasible.get(name, set()), said[name]) for name in names}
@@ -82,13 +86,17 @@ def compare(plane, seed):
     """Yields (outcome, detail) for each pod and node. The plane's own scheduler must be stopped."""
     generator, admin = Generator(seed), plane.admin
     objects = generator.cluster(NODES, PODS)
+    # A controller that still knew the last cluster's objects of the same names might never settle these.
+    plane.kill("controllers")
     admin.wipe()
     admin.namespace("ml", {"resource.kubernetes.io/admin-access": "true"})
     admin.namespace("other", {"tier": "gold"})
     admin.create(*objects)
+    plane.start_controller_manager()
     wait_for(lambda: has_settled(admin, sum(map(len, generator.claim_specs.values()))), "the controllers")
     ledger = gpuledger.load_live(kubeconfig=plane.admin_kubeconfig)
     world, oracle = World(ledger._books.snapshot, ledger._books.catalog), Oracle(objects)
+    faults = KnownFaults([*objects, *admin.list("Namespace")])
     for name, (theirs, message) in schedulers_verdicts(plane, list(generator.claim_specs)).items():
         ours, applicant = ledger.why(f"ml/{name}"), Applicant(world, world.snapshot.pods[Ref("ml", name)])
         assert sorted(ours.nodes + [node for reason in ours.reasons for node in reason.nodes]) == generator.names
@@ -100,7 +108,7 @@ def compare(plane, seed):
             elif (node in ours.nodes) == (node in theirs):
                 yield AGREE[node not in theirs], detail
             else:
-                yield upstream_fault(oracle, node, specs, ours, message) or "DISAGREEMENT", detail
+                yield faults.explain(name, node, node in theirs) or "DISAGREEMENT", detail
 
 
 def extended_claims(applicant, node):
@@ -117,15 +125,11 @@ def allocation(applicant, node):
     ]
 
 
-def upstream_fault(oracle, node, specs, ours, message):
-    return None
-
-
 if __name__ == "__main__":
     outcomes = Counter()
     with tempfile.TemporaryDirectory() as folder, ControlPlane(programs(), Path(folder)) as running:
         running.kill("scheduler")
-        for number in range(int(sys.argv[1])):
+        for number in range(*map(int, sys.argv[1:])):
             for outcome, what in compare(running, number):
                 outcomes[outcome] += 1
                 if outcome.isupper():

@@ -51,7 +51,8 @@ class ControlPlane:
         try:
             self._start_etcd()
             self.start_api_server()
-            self.start_controllers()
+            self.start_scheduler()
+            self.start_controller_manager()
         except BaseException:
             self.__exit__()
             raise
@@ -164,9 +165,12 @@ class ControlPlane:
         finally:
             self.kill("another-api")
 
-    def start_controllers(self):
-        self.start_scheduler()
-        self._start_client("controllers", "kube-controller-manager", {"controllers": _CONTROLLERS})
+    def start_controller_manager(self):
+        self._start_client(
+            "controllers",
+            "kube-controller-manager",
+            {"controllers": _CONTROLLERS, "pvclaimbinder-sync-period": "500ms"},
+        )
 
     def start_scheduler(self, flags=None):
         self._start_client("scheduler", "kube-scheduler", flags or {})

@@ -47,8 +47,11 @@ def _share(
     if about.share is not None:
         # The share may depend on a model that only a sibling or the node gives.
         return about.share if about.model or about.share == 1 else vendor.share_on(offer, model) or about.share
-    fractions = [ratio(amount, counters[key]) for key, amount in offer.counters if counters.get(key) and amount]
-    return min(1, max(fractions)) if fractions else ratio(1, siblings)
+    # The mean over the card's counters, and not the largest fraction: one of eight memory slices is all of its counter.
+    first = offer.counters[0][0] if offer.counters else None
+    totals = {key: total for key, total in counters.items() if first and key[:2] == first[:2] and total}
+    taken = sum(min(1, ratio(amount, totals[key])) for key, amount in offer.counters if key in totals)
+    return ratio(taken, len(totals)) if taken else ratio(1, siblings)
 
 
 def _groups(devices: list[Accelerator]) -> list[list[int]]:

@@ -7,7 +7,7 @@ import click
 
 from gpuledger.cli.options import Options, exit_with, field_names, filter_options, shared_options
 from gpuledger.cli.terminal import paint, paragraph, printable
-from gpuledger.ledger.wording import listing, number, plural
+from gpuledger.ledger.wording import listing, plural
 from gpuledger.placement.reasons import Reason
 from gpuledger.views.why import Pending, PendingPod, Why, pending, why
 
@@ -67,7 +67,7 @@ def _many(result: Pending, wide: bool) -> str:
         groups[pod.code, pod.message, pod.advice].append(pod)
     blocks = []
     for (code, message, advice), pods in sorted(groups.items(), key=lambda item: -len(item[1])):
-        head = f"{code or 'fits now'}: {plural(len(pods), 'pod')}, {number(sum(pod.gpus for pod in pods))} GPUs"
+        head = f"{code or 'fits now'}: {plural(len(pods), 'pod')}, {plural(sum(pod.gpus for pod in pods), 'GPU')}"
         lines = [paint(printable(head), bold=True), paragraph(_names([pod.name for pod in pods], wide), "  ")]
         lines += [paragraph(text, "  ") for text in (message, advice and f"To help: {advice}") if text]
         blocks.append("\n".join(lines))

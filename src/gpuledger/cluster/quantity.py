@@ -18,6 +18,8 @@ def ratio(part: Exact, whole: Exact) -> Exact:
     """`part / whole` with no rounding."""
     if whole == 1:
         return part
+    if type(part) is int and type(whole) is int and not part % whole:
+        return part // whole
     result = Fraction(part, whole)
     return result.numerator if result.denominator == 1 else result
 
@@ -37,14 +39,20 @@ def parse_quantity(text: str) -> Exact:
     return ratio(nanos if value >= 0 else -nanos, _NANO)
 
 
+def to_milli(value: Exact) -> int:
+    """Whole thousandths, rounded up. The scheduler adds up resources so, and it is far quicker than fractions."""
+    return math.ceil(value * 1000)
+
+
 class Quantity:
     """A non-negative amount in an object, with the text that it was written as."""
 
-    __slots__ = ("text", "value")
+    __slots__ = ("milli", "text", "value")
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.value = parse_quantity(text)
+        self.milli = to_milli(self.value)
         if self.value < 0:
             raise ValueError(f"{text!r} is negative")
 

@@ -1,6 +1,6 @@
 """Every object that we know of, indexed, and kept current by events."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
@@ -36,7 +36,7 @@ class Index(Generic[K, T]):
     def __init__(self) -> None:
         self._entries: dict[K, dict[Ref, T]] = {}
 
-    def __getitem__(self, key: K) -> Iterable[T]:
+    def __getitem__(self, key: K) -> Collection[T]:
         found = self._entries.get(key)
         return found.values() if found else ()
 

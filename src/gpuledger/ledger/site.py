@@ -24,6 +24,10 @@ class Account(Tally):
     # A pod on this node names a claim that we lack, so any DRA device within its reach may be held.
     lacks_claim: bool = False
 
+    @property
+    def has_two_allocators(self) -> bool:
+        return any(each.code == "dual-allocators" for each in self.findings)
+
 
 class SiteCounter:
     def __init__(self, inventory: Inventory, site: str) -> None:

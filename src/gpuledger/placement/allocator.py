@@ -8,7 +8,7 @@ from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.placement.bounds import too_many, too_much
 from gpuledger.placement.funnel import Candidate, Funnel, funnel, room_left
-from gpuledger.placement.search import Choice, Search, Slot
+from gpuledger.placement.search import Choice, Search, Slot, without_search
 from gpuledger.placement.verdicts import Grant, Refusal
 from gpuledger.placement.wishes import MAX_DEVICES_PER_CLAIM, Option, Wish
 from gpuledger.placement.world import World
@@ -40,12 +40,12 @@ def allocate(world: World, node: str, wishes: Sequence[Wish], *, choosy: bool = 
         viable_options = [slot.options for slot in slots]
         if len(slots) > 1 and (counts := too_many(viable_options)):
             return Refusal("requests-compete", None, *counts)
-        if sum(slot.options[0].need for slot in slots) > 1 and too_much(viable_options):
+        if not without_search(slots) and too_much(viable_options):
             return Refusal("requests-compete")
         if choosy:
             _put_best_first(world, node, list(funnels.values()))
 
-    found = Search(slots).run() if slots else []
+    found = (without_search(slots) or Search(slots).run()) if slots else []
     if found is None:
         return _why_not(slots, requests)
     return found if isinstance(found, Refusal) else _grants(wishes, slots, found)

@@ -12,6 +12,7 @@ from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.quantity import to_milli
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.placement.allocator import allocate
 from gpuledger.placement.neighbours import Neighbours
@@ -59,6 +60,7 @@ class Applicant:
         amounts = {name: amount for name, amount in spec.effective_requests().items() if amount}
         # Extended resources first, so that a node that is short of several is refused for its GPUs.
         self.requests = dict(sorted(amounts.items(), key=lambda item: ("/" not in item[0], item[0]))) | {"pods": 1}
+        self.needs_milli = {name: to_milli(amount) for name, amount in self.requests.items()}
         self.classes = {
             name: by.metadata.name for name in amounts if "/" in name and (by := snapshot.class_serving(name))
         }
@@ -127,23 +129,26 @@ class Applicant:
 
     def try_devices(self, node: Node, *, choosy: bool) -> tuple[Grant, ...] | Refusal:
         name = node.metadata.name
-        for claim in self.allocated:
+        wishes = self.wishes_on(node)
+        found = (
+            wishes
+            if isinstance(wishes, Refusal)
+            else allocate(self.world, name, wishes, choosy=choosy)
+            if wishes
+            else ()
+        )
+        # kube-scheduler allocates even where another claim rules the node out, so an error there counts too.
+        for claim in () if isinstance(found, Refusal) and found.fatal else self.allocated:
             reach = claim.status.allocation.node_selector if claim.status.allocation else None
             if reach and not reach.matches(name, node.metadata.labels):
                 return Refusal("allocated-elsewhere", claim.ref, detail=reach)
-        wishes = self.wishes_on(node)
-        if isinstance(wishes, Refusal):
-            return wishes
-        return allocate(self.world, name, wishes, choosy=choosy) if wishes else ()
+        return found
 
     def try_all_but_devices(self, node: Node) -> tuple[Object, ...] | Refusal:
         served = self._served_by_dra(node)
-        requests = (
-            {name: need for name, need in self.requests.items() if name not in served} if served else self.requests
-        )
-        refusal = check_resources(self.world, requests, node) or (
-            self.ports and check_ports(self.world, self.ports, node)
-        )
+        needs = self.needs_milli
+        needs = {name: need for name, need in needs.items() if name not in served} if served else needs
+        refusal = check_resources(self.world, needs, node) or (self.ports and check_ports(self.world, self.ports, node))
         storage = refusal or (self.volumes.check(node) if self.volumes else ())
         return storage if isinstance(storage, Refusal) else self.neighbours.check(node) or storage
 

@@ -138,17 +138,14 @@ class Gang:
         """Whether a count of resources alone says no."""
         if any(wanted[kind] > sum(map(kind.most_on, kind.nodes)) for kind in kinds if wanted[kind] > len(kind.nodes)):
             return True
-        nodes = {node.ref: node for kind in kinds for node in kind.nodes}.values() if len(kinds) > 1 else ()
-        for name in (
-            {name for kind in kinds for name in kind.first.requests if name not in kind.first.classes} if nodes else ()
-        ):
-            offering = [node for node in nodes if name in node.allocatable]
-            free = sum(
-                max(0, n.allocatable[name].value - self._world.requested(n.ref.name).get(name, 0)) for n in offering
-            )
-            if free < sum(wanted[kind] * kind.first.requests.get(name, 0) for kind in kinds):
-                return True
-        return False
+        if len(kinds) < 2:
+            return False
+        nodes = {node.ref: node for kind in kinds for node in kind.nodes}.values()
+        return any(
+            sum(max(0, self._world.free_milli(node, name)) for node in nodes)
+            < sum(wanted[kind] * kind.first.needs_milli.get(name, 0) for kind in kinds)
+            for name in {name for kind in kinds for name in kind.first.requests if name not in kind.first.classes}
+        )
 
     def _greedily(self, packer: Packer, kinds: list[Kind], wanted: Counter[Kind]) -> bool:
         for start in kinds[0].starts() if kinds else [None]:

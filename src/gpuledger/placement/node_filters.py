@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import PodSpec
-from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.quantity import ratio
 from gpuledger.cluster.taints import Taint, first_untolerated
 from gpuledger.placement.verdicts import Refusal
 from gpuledger.placement.world import World
@@ -47,25 +47,24 @@ def check_taints(spec: PodSpec, node: Node) -> Refusal | None:
     return None
 
 
-def check_resources(world: World, requests: Mapping[str, Exact], node: Node) -> Refusal | None:
+def check_resources(world: World, needs_milli: Mapping[str, int], node: Node) -> Refusal | None:
     """Only what the pod asks for is looked at, so a node that is short of something else still takes it."""
     allocatable = node.allocatable
-    for name, need in requests.items():
-        total = allocatable[name].value if name in allocatable else 0
+    for name, need in needs_milli.items():
+        total = allocatable[name].milli if name in allocatable else 0
         if total < need:
-            return Refusal("resource-too-small" if total else "resource-not-offered", name, total, need)
-    requested = world.requested(node.metadata.name)
-    for name, need in requests.items():
-        if (free := allocatable[name].value - requested.get(name, 0)) < need:
-            return Refusal("resource-in-use", name, max(0, free), need)
+            code = "resource-too-small" if total else "resource-not-offered"
+            return Refusal(code, name, ratio(total, 1000), ratio(need, 1000))
+    for name, need in needs_milli.items():
+        if (free := world.free_milli(node, name)) < need:
+            return Refusal("resource-in-use", name, ratio(max(0, free), 1000), ratio(need, 1000))
     return None
 
 
-def copies_that_fit(world: World, requests: Mapping[str, Exact], node: Node) -> int:
-    """By resources alone."""
-    allocatable, requested = node.allocatable, world.requested(node.metadata.name)
-    offered = {name: need for name, need in requests.items() if name in allocatable and allocatable[name].value}
-    return max(0, min((allocatable[name].value - requested.get(name, 0)) // need for name, need in offered.items()))
+def copies_that_fit(world: World, needs_milli: Mapping[str, int], node: Node) -> int:
+    """By the resources that the node itself offers, and nothing else."""
+    offered = [name for name in needs_milli if name in node.allocatable and node.allocatable[name].milli]
+    return max(0, min((world.free_milli(node, name) // needs_milli[name] for name in offered), default=0))
 
 
 def host_ports(spec: PodSpec) -> Iterator[HostPort]:

@@ -37,10 +37,11 @@ class Kind:
         later = [] if is_hopeless else [name for name, each in self.survey.refused.items() if each.code in _PASSING]
 
         def preference(name: str) -> tuple[object, ...]:
-            """Earlier alternatives, then the fewest free cards, which leaves whole nodes whole."""
+            """Sound nodes, earlier alternatives, then the fewest free cards, which leaves whole nodes whole."""
             ranks = [rank for grant in fitting[name].grants for rank in grant.ranks] if name in fitting else []
-            counts = SiteCounter(world.inventory, name).count().counts
-            return sum(ranks), counts.free == counts.gpus > 0, counts.free, name
+            account = SiteCounter(world.inventory, name).count()
+            counts = account.counts
+            return account.has_two_allocators, sum(ranks), counts.free == counts.gpus > 0, counts.free, name
 
         self.nodes = [nodes[name] for name in sorted([*fitting, *later], key=preference)]
         rules = first.neighbours
@@ -73,7 +74,7 @@ class Kind:
 
     def most_on(self, node: Node) -> int:
         """An upper bound for one node."""
-        return copies_that_fit(self.world, self.first.requests, node)
+        return copies_that_fit(self.world, self.first.needs_milli, node)
 
     @property
     def needs_only_resources(self) -> bool:

@@ -35,6 +35,20 @@ class _StopError(Exception):
         self.refusal = refusal
 
 
+def without_search(slots: Sequence[Slot]) -> list[Choice] | None:
+    """Nearly every real claim is one request for devices that do not affect each other, and any of them will do."""
+    if len(slots) != 1 or not slots[0].options:
+        return None
+    funnel = slots[0].options[0]
+    picks = tuple(funnel.candidates[: funnel.need])
+    is_plain = not (funnel.refusal or funnel.option.constraints) and funnel.need <= MAX_DEVICES_PER_CLAIM
+    return (
+        [Choice(funnel, picks)]
+        if is_plain and not any(e.offer.counters or e.failure is not None for e in picks)
+        else None
+    )
+
+
 class Search:
     def __init__(self, slots: Sequence[Slot], *, budget: int = BUDGET, constrained: bool = True) -> None:
         self._slots = slots

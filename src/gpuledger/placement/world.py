@@ -1,7 +1,7 @@
 """The what-if view: a snapshot in which pods can be placed and removed and nodes added, all with undo."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from msgspec import Struct
@@ -25,7 +25,7 @@ from gpuledger.cluster.meta import Metadata, Object, Owner
 from gpuledger.cluster.nodes import Namespace, Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import CounterId, Offer, Pool, is_node
-from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.quantity import Exact, to_milli
 from gpuledger.cluster.selectors import NodeSelector, NodeSelectorTerm, Requirement
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.usage import counters_left
@@ -49,16 +49,17 @@ class World(Draft):
         super().__init__(snapshot)
         self.inventory = Inventory(snapshot, catalog)
         self.census = Census(snapshot)
-        self._requested: dict[str, dict[str, Exact]] = {}
+        self._requested: dict[str, dict[str, int]] = {}
         self._pools: dict[PoolId, PoolState] = {}
 
-    def requested(self, node: str) -> Mapping[str, Exact]:
-        """What the node's pods ask for together, with their number under `pods`."""
-        total = self._requested.get(node)
-        if total is None:
-            total = self._requested[node] = defaultdict(int)
-            _add_requests(total, self.snapshot.pods_by_node[node], 1)
-        return total
+    def free_milli(self, node: Node, resource: str) -> int:
+        """What the node has left of a resource, in thousandths. It is negative on an overcommitted node."""
+        name, total = node.metadata.name, node.allocatable.get(resource)
+        requested = self._requested.get(name)
+        if requested is None:
+            requested = self._requested[name] = defaultdict(int)
+            _add_requests(requested, self.snapshot.pods_by_node[name], 1)
+        return (total.milli if total else 0) - requested[resource]
 
     def devices_at(self, node: str) -> list[tuple[PoolState, list[Offer]]]:
         """Every pool within the node's reach, in the scheduler's order, with the devices that it reaches."""
@@ -155,17 +156,19 @@ class World(Draft):
                     self.census = Census(self.snapshot)
 
 
-def _add_requests(total: dict[str, Exact], pods: Iterable[Pod], sign: int) -> None:
+def _add_requests(total: dict[str, int], pods: Collection[Pod], sign: int) -> None:
+    """This runs for every pod of a cluster, so the common case builds nothing."""
+    total["pods"] += sign * 1000 * len(pods)
     for pod in pods:
-        total["pods"] += sign
         spec = pod.spec
         if spec.init_containers or spec.overhead or spec.resources:
             for name, value in spec.effective_requests().items():
-                total[name] += sign * value
-        else:
-            for container in spec.containers:
-                for name, amount in container.requests.items():
-                    total[name] += sign * amount.value
+                total[name] += sign * to_milli(value)
+            continue
+        for container in spec.containers:
+            requests, limits = container.resources.requests, container.resources.limits
+            for name, amount in (limits if not requests else container.requests if limits else requests).items():
+                total[name] += sign * amount.milli
 
 
 def _add_result(state: PoolState, result: Result) -> None:

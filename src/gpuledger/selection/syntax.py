@@ -42,7 +42,7 @@ def with_empty_domains(expression: str) -> str:
         if token == "[":
             is_domain = seen[-2] == "." and seen[-1] in ("attributes", "capacity")
             is_domain = is_domain and not expression[match.end() :].lstrip().startswith("?")
-            closers.append("].orValue({})" if is_domain else "]")
+            closers.append("].orValue(dyn({}))" if is_domain else "]")
             token = "[?" if is_domain else "["
         elif token == "]" and closers:
             token = closers.pop()

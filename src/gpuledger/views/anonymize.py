@@ -105,7 +105,12 @@ class Anonymizer:
         return key if _PUBLIC_KEY.fullmatch(key) or self._catalog.is_public_label(key) else self._alias(key, "key")
 
     def _label_value(self, key: str, value: str) -> str:
-        return value if self._catalog.is_public_label(key) else self._alias(value, "value")
+        """A volume's label may list several zones, joined by two underscores."""
+        return (
+            value
+            if self._catalog.is_public_label(key)
+            else "__".join(self._alias(e, "value") for e in value.split("__"))
+        )
 
     def _labels(self, labels: Mapping[str, str]) -> Mapping[str, str]:
         return {self._label_key(key): self._label_value(key, value) for key, value in labels.items()} or labels

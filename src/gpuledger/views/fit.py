@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
+from gpuledger.ledger.site import SiteCounter
 from gpuledger.placement.gang import MAX_PODS, Gang, Outcome
 from gpuledger.placement.reasons import Reason
 from gpuledger.placement.verdicts import CANNOT_TELL
@@ -64,11 +65,17 @@ def fit(books: Books, manifest: Manifest) -> Fit:
     if fits and doubts:
         fits, reasons = None, [Reason(CANNOT_TELL, f"Cannot tell: {doubts[0]}.", "", [])]
     gaps = [*books.snapshot.gaps, *manifest.gaps]
+    placements = list(_placements(outcome, roles)) if fits else []
+    risks = [
+        f"a plugin and DRA both offer the cards of {node}, so pods placed there may get cards that are in use"
+        for node in sorted({each.node for each in placements})
+        if SiteCounter(books.inventory, node).count().has_two_allocators
+    ]
     return Fit(
         complete=not gaps,
-        warnings=[gap.message for gap in gaps] + manifest.warnings,
+        warnings=[gap.message for gap in gaps] + manifest.warnings + risks,
         fits=fits,
-        placements=list(_placements(outcome, roles)) if fits else [],
+        placements=placements,
         max_replicas=workloads[0].max_replicas if len(workloads) == 1 else None,
         reasons=reasons,
         workloads=workloads,

@@ -1,0 +1,198 @@
+"""`fit`, and the what-if view under it."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from gpuledger import InputError
+from gpuledger.cluster.meta import Ref
+from gpuledger.ledger.books import Books
+from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.verdicts import Placement
+from tests import builders as b
+from tests.builders import GPU, NVIDIA, ask, gpu, gpus, node, pod, resource_slice, user
+from tests.random_clusters import HOST, REQUIRED, ZONE, Generator
+from tests.test_allocator import world_of
+
+CLASSES = (b.nvidia_class(), b.nvidia_class("mig", "mig"))
+OURS = {"labelSelector": {"matchLabels": {"app": "x"}}}
+
+
+def fit(*manifest, cluster):
+    return b.ask_about("fit", manifest, *CLASSES, *cluster)
+
+
+def dra_nodes(*counts):
+    return [each for at, count in enumerate(counts) for each in (node(f"n{at}"), resource_slice(f"n{at}", gpus(count)))]
+
+
+def zones(*counts):
+    return [node(f"n{at}", {GPU: count}, {ZONE: "ab"[at // 2]}) for at, count in enumerate(counts)]
+
+
+def spread(**fields):
+    return {"topologySpreadConstraints": [OURS | {"topologyKey": ZONE, "maxSkew": 1, **fields}]}
+
+
+@pytest.mark.parametrize(
+    "spec, most",
+    [
+        ({}, 10),
+        ({"affinity": {"podAntiAffinity": {REQUIRED: [OURS | {"topologyKey": HOST}]}}}, 4),
+        ({"affinity": {"podAffinity": {REQUIRED: [OURS | {"topologyKey": ZONE}]}}}, 7),
+        (spread(), 7),
+        (spread(minDomains=3), 2),
+        ({"hostNetwork": True, "containers": [b.container({GPU: 1}, ports=[{"containerPort": 80}])]}, 4),
+        ({"containers": [b.container({GPU: 2})]}, 4),
+        ({"nodeName": "n3"}, 4),
+    ],
+)
+def test_the_most_replicas(spec, most):
+    results = [
+        fit(b.deployment(count, {GPU: 1}, labels={"app": "x"}, **spec), cluster=zones(1, 2, 3, 4))
+        for count in (most, most + 1)
+    ]
+    assert [(each.fits, len(each.placements), each.max_replicas) for each in results] == [
+        (True, most, most),
+        (False, 0, most),
+    ]
+    assert results[0].workloads[0].max_replicas_exact
+
+
+def test_a_shortfall_says_how_far_it_got_and_why():
+    result = fit(b.job(3, templates=["t"]), b.template("t", ask(4)), cluster=dra_nodes(8, 3, 1))
+    assert "room for 2 of 3 pods" in result.reasons[0].message
+    assert "the workload's own pods" in result.reasons[1].advice
+    assert sorted(name for reason in result.reasons for name in reason.nodes) == ["n0", "n1", "n2"]
+
+
+def test_a_shared_claim_goes_where_the_most_pods_fit_beside_it():
+    cluster = [*dra_nodes(1, 8), pod("busy", "n0", {"cpu": 50})]
+    result = fit(b.deployment(3, {"cpu": 10}, claims=["c"]), b.unallocated("c"), cluster=cluster)
+    assert ({(each.node, *each.devices) for each in result.placements}, result.max_replicas) == (
+        {("n1", f"{NVIDIA}/n1/gpu-0")},
+        6,
+    )
+
+
+def test_an_arrangement_that_the_greedy_order_misses():
+    jobs = {"a": (2, b.job_spec(1, {GPU: 3})), "b": (4, b.job_spec(1, {GPU: 2}))}
+    result = fit(b.job_set(**jobs), cluster=zones(7, 7))
+    assert (result.fits, Counter(each.node for each in result.placements)) == (True, {"n0": 3, "n1": 3})
+
+
+def test_earlier_pods_give_up_the_devices_that_a_later_one_needs():
+    cluster = (node(), resource_slice("n1", [gpu(0), gpu(1, b.A100), gpu(2, b.A100)]))
+    picky = ask(where=f"device.attributes['{NVIDIA}'].productName == '{b.H100}'")
+    group = b.leader_worker_set(1, 2, b.pod_template(templates=["picky"]), b.pod_template(templates=["any"]))
+    result = fit(group, b.template("any", ask(2)), b.template("picky", picky), cluster=cluster)
+    assert [[name[-1] for name in each.devices] for each in result.placements] == [["1", "2"], ["0"]]
+
+
+def test_roles_that_want_the_same_devices_are_bounded_together_on_a_large_cluster():
+    roles = (b.pod_template({"cpu": cpu}, templates=["t"]) for cpu in (1, 2))
+    result = fit(b.leader_worker_set(31, 2, *roles), b.template("t", ask(4)), cluster=dra_nodes(*[7] * 61))
+    assert (result.fits, result.max_replicas, result.workloads[0].max_replicas_exact) == (False, 30, True)
+
+
+def test_whole_cards_and_whole_nodes_are_kept_free():
+    (first, sets), (second, more_sets) = b.dynamic_mig(0), b.dynamic_mig(1)
+    cluster = [
+        node(),
+        resource_slice("n1", first + second, counters=sets | more_sets),
+        *user("a", "gpu-1-mig-3g20gb-4"),
+    ]
+    assert (
+        "gpu-1-mig"
+        in fit(b.deployment(1, templates=["t"]), b.template("t", ask(of="mig")), cluster=cluster)
+        .placements[0]
+        .devices[0]
+    )
+    cluster = [*dra_nodes(2, 8, 8), *user("a", "gpu-0", on="n2")]
+    assert fit(b.deployment(1, templates=["t"]), b.template("t"), cluster=cluster).placements[0].node == "n2"
+
+
+def test_each_pod_of_a_stateful_set_needs_a_volume_of_its_own():
+    stateful = b.deployment(2, kind="StatefulSet")
+    stateful["spec"]["volumeClaimTemplates"] = [b.volume_claim("data", of="local")]
+    volumes = [b.volume(f"v{at}", of="local", reach=b.only_node(name)) for at, name in enumerate(("n0", "n0", "n1"))]
+    result = fit(
+        stateful, cluster=[*zones(1, 1, 1), b.storage_class("local", "kubernetes.io/no-provisioner"), *volumes]
+    )
+    assert (result.fits, result.max_replicas) == (True, 3)
+
+
+def test_several_workloads_must_fit_together():
+    result = fit(b.deployment(2, {GPU: 1}), b.job(2, {GPU: 1}), cluster=zones(3))
+    assert (result.fits, result.max_replicas, [each.max_replicas for each in result.workloads]) == (False, None, [3, 1])
+
+
+def test_a_constraint_that_a_webhook_would_add_cannot_be_told(run, save):
+    group = b.leader_worker_set(1, 2, b.pod_template({GPU: 1}))
+    group["metadata"]["annotations"] = {"leaderworkerset.sigs.k8s.io/exclusive-topology": ZONE}
+    result = run("fit", save([group], "group.json"), "-f", save(zones(2)), "-o", "json")
+    assert (result.exit_code, json.loads(result.stdout)["fits"]) == (4, None)
+
+
+def test_too_many_pods_are_refused():
+    with pytest.raises(InputError, match="limit of 150,000 pods"):
+        fit(b.deployment(2_000_000_000), cluster=[node()])
+
+
+class TestWorld:
+    def fitting(self, world, name):
+        return list(Applicant(world, world.snapshot.pods[Ref("ml", name)]).survey().fitting)
+
+    def test_removing_one_of_two_sharers_frees_nothing(self):
+        sharers = [pod(name, "n0", claims=["c"]) for name in "ab"]
+        world = world_of(
+            [
+                *CLASSES,
+                *dra_nodes(1),
+                b.claim("c", "gpu-0", on="n0"),
+                *sharers,
+                b.template("t"),
+                pod("p", None, templates=["t"]),
+            ]
+        )
+        seen = [self.fitting(world, "p")]
+        with world.trial():
+            for name in "ab":
+                world.remove(world.snapshot.pods[Ref("ml", name)])
+                seen.append(self.fitting(world, "p"))
+        assert [*seen, self.fitting(world, "p")] == [[], [], ["n0"], []]
+
+    def test_an_added_node_takes_pods_until_it_is_undone(self):
+        world, other = (
+            world_of([*CLASSES, b.template("t"), pod("p", None, templates=["t"])]),
+            world_of(dra_nodes(1)).snapshot,
+        )
+        mark = world.mark()
+        world.add_node(other.nodes["n0"], other.slices_by_site["n0"])
+        assert self.fitting(world, "p") == ["n0"]
+        world.undo(mark)
+        assert self.fitting(world, "p") == []
+
+    @pytest.mark.parametrize("seed", range(8))
+    def test_placing_keeps_the_books_sound_and_undo_restores_everything(self, seed):
+        generator = Generator(seed)
+        world = world_of(generator.cluster(nodes=6, pods=30))
+        snapshot, catalog = world.snapshot, world.inventory.catalog
+
+        def state():
+            return sorted(map(repr, snapshot.objects())), [self.fitting(world, name) for name in generator.claim_specs]
+
+        def errors():
+            return [each for each in Books(snapshot, catalog).findings if each.severity == "error"]
+
+        before, errors_before = state(), errors()
+        with world.trial():
+            for name in generator.claim_specs:
+                applicant = Applicant(world, snapshot.pods[Ref("ml", name)])
+                verdicts = [applicant.refusal or applicant.try_node(each) for each in snapshot.nodes.values()]
+                if placement := next((each for each in verdicts if isinstance(each, Placement)), None):
+                    world.place(applicant.pod, placement)
+            assert world.mark() > 0
+            assert errors() == errors_before
+        assert state() == before
