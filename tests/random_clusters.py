@@ -17,7 +17,8 @@ SELECTORS = (
     f"device.capacity['{NVIDIA}'].memory.compareTo(quantity('80')) >= 0",
     f"{ATTRIBUTES}.?computeCapability.orValue(semver('1.0.0')).isGreaterThan(semver('8.0.0'))",
 )
-# It fails on the devices that lack the attribute.
+# It fails on the devices that lack the attribute. Whether the search comes to one depends on the order of a node's
+# pools, which is random before Kubernetes 1.36, so it is used only where a node has one pool of GPUs.
 UNGUARDED = f"{ATTRIBUTES}.computeCapability.major() == 9"
 POLICIES = (
     None,
@@ -153,7 +154,9 @@ class Generator:
         of = self.pick(NVIDIA, NVIDIA, NVIDIA, NVIDIA, "mig", "nic", "fpga")
         ask = b.ask(1 if self.one_at_a_time else self.pick(None, 1, 1, 2, 2, 3), of)
         if of == NVIDIA and self.chance(0.35):
-            ask["selectors"] = b.selectors(UNGUARDED if self.extra(0.12) else self.pick(*SELECTORS))
+            ask["selectors"] = b.selectors(
+                UNGUARDED if not self.one_at_a_time and self.extra(0.12) else self.pick(*SELECTORS)
+            )
         if self.has_capacity and (of == NVIDIA or (of == "mig" and self.devices_only)) and self.chance(0.4):
             ask["capacity"] = {"requests": {"memory": self.pick("10", "11", "20", "30", "50")}}
         if self.chance(0.2):

@@ -113,8 +113,11 @@ class Applicant:
 
     def try_node(self, node: Node, *, choosy: bool = True) -> Placement | Refusal:
         spec = self.pod.spec
-        if refusal := check_selection(spec, node) or check_taints(spec, node):
+        if refusal := check_selection(spec, node):
             return refusal
+        if refusal := check_taints(spec, node):
+            # Lifting a cordon is poor advice for a node that has no such GPUs.
+            return (refusal.code == "cordoned" and self.unoffered_on(node)) or refusal
         # kube-scheduler allocates last. Here it comes early, because it rules out most nodes without a look at their
         # pods, and a want of GPUs is what the user should hear first. An error counts only if all else passes.
         grants = self.try_devices(node, choosy=choosy)

@@ -38,13 +38,14 @@ def reasons(applicant: Applicant, survey: Survey) -> list[Reason]:
         if applicant.refusal is None:
             return [Reason("no-nodes", "There are no nodes.", "Add Nodes to the input, or to the cluster.", [])]
         return [_reason(Group(applicant, {"": applicant.refusal}), [])]
-    ordered = sorted(groups.values(), key=lambda refusals: (_order(next(iter(refusals.values()))), -len(refusals)))
+    ordered = sorted(groups.values(), key=lambda refusals: (min(map(_order, refusals.values())), -len(refusals)))
     return [_reason(Group(applicant, refusals), list(refusals)) for refusals in ordered]
 
 
-def _order(refusal: Refusal) -> tuple[int, bool]:
+def _order(refusal: Refusal) -> tuple[int, bool, float]:
     relevance = _IRRELEVANT.index(refusal.code) + 1 if refusal.code in _IRRELEVANT else -refusal.fatal
-    return relevance, refusal.code in ("no-device-matches", "too-few-devices", "resource-too-small", "cordoned")
+    needs_other_nodes = refusal.code in ("no-device-matches", "too-few-devices", "resource-too-small", "cordoned")
+    return relevance, needs_other_nodes, float(1 - refusal.have / refusal.need) if refusal.need > refusal.have else 0
 
 
 def _reason(group: Group, nodes: list[str]) -> Reason:
