@@ -2,7 +2,7 @@
 PYTHON ?= python3
 SHARED ?= ../shared
 BIN := .venv/bin
-CASE_AREAS := ledger placement
+CASE_AREAS := ledger placement telemetry
 
 .PHONY: demo test lint acceptance bench lock clean bytecode
 

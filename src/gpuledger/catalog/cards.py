@@ -17,6 +17,7 @@ class Entry(Struct, frozen=True, gc=False):
     pool: Pool
     about: Accelerator
     share: Exact
+    name: str
 
 
 class Card(Struct, frozen=True, gc=False):
@@ -33,7 +34,7 @@ def make_cards(vendor: Vendor, described: list[tuple[Offer, Pool, Accelerator]],
         members = [described[at] for at in group]
         model = next((about.model for *_, about in members if about.model), "") or labelled_model
         shares = [_share(vendor, offer, about, pool.counters, model, len(members)) for offer, pool, about in members]
-        entries = [Entry(*member, share) for member, share in zip(members, shares, strict=True)]
+        entries = [Entry(*member, share, str(member[0].id)) for member, share in zip(members, shares, strict=True)]
         entries.sort(key=lambda entry: (-entry.share, entry.about.role, entry.offer.id))
         cards.append(
             Card(vendor, model or vendor.unnamed_model, tuple(entries), all(about.exact for *_, about in members))

@@ -13,7 +13,7 @@ import click
 from gpuledger.cli.terminal import say
 from gpuledger.errors import ClusterError, GpuledgerError
 
-_COMMANDS = ("report", "who", "check", "size", "why", "fit", "snapshot", "completion")
+_COMMANDS = ("report", "who", "check", "size", "why", "fit", "snapshot", "serve", "usage", "completion")
 _EXIT_BAD_INPUT = 2
 _EXIT_UNREADABLE = 3
 _EXIT_BUG = 70
@@ -36,7 +36,7 @@ class _Commands(click.Group):
         at = 0
         while at < len(args) and args[at].startswith("-") and args[at] not in ("-h", "--help", "--version"):
             takes_value = (
-                args[at] not in ("--demo", "-A")
+                args[at] not in ("--demo", "--exporters", "-A")
                 and "=" not in args[at]
                 and (args[at][:2] == "--" or len(args[at]) == 2)
             )

@@ -23,7 +23,8 @@ def command(options: Options, namespace: str | None, selector: str | None) -> No
 
     The exit status is 1 if any finding is an error. Warnings leave it at 0.
     """
-    result = check(options.books(namespace=namespace), namespace=namespace, selector=selector)
+    books = options.books(namespace=namespace)
+    result = check(books, namespace=namespace, selector=selector, telemetry=options.telemetry(books))
     findings = result.findings
     options.show(
         result,

@@ -45,6 +45,9 @@ def _dumper() -> Any:
 
 
 def as_csv(fields: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    """A field that no row has, as those of telemetry without it, gets no column."""
+    rows = list(rows)
+    fields = [field for field in fields if not rows or field in rows[0]]
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(fields)

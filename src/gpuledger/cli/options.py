@@ -17,14 +17,17 @@ from gpuledger.cli.progress import progress_bar
 from gpuledger.cli.terminal import say
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.connect.files import DEMO, STDIN, AnyPath, Progress, read_snapshot
+from gpuledger.connect.files import DEMO, DEMO_METRICS, STDIN, AnyPath, Progress, read_snapshot
 from gpuledger.errors import InputError, NoClusterError
 from gpuledger.ledger.books import Books
+from gpuledger.telemetry.join import DEFAULT_IDLE_BELOW, Telemetry
 from gpuledger.views.result import Result
 from gpuledger.workloads.manifest import Manifest
 
 if TYPE_CHECKING:
     from gpuledger.connect.listing import Lister
+    from gpuledger.connect.prometheus import Prometheus
+    from gpuledger.sources import Sources
 
 Command: TypeAlias = Callable[..., None]
 
@@ -42,7 +45,21 @@ class Options:
     request_timeout: float
     catalog: str | None
     output: str
-    now: datetime
+    fixed_time: datetime | None
+    metrics: tuple[str, ...]
+    exporters: bool
+    prometheus: str | None
+    prometheus_token_file: str | None
+    prometheus_ca_file: str | None
+    idle_below: float
+    idle_window: float
+
+    @property
+    def now(self) -> datetime:
+        return self.fixed_time or datetime.now(UTC)
+
+    def clock(self) -> float:
+        return self.now.timestamp()
 
     @property
     def wide(self) -> bool:
@@ -70,6 +87,30 @@ class Options:
         books = Books(snapshot, catalog)
         click.get_current_context().ensure_object(list).append(books)
         return books
+
+    def prometheus_server(self) -> "Prometheus | None":
+        if self.prometheus is None:
+            return None
+        from gpuledger.connect.prometheus import Prometheus
+
+        files = {"token_file": self.prometheus_token_file, "ca_file": self.prometheus_ca_file}
+        return Prometheus(self.prometheus, **files, timeout_seconds=self.request_timeout)
+
+    def sources(self, *, demo_readings: bool = False) -> "Sources | None":
+        """None where no telemetry was asked for."""
+        pages = self.metrics or ((str(DEMO_METRICS),) if self.demo and demo_readings and not self.prometheus else ())
+        if not (pages or self.prometheus or self.exporters):
+            return None
+        if self.exporters and self.paths:
+            raise InputError("--exporters finds them in a live cluster; with -f, give their pages with --metrics")
+        from gpuledger.sources import Sources
+
+        client = self.lister(None).client if self.exporters else None
+        return Sources(pages, self.prometheus_server(), client, self.idle_below, self.idle_window)
+
+    def telemetry(self, books: Books) -> Telemetry | None:
+        sources = self.sources(demo_readings=self.output == "html")
+        return sources and sources.read_for(books.snapshot, self.clock)
 
     def manifest(self, file: str) -> Manifest:
         if file == STDIN and STDIN in self.files:
@@ -115,6 +156,8 @@ class Options:
                 text = as_json(result.to_data())
             case "yaml":
                 text = as_yaml(result.to_data())
+            case "html":
+                raise InputError("only `report` can be written as html")
             case "csv":
                 text = as_csv(*csv(result.to_data()))
             case _:
@@ -136,27 +179,35 @@ def warn(warnings: Sequence[str]) -> None:
         say("warning", f"{len(warnings) - _MAX_WARNINGS} more warnings are in `-o json`")
 
 
-def _seconds(_: click.Context, __: click.Parameter, text: str) -> float:
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)(ms|s|m|h)?", text)
+def seconds(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)(ms|s|m|h|d)?", text)
     if not (match and float(match[1])):
         raise click.BadParameter(f"{text!r} is not a length of time, such as 30s or 2m")
-    return float(match[1]) * {"ms": 0.001, "m": 60, "h": 3600}.get(match[2], 1)
+    return float(match[1]) * {"ms": 0.001, "m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
 
 
 def field_names(row_type: type[msgspec.Struct], *, without: Sequence[str] = ()) -> list[str]:
-    return [name for name in row_type.__struct_encode_fields__ if name not in without]
+    """With the optional ones last."""
+    fields = msgspec.structs.fields(row_type)
+    return [
+        each.encode_name
+        for each in sorted(fields, key=lambda each: not each.required)
+        if each.encode_name not in without
+    ]
 
 
-def _time(_: click.Context, __: click.Parameter, text: str | None) -> datetime:
+def moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
     if text is None:
-        return datetime.now(UTC)
+        return None
     try:
-        moment = datetime.fromisoformat(text.upper())
+        parsed = datetime.fromisoformat(text.upper())
     except ValueError:
-        moment = None
-    if moment is None or moment.tzinfo is None:
+        parsed = None
+    if parsed is None or parsed.tzinfo is None:
         raise click.BadParameter(f"{text!r} is not an RFC 3339 time, such as 2026-01-15T08:30:00Z")
-    return moment
+    return parsed
 
 
 def _selector(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
@@ -181,7 +232,7 @@ _SHARED = (
         metavar="TIME",
         default=f"{DEFAULT_TIMEOUT_SECONDS}s",
         show_default=True,
-        callback=_seconds,
+        callback=seconds,
         help="How long to wait for the API server to answer.",
     ),
     click.option("--demo", is_flag=True, help="Read a made-up cluster that comes with gpuledger."),
@@ -195,11 +246,31 @@ _SHARED = (
     click.option(
         "-o",
         "--output",
-        type=click.Choice(["table", "wide", "json", "yaml", "csv"], case_sensitive=False),
+        type=click.Choice(["table", "wide", "json", "yaml", "csv", "html"], case_sensitive=False),
         default="table",
         help="How to print the result.",
     ),
-    click.option("--now", metavar="RFC3339", callback=_time, help="The time that ages are counted to."),
+    click.option("--now", "fixed_time", metavar="RFC3339", callback=moment, help="The time that ages are counted to."),
+    click.option("--metrics", multiple=True, metavar="PATH_OR_URL", help="A GPU exporter's text page. Repeatable."),
+    click.option("--exporters", is_flag=True, help="Find the cluster's GPU exporters, and read their pages."),
+    click.option("--prometheus", metavar="URL", help="Ask a Prometheus server for the exporters' series."),
+    click.option("--prometheus-token-file", type=FILE, help="A bearer token for it."),
+    click.option("--prometheus-ca-file", type=FILE, help="The authority of its certificate."),
+    click.option(
+        "--idle-below",
+        type=click.FloatRange(0, 1),
+        default=DEFAULT_IDLE_BELOW,
+        show_default=True,
+        help="The utilisation below which a held card is idle.",
+    ),
+    click.option(
+        "--idle-window",
+        metavar="TIME",
+        default="1h",
+        show_default=True,
+        callback=seconds,
+        help="For how long, where Prometheus has history.",
+    ),
 )
 
 

@@ -8,9 +8,10 @@ from click.shell_completion import CompletionItem
 from msgspec.structs import replace
 
 from gpuledger.cli.check import summary
-from gpuledger.cli.options import Options, field_names, filter_options, shared_options
+from gpuledger.cli.options import Options, field_names, filter_options, shared_options, warn
 from gpuledger.cli.sorting import sort_attribute, sort_option, sorted_by
 from gpuledger.cli.table import Column, render, usage_bar
+from gpuledger.cli.telemetry import telemetry_columns
 from gpuledger.cli.terminal import paragraph
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
@@ -61,13 +62,17 @@ def command(
     fields = field_names(row_type, without=() if namespace else ("inNamespace",))
 
     def view(books: Books) -> Report:
-        result = report(books, by=by, namespace=namespace, selector=selector)
+        result = report(books, by=by, namespace=namespace, selector=selector, telemetry=options.telemetry(books))
         return replace(result, rows=sorted_by(result.rows, order))
 
     def show(result: Report) -> None:
         options.show(result, table=lambda: _table(result, namespace, options.wide), csv=lambda d: (fields, d["rows"]))
 
-    if not watching:
+    if options.output == "html":
+        if watching or namespace or selector:
+            raise InputError("the page shows the whole cluster once; `gpuledger serve` keeps it current")
+        _write_page(options)
+    elif not watching:
         show(view(options.books(namespace=namespace, owners=by == "workload")))
     elif options.paths:
         raise InputError("--watch follows a live cluster, so it does not go with -f or --demo")
@@ -75,6 +80,16 @@ def command(
         from gpuledger.cli.watch import watch
 
         watch(options, view, show, namespace=namespace, owners=by == "workload")
+
+
+def _write_page(options: Options) -> None:
+    from gpuledger.views.fleet import fleet
+    from gpuledger.views.page import page
+
+    books = options.books(owners=True, for_placement=True)
+    result = fleet(books, options.telemetry(books))
+    click.echo(page(result), nl=False)
+    warn(result.warnings)
 
 
 def _table(result: Report, namespace: str | None, wide: bool) -> str:
@@ -129,6 +144,7 @@ def _hardware_columns(by: str, rows: Sequence[HardwareRow], namespace: str | Non
         columns.insert(3, _summed(f"BY {namespace}", rows, "in_namespace"))
     if by == "model":
         columns.append(_detail("BLOCK", rows, lambda row: str(row.largest_free_block), numeric=True))
+    columns += telemetry_columns(rows, wide=wide, has_total=True)
     if by != "device":
         parts = [(row.allocated, row.free, row.unavailable, row.unknown) for row in rows]
         bars = [*map(usage_bar, parts), usage_bar([sum(column) for column in zip(*parts, strict=True)])]
@@ -150,6 +166,7 @@ def _holder_columns(by: str, rows: list[HolderRow], wide: bool) -> list[Column]:
         Column(by.removeprefix("label=").upper(), [*(row.name for row in rows), "TOTAL"]),
         _summed("ALLOCATED", rows, "allocated"),
         _summed("PENDING", rows, "pending"),
+        *telemetry_columns(rows, wide=wide, has_total=True),
     ]
     if by == "workload" or (by == "pod" and any(row.kind != "Pod" for row in rows)):
         columns.insert(1, _detail("KIND", rows, lambda row: row.kind))

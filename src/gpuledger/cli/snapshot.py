@@ -19,8 +19,8 @@ def command(options: Options, anonymize: bool) -> None:
     It has only the fields that gpuledger's answers depend on, and so no environment variables, commands, images or
     other annotations.
     """
-    if options.output == "csv":
-        raise InputError("a snapshot is JSON or YAML, not CSV")
+    if options.output in ("csv", "html"):
+        raise InputError(f"a snapshot is JSON or YAML, not {options.output}")
     books = options.books(owners=True, for_placement=True)
     data = export(books.snapshot, books.catalog, anonymize=anonymize)
     sys.stdout.write(as_yaml(data) if options.output == "yaml" else as_json(data))

@@ -14,7 +14,7 @@ sort_option = click.option(
     "--sort-by", metavar="FIELD", help="Sort by a field of the JSON rows: numbers largest first, text from A to Z."
 )
 # The table's headers, where they differ from the fields.
-_HEADERS = {"block": "largestfreeblock", "unavail": "unavailable", "age": "created"}
+_HEADERS = {"block": "largestfreeblock", "unavail": "unavailable", "age": "created", "util": "utilization"}
 
 
 def sort_attribute(row_type: type[msgspec.Struct], field: str, name_header: str) -> str:

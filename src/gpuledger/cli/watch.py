@@ -16,6 +16,7 @@ from gpuledger.views.result import Result
 R = TypeVar("R", bound=Result)
 
 _PAUSE_SECONDS = 0.5
+_REFRESH_SECONDS = 30
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -24,17 +25,19 @@ def watch(
 ) -> NoReturn:
     catalog, lister = load_catalog(options.catalog), options.lister(namespace)
     follower = Follower(lister, read_cluster(lister, owners=owners))
-    shown = None
+    books, shown = Books(follower.snapshot, catalog, follow=True), None
     while True:
         start = time.monotonic()
-        result = view(Books(follower.snapshot, catalog))
+        result = view(books)
         if result != shown:
             sys.stdout.write(_heading(options.output, is_first=shown is None))
             show(shown := result)
         # A large cluster never stops changing, so counting gets at most a third of the time.
         time.sleep(max(_PAUSE_SECONDS, 2 * (time.monotonic() - start)))
-        while not follower.update(wait_seconds=1):
-            pass
+        # Readings change without any event.
+        for _ in range(_REFRESH_SECONDS):
+            if follower.update(wait_seconds=1):
+                break
 
 
 def _heading(output: str, *, is_first: bool) -> str:

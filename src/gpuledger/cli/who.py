@@ -10,6 +10,7 @@ from gpuledger.cli.check import describe
 from gpuledger.cli.options import Options, field_names, filter_options, shared_options
 from gpuledger.cli.sorting import sort_attribute, sort_option, sorted_by
 from gpuledger.cli.table import Column, render
+from gpuledger.cli.telemetry import telemetry_columns
 from gpuledger.cli.terminal import paragraph
 from gpuledger.ledger.wording import number
 from gpuledger.views.who import User, Who, who
@@ -31,13 +32,9 @@ def command(
     GPU narrows it to one: a device name, a UUID or a PCI address. A card selects its partitions too.
     """
     order = sort_attribute(User, sort_by or "name", "holder")
-    result = who(
-        options.books(namespace=namespace, owners=True),
-        node.removeprefix("node/"),
-        gpu,
-        namespace=namespace,
-        selector=selector,
-    )
+    books = options.books(namespace=namespace, owners=True)
+    telemetry = options.telemetry(books)
+    result = who(books, node.removeprefix("node/"), gpu, namespace=namespace, selector=selector, telemetry=telemetry)
     result = replace(result, holders=sorted_by(result.holders, order), observers=sorted_by(result.observers, order))
     options.show(result, table=lambda: _table(result, options), csv=_csv)
 
@@ -66,6 +63,7 @@ def _users(header: str, users: list[User], options: Options) -> str:
         Column("KIND", [user.kind for user in users], optional=True),
         Column("ALLOCATED", [number(user.allocated) for user in users], numeric=True),
         Column("AGE", [_age(user.created, options.now) for user in users], numeric=True, optional=True),
+        *telemetry_columns(users, wide=options.wide, has_total=False),
         Column("DEVICES", [devices(user) for user in users]),
     ]
     if options.wide:

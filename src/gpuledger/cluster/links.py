@@ -42,6 +42,12 @@ def claims_of(snapshot: Snapshot, pod: Pod) -> list[Link]:
 
 def pods_using(snapshot: Snapshot, claim: ResourceClaim) -> list[Pod]:
     """The claim's unfinished pods, bound or not. `reservedFor` lags behind and may name a group, so it is not used."""
+    pods = possible_users(snapshot, claim)
+    return [pod for pod in pods if any(link.claim is claim for link in claims_of(snapshot, pod))]
+
+
+def possible_users(snapshot: Snapshot, claim: ResourceClaim) -> list[Pod]:
+    """The unfinished pods that name or own a claim, or whose group does, in order."""
     ref = claim.ref
     candidates = list(snapshot.pods_by_claim_name[ref])
     groups = [group.ref for group in snapshot.groups_by_claim_name[ref]]
@@ -52,8 +58,7 @@ def pods_using(snapshot: Snapshot, claim: ResourceClaim) -> list[Pod]:
         elif (pod := snapshot.pods.get(owner_ref)) and not pod.finished:
             candidates.append(pod)
     candidates += [pod for group in groups for pod in snapshot.pods_by_group[group]]
-    by_name = {pod.metadata.name: pod for pod in candidates}
-    return [pod for _, pod in sorted(by_name.items()) if any(link.claim is claim for link in claims_of(snapshot, pod))]
+    return [pod for _, pod in sorted({pod.metadata.name: pod for pod in candidates}.items())]
 
 
 def _link(snapshot: Snapshot, pod: Pod, entry: PodClaim) -> Link | None:

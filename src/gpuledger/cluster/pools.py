@@ -62,6 +62,7 @@ class Pool(Struct, frozen=True, gc=False):
     counters: Mapping[CounterId, Exact]
     # Why the scheduler would refuse the whole pool; "" if it is valid.
     fault: str
+    sites: frozenset[str]
 
     @property
     def complete(self) -> bool:
@@ -100,4 +101,13 @@ def build_pool(pool_id: PoolId, slices: Iterable[ResourceSlice]) -> Pool:
                 DeviceId(*pool_id, device.name), device, slice_, site_of(slice_, device), tuple(uses)
             )
     expected = max(slice_.spec.pool.resource_slice_count for slice_ in newest) or len(newest)
-    return Pool(pool_id, generation, len(newest), expected, offers, counters, fault)
+    return Pool(
+        pool_id,
+        generation,
+        len(newest),
+        expected,
+        offers,
+        counters,
+        fault,
+        frozenset(offer.site for offer in offers.values()),
+    )

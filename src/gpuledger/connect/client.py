@@ -1,22 +1,21 @@
 """GET requests to an API server: retries, time-outs, fresh credentials, and errors that say what happened."""
 
-import ipaddress
 import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import unquote, urlencode, urlsplit
+from urllib.parse import urlencode
 
 import msgspec
-import requests.utils
 import urllib3
-from urllib3.exceptions import HTTPError, MaxRetryError, NewConnectionError, ProxyError, SSLError
+from urllib3.exceptions import HTTPError
 
 from gpuledger.connect.credentials import Access, authenticate
 from gpuledger.connect.kubeconfig import Target
-from gpuledger.errors import ClusterError, InputError
+from gpuledger.connect.transport import cause_of, pools_for, without_password
+from gpuledger.errors import ClusterError
 
 JSON = "application/json"
 PARALLEL_REQUESTS = 8
@@ -44,7 +43,7 @@ class Client:
         self._lock = threading.Lock()
         self._session: tuple[Access, urllib3.PoolManager] | None = None
         self.namespace = target.namespace
-        self.server = _without_password(self._url)
+        self.server = without_password(self._url)
 
     def get(self, path: str, query: Mapping[str, object] | None = None, *, accept: str = JSON) -> bytes:
         with self._translated():
@@ -52,21 +51,21 @@ class Client:
 
     @contextmanager
     def stream(
-        self, path: str, query: Mapping[str, object], *, accept: str, silence_seconds: float
+        self, path: str, query: Mapping[str, object], *, accept: str, silence_seconds: float, retry: bool = True
     ) -> Iterator[Iterator[bytes]]:
         """The lines of a watch, as they come."""
         with self._translated():
-            response = self._request(path, query, accept, silence_seconds, stream=True)
+            response = self._request(path, query, accept, silence_seconds, stream=True, retry=retry)
             try:
                 yield _lines(response)
             finally:
                 response.close()
 
     def _request(
-        self, path: str, query: Mapping[str, object], accept: str, seconds: float, *, stream: bool
+        self, path: str, query: Mapping[str, object], accept: str, seconds: float, *, stream: bool, retry: bool = True
     ) -> urllib3.BaseHTTPResponse:
         retries = urllib3.Retry(
-            total=6,
+            total=6 if retry else 0,
             connect=0,
             read=1,
             other=0,
@@ -111,20 +110,7 @@ class Client:
             if access.tls.verify_mode == ssl.CERT_NONE:
                 options["cert_reqs"] = "CERT_NONE"
                 urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-        proxy = str(self._target.cluster.get("proxy-url") or _proxy_from_environment(self._url) or "")
-        if not proxy:
-            return urllib3.PoolManager(**options)
-        parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        if parts.scheme in ("socks5", "socks5h"):
-            from urllib3.contrib.socks import SOCKSProxyManager
-
-            # kubectl leaves it to the proxy to look up the server's name.
-            return SOCKSProxyManager(parts._replace(scheme="socks5h").geturl(), **options)
-        if parts.scheme not in ("http", "https"):
-            raise InputError(f"the proxy {_without_password(proxy)} is not an http, https or socks5 URL")
-        login = unquote(f"{parts.username}:{parts.password or ''}") if parts.username else None
-        headers = urllib3.make_headers(proxy_basic_auth=login)
-        return urllib3.ProxyManager(_without_password(parts.geturl()), proxy_headers=headers, **options)
+        return pools_for(self._url, self._target.cluster.get("proxy-url"), options)
 
     def _status_error(self, status: int, body: bytes, path: str, access: Access) -> StatusError:
         if status == 401:
@@ -142,7 +128,7 @@ class Client:
         try:
             yield
         except HTTPError as error:
-            raise ClusterError(f"cannot reach {self.server}: {_cause(error)}") from None
+            raise ClusterError(f"cannot reach {self.server}: {cause_of(error)}") from None
 
 
 def _lines(response: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
@@ -152,33 +138,4 @@ def _lines(response: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
         if len(rest) > _MAX_EVENT_BYTES:
             raise ClusterError("a watch sent a line with no end")
         yield from filter(None, lines)
-
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, MaxRetryError) and error.reason:
-        return _cause(error.reason)
-    if isinstance(error, ProxyError):
-        return f"the proxy failed: {_cause(error.original_error)}"
-    if isinstance(error, NewConnectionError):
-        return getattr(error.__cause__, "strerror", None) or "no connection could be made"
-    if isinstance(error, urllib3.exceptions.TimeoutError):
-        return "it did not answer in time"
-    if isinstance(error, SSLError):
-        return f"TLS failed: {getattr(error.args[0], 'verify_message', None) or error}"
-    if isinstance(error, urllib3.exceptions.LocationValueError):
-        return "that is not a valid address"
-    return "the connection broke" if isinstance(error, urllib3.exceptions.ProtocolError) else str(error)
-
-
-def _proxy_from_environment(url: str) -> str | None:
-    """HTTPS_PROXY and NO_PROXY. As in Go, they never apply to loopback."""
-    host = urllib3.util.parse_url(url).host or ""
-    with suppress(ValueError):
-        if host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback:
-            return None
-    return requests.utils.get_environ_proxies(url).get(url.partition(":")[0])
-
-
-def _without_password(url: str) -> str:
-    scheme, _, rest = url.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2]}"
+    yield from filter(None, [rest])

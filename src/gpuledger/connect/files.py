@@ -1,6 +1,7 @@
 """Read a cluster from files, folders and standard input."""
 
 import gc
+import io
 import itertools
 import os
 import re
@@ -24,6 +25,7 @@ Progress: TypeAlias = Callable[[int, int | None], None]
 
 STDIN = "-"
 DEMO = Path(__file__).with_name("demo.yaml")
+DEMO_METRICS = DEMO.with_suffix(".prom")
 _SUFFIXES = re.compile(r"\.(json|jsonl|ndjson|yaml|yml)(\.gz)?$", re.I)
 # Signs that a file which starts like JSON is YAML: a bare first key, a document marker or a comment.
 _FLOW_YAML = re.compile(rb"\A[\s\[]*\{\s*[\w']|^(---|\.\.\.)\s*$|^\s*#", re.M)
@@ -78,6 +80,19 @@ def read_document(path: AnyPath) -> Any:
         if len(found) != 1:
             raise InputError(f"it must hold one document, not {len(found)}")
     return found[0]
+
+
+def read_text(path: AnyPath) -> str:
+    with _opened(os.fspath(path), lambda _: None) as blocks:
+        return b"".join(blocks).decode(errors="replace")
+
+
+def read_bytes(data: bytes, source: str) -> Contents:
+    collector = Collector()
+    collector.begin(source)
+    _read_objects(utf8_blocks(io.BytesIO(data), lambda _: None), collector)
+    collector.end()
+    return Contents(collector.objects, collector.gaps)
 
 
 def display_name(path: AnyPath) -> str:

@@ -32,6 +32,8 @@ _MAX_OWNER_LEVELS = 5
 class Reading(NamedTuple):
     snapshot: Snapshot
     listings: dict[Resource, Listing]
+    # All that were looked for, served or not.
+    kinds: tuple[type[Object], ...]
 
 
 def discover(client: Client, kinds: Iterable[type[Object]]) -> dict[str, Resource]:
@@ -70,7 +72,7 @@ def read_cluster(lister: Lister, *, for_placement: bool = False, owners: bool = 
     settle(snapshot, lister, resources)
     if owners:
         listings |= _read_owners(lister, snapshot)
-    return Reading(snapshot, listings)
+    return Reading(snapshot, listings, (*LEDGER_KINDS, *extra_kinds))
 
 
 def _read_owners(lister: Lister, snapshot: Snapshot) -> dict[Resource, Listing]:

@@ -4,12 +4,12 @@ A pod that starts between the two lists leaves a claim that seems unused, and on
 lack its claim. Whatever looks so is read again, so that only what is really wrong becomes a finding.
 """
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from gpuledger.cluster.claims import ResourceClaim
-from gpuledger.cluster.links import claims_of, pods_using
+from gpuledger.cluster.links import claims_of, pods_using, possible_users
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
@@ -30,14 +30,22 @@ class Suspect(NamedTuple):
 
 
 def settle(
-    snapshot: Snapshot, lister: Lister, resources: Mapping[str, Resource], confirmed: Set[Suspect] = frozenset()
+    snapshot: Snapshot,
+    lister: Lister,
+    resources: Mapping[str, Resource],
+    confirmed: Set[Suspect] = frozenset(),
+    *,
+    near: Sequence[Object] | None = None,
 ) -> set[Suspect]:
-    """Returns what still disagrees after it was read again. Passing that back in saves reading it once more."""
+    """Looks at everything, or only around the objects in `near`.
+
+    Returns what still disagrees after it was read again. Passing that back in saves reading it once more.
+    """
     if not {"Pod", "ResourceClaim"} <= resources.keys():
         return set()
     done = set(confirmed)
     for _ in range(_ROUNDS):
-        suspects = set(_suspects(snapshot))
+        suspects = set(_suspects(snapshot, *_surroundings(snapshot, near, done)))
         if not suspects - done or len(done) > len(confirmed) + _MAX_REREADS:
             break
         # Pods go first: a claim is released after its pod has ended, and exists before its pod is bound.
@@ -48,26 +56,40 @@ def settle(
     return suspects & done
 
 
-def _suspects(snapshot: Snapshot) -> Iterator[Suspect]:
-    for claim in snapshot.claims.values():
+def _surroundings(
+    snapshot: Snapshot, near: Sequence[Object] | None, earlier: Set[Suspect]
+) -> tuple[Iterable[Pod], Iterable[ResourceClaim]]:
+    if near is None:
+        return snapshot.pods.values(), snapshot.claims.values()
+    pods = {each.ref for each in earlier if each.kind == "Pod"}
+    claims = {each.ref for each in earlier if each.kind == "ResourceClaim"}
+    for obj in near:
+        if isinstance(obj, Pod) and obj.spec.may_use_devices():
+            pods.add(obj.ref)
+            claims.update(link.claim.ref for link in claims_of(snapshot, obj) if link.claim)
+        elif isinstance(obj, ResourceClaim):
+            claims.add(obj.ref)
+            pods.update(pod.ref for pod in possible_users(snapshot, obj))
+    return filter(None, map(snapshot.pods.get, pods)), filter(None, map(snapshot.claims.get, claims))
+
+
+def _suspects(snapshot: Snapshot, pods: Iterable[Pod], claims: Iterable[ResourceClaim]) -> Iterator[Suspect]:
+    pools = set()
+    for claim in claims:
+        pools.update([result.device_id.pool_id for result in claim.results])
         if claim.allocated and not any(pod.spec.node_name for pod in pods_using(snapshot, claim)):
             yield Suspect("ResourceClaim", claim.ref)
-            for consumer in claim.status.reserved_for:
-                yield Suspect(
-                    "Pod", Ref(claim.metadata.namespace, consumer.name if consumer.resource == "pods" else "")
-                )
-    for pod in snapshot.pods.values():
-        spec = pod.spec
-        if spec.node_name != UNBOUND and (
-            spec.resource_claims or pod.status.extended_resource_claim_status.resource_claim_name
-        ):
-            for link in claims_of(snapshot, pod):
-                if not (link.claim and link.claim.allocated):
-                    yield Suspect("Pod", pod.ref)
-                    if link.name:
-                        yield Suspect("ResourceClaim", Ref(pod.metadata.namespace, link.name))
+            for user in claim.status.reserved_for:
+                yield Suspect("Pod", Ref(claim.metadata.namespace, user.name if user.resource == "pods" else ""))
+    for pod in pods:
+        has_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status.resource_claim_name
+        for link in claims_of(snapshot, pod) if pod.spec.node_name != UNBOUND and has_claims else ():
+            if not (link.claim and link.claim.allocated):
+                yield Suspect("Pod", pod.ref)
+                if link.name:
+                    yield Suspect("ResourceClaim", Ref(pod.metadata.namespace, link.name))
     # A claim that was read again may have a device that an older reading of another still holds.
-    for pool_id in snapshot.claims_by_pool:
+    for pool_id in pools:
         for uses in uses_by_device(snapshot, pool_id).values():
             if len(uses) > 1 and not is_shared(None, uses):
                 yield from (Suspect("ResourceClaim", use.claim.ref) for use in uses)

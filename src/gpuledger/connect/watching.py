@@ -16,7 +16,7 @@ from gpuledger.cluster.snapshot import Event
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.discovery import Resource
 from gpuledger.connect.listing import EVERYWHERE, Lister, Listing, base_query, decode_item
-from gpuledger.connect.live import LEDGER_KINDS, Reading, discover
+from gpuledger.connect.live import Reading, discover
 from gpuledger.connect.settling import Suspect, settle
 from gpuledger.errors import GpuledgerError
 
@@ -73,8 +73,11 @@ class Follower:
         self._resources = {resource.kind: resource for resource in reading.listings if not resource.metadata_only}
         self._gaps = {r.kind: listing.gaps for r, listing in reading.listings.items() if not r.metadata_only}
         self._stale: dict[str, Gap] = {}
+        self._touched: list[Object] = []
         self._confirmed: set[Suspect] = set()
-        starts: dict[str, tuple[Resource | None, dict[str, str]]] = {kind.__name__: (None, {}) for kind in LEDGER_KINDS}
+        starts: dict[str, tuple[Resource | None, dict[str, str]]] = {
+            kind.__name__: (None, {}) for kind in reading.kinds
+        }
         for resource, listing in reading.listings.items():
             # An owner may have the name of one of our kinds, as another project's PodGroup does.
             if not (resource.metadata_only and resource.kind in starts):
@@ -82,6 +85,11 @@ class Follower:
         for kind, (start, versions) in starts.items():
             watcher = _Watcher(kind, start, lister, self._messages, self._stopped, poll_seconds)
             threading.Thread(target=watcher.run, args=(versions,), name=f"watch {kind}", daemon=True).start()
+
+    @property
+    def stale(self) -> str:
+        """Why the snapshot is out of date, or ""."""
+        return next((gap.message for gap in self._stale.values()), "")
 
     def stop(self) -> None:
         self._stopped.set()
@@ -96,8 +104,10 @@ class Follower:
             self._apply(self._messages.get())
         self.snapshot.gaps = [*(gap for gaps in self._gaps.values() for gap in gaps), *self._stale.values()]
         # Two watches are not in step either. A server that fails here will fail them too, which marks the view stale.
+        touched, self._touched = self._touched, []
         with suppress(GpuledgerError):
-            self._confirmed = settle(self.snapshot, self._lister, self._resources, self._confirmed)
+            if not self._stale:
+                self._confirmed = settle(self.snapshot, self._lister, self._resources, self._confirmed, near=touched)
         return True
 
     def _apply(self, message: _Message) -> None:
@@ -108,7 +118,7 @@ class Follower:
                 if self._gaps.get(kind):
                     self._gaps[kind] = [gap for gap in self._gaps[kind] if gap.object != name]
                 if isinstance(found, Object):
-                    self.snapshot.apply(Event(found, deleted))
+                    self._touched += filter(None, (self.snapshot.apply(Event(found, deleted)), found))
                 else:
                     self._remove(obj for obj in self._stored(kind) if str(obj.ref) == name)
                     if kind in self._gaps and not deleted:
@@ -117,7 +127,8 @@ class Follower:
                 listed = {obj.ref for obj in listing.objects}
                 self._remove(obj for obj in self._stored(kind) if obj.ref not in listed)
                 for obj in listing.objects:
-                    self.snapshot.put(obj)
+                    if self.snapshot.stored(obj) != obj:
+                        self._touched += filter(None, (self.snapshot.put(obj), obj))
                 self._resources.pop(kind, None)
                 self._resources |= {kind: resource} if resource else {}
                 if not (resource and resource.metadata_only):
@@ -133,6 +144,7 @@ class Follower:
     def _remove(self, objects: Iterable[Object]) -> None:
         for obj in objects:
             self.snapshot.remove(obj)
+            self._touched.append(obj)
 
 
 class _Watcher:

@@ -67,5 +67,5 @@ def _node_of_claim(claim: ResourceClaim) -> str:
 
 
 def _node_of_pool(pool: Pool) -> str:
-    sites = {offer.site for offer in pool.offers.values()}
+    sites = set(pool.sites)
     return site if len(sites) == 1 and is_node(site := sites.pop()) else ""

@@ -1,20 +1,21 @@
 """The books of a whole cluster."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.gaps import Gap
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, ratio
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.ledger.audit import audit_claim, audit_drivers, audit_pool
+from gpuledger.ledger.changes import Outdated
 from gpuledger.ledger.demand import Demand
-from gpuledger.ledger.entries import Counts, add_up
+from gpuledger.ledger.entries import Counts, add_up, negated
 from gpuledger.ledger.findings import Finding, by_urgency, finding
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.site import Account, SiteCounter
@@ -31,60 +32,155 @@ class Waiting(NamedTuple):
 
 
 class Books:
-    """Everything is worked out on first use. The snapshot must not change afterwards."""
+    """Everything is worked out on first use. Unless the books `follow` it, the snapshot must not change afterwards.
 
-    def __init__(self, snapshot: Snapshot, catalog: Catalog) -> None:
+    Books that follow note what each change makes out of date, and recount just that when they are next read, with
+    the same functions that count from scratch.
+    """
+
+    def __init__(self, snapshot: Snapshot, catalog: Catalog, *, follow: bool = False) -> None:
         self.snapshot = snapshot
         self.catalog = catalog
-        self.inventory = Inventory(snapshot, catalog)
-        self.demand = Demand(self.inventory)
+        self._start_over()
+        if follow:
+            snapshot.on_change = self._changed
 
-    @cached_property
-    def accounts(self) -> dict[str, Account]:
+    def _start_over(self) -> None:
+        self._gaps = list(self.snapshot.gaps)
+        self._outdated = Outdated()
+        self._inventory = Inventory(self.snapshot, self.catalog)
+        self._demand = Demand(self._inventory)
+        self._accounts: dict[str, Account] | None = None
+        self._counts = Counts()
+        self._lacking_claims: set[str] = set()
+        self._far_sites: set[str] = set()
+        self._far_sites_outdated = False
+        self._audits: dict[Hashable, list[Finding]] | None = None
+        self._waiting: list[Waiting] | None = None
+
+    def _changed(self, old: Object | None, new: Object | None) -> None:
+        self._outdated.note(self._inventory, old, new)
+
+    def _catch_up(self) -> None:
+        outdated = self._outdated
+        if outdated.everything or self._gaps != self.snapshot.gaps:
+            self._start_over()
+            return
+        if outdated.hardware:
+            self._demand, self._far_sites_outdated = Demand(self._inventory), True
+        if outdated.hardware or outdated.waiting:
+            self._waiting = None
+        outdated.hardware = outdated.waiting = False
+
+    @property
+    def inventory(self) -> Inventory:
+        self._catch_up()
+        return self._inventory
+
+    @property
+    def demand(self) -> Demand:
+        self._catch_up()
+        return self._demand
+
+    @property
+    def accounts(self) -> Mapping[str, Account]:
         """By site: a node's name or, for devices that several nodes reach, their pool in brackets."""
-        sites = self.inventory.sites()
-        accounts = {site: SiteCounter(self.inventory, site).count() for site in sites if is_node(site)}
-        in_doubt = {site for site, account in accounts.items() if account.lacks_claim}
-        for site in sites:
-            if not is_node(site):
-                # A node that the input lacks may reach anything.
-                near = in_doubt - self.snapshot.nodes.keys()
-                near |= in_doubt and in_doubt & {node.metadata.name for node in self.inventory.nodes_reaching(site)}
-                accounts[site] = SiteCounter(self.inventory, site).count(neighbour_lacks_claim=bool(near))
-        return accounts
+        self._catch_up()
+        if self._accounts is None:
+            self._accounts, self._outdated.sites = {}, set(self._inventory.sites())
+        if sites := self._outdated.sites:
+            self._outdated.sites = set()
+            was_lacking = set(self._lacking_claims)
+            self._far_sites.update(site for site in sites if not is_node(site))
+            self._recount(self._accounts, sorted(filter(is_node, sites)))
+            affects_all = self._far_sites_outdated or was_lacking != self._lacking_claims
+            self._recount(self._accounts, sorted(self._far_sites if affects_all else self._far_sites & sites))
+            self._far_sites_outdated = False
+        # So that books which are read only for their totals do not gather a list of all that ever changed.
+        if len(self._outdated.claims) + len(self._outdated.pools) > 2 * len(self.snapshot.claims) + 1000:
+            self._audits, self._outdated.claims, self._outdated.pools = None, set(), set()
+        return self._accounts
 
-    @cached_property
+    def _recount(self, accounts: dict[str, Account], sites: Iterable[str]) -> None:
+        snapshot, changes = self.snapshot, [self._counts]
+        for site in sites:
+            if (old := accounts.pop(site, None)) and old.lines:
+                changes.append(negated(old.counts))
+            self._lacking_claims.discard(site)
+            if site in snapshot.nodes or site in snapshot.slices_by_site or site in snapshot.pods_by_node:
+                counter = SiteCounter(self._inventory, site)
+                account = accounts[site] = counter.count(neighbour_lacks_claim=self._is_near_missing_claim(site))
+                changes.append(account.counts)
+                self._lacking_claims.update([site] * account.lacks_claim)
+            else:
+                self._inventory.forget_site(site)
+        self._counts = add_up(changes)
+
+    def _is_near_missing_claim(self, site: str) -> bool:
+        if is_node(site) or not self._lacking_claims:
+            return False
+        reaching = {node.metadata.name for node in self._inventory.nodes_reaching(site)}
+        # A node that the input lacks may reach anything.
+        return any(name in reaching or name not in self.snapshot.nodes for name in self._lacking_claims)
+
+    @property
     def counts(self) -> Counts:
-        return add_up(line.counts for account in self.accounts.values() for line in account.lines)
+        return self._counts if self.accounts else Counts()
 
     @property
     def gaps(self) -> list[Gap]:
         """Those in kinds that only placement reads change no count."""
         return [gap for gap in self.snapshot.gaps if gap.kind not in _NOT_COUNTED]
 
-    @cached_property
+    @property
     def complete(self) -> bool:
-        return not self.gaps and not any(account.lacks_claim for account in self.accounts.values())
+        return not self.gaps and not (self.accounts and self._lacking_claims)
 
-    @cached_property
+    @property
     def waiting(self) -> list[Waiting]:
         """The unbound, unfinished pods that ask for GPUs, or for something that could not be resolved."""
-        pods = sorted(self.snapshot.pods_by_node[UNBOUND], key=lambda pod: pod.ref)
-        needs = [(pod, [need for need in self.demand.of_pod(pod) if not need.allocated]) for pod in pods]
-        sharers = Counter(need.claim for _, of_pod in needs for need in of_pod)
-        waiting = []
-        for pod, of_pod in needs:
-            gpus = sum([ratio(need.amount.gpus, sharers[need.claim] if need.claim else 1) for need in of_pod])
-            problems = tuple(need.amount.doubt for need in of_pod if need.amount.unresolved)
-            if gpus or problems:
-                waiting.append(Waiting(pod, gpus, problems))
-        return waiting
+        demand = self.demand
+        if self._waiting is None:
+            pods = sorted(self.snapshot.pods_by_node[UNBOUND], key=lambda pod: pod.ref)
+            needs = [(pod, [need for need in demand.of_pod(pod) if not need.allocated]) for pod in pods]
+            sharers = Counter(need.claim for _, of_pod in needs for need in of_pod)
+            self._waiting = []
+            for pod, of_pod in needs:
+                gpus = sum([ratio(need.amount.gpus, sharers[need.claim] if need.claim else 1) for need in of_pod])
+                problems = tuple(need.amount.doubt for need in of_pod if need.amount.unresolved)
+                if gpus or problems:
+                    self._waiting.append(Waiting(pod, gpus, problems))
+        return self._waiting
 
-    @cached_property
+    @property
     def findings(self) -> list[Finding]:
-        return sorted(self._findings(), key=by_urgency)
+        found = [each for account in self.accounts.values() for each in account.findings]
+        found += [each for audit in self._current_audits().values() for each in audit]
+        found += audit_drivers(self.snapshot, self.catalog)
+        found += [
+            finding("incomplete-input", g.kind or "Object", g.object or "(list)", f"{g.message}.") for g in self.gaps
+        ]
+        return sorted(found, key=by_urgency)
 
-    @cached_property
+    def _current_audits(self) -> dict[Hashable, list[Finding]]:
+        snapshot, outdated = self.snapshot, self._outdated
+        if self._audits is None:
+            self._audits = {}
+            outdated.pools, outdated.claims = {*snapshot.slices_by_pool, *snapshot.claims_by_pool}, set(snapshot.claims)
+        fresh: list[tuple[Hashable, list[Finding]]] = [
+            (("pool", each), list(audit_pool(snapshot, self.catalog, each))) for each in outdated.pools
+        ]
+        for ref in outdated.claims:
+            fresh.append(
+                (("claim", ref), list(audit_claim(snapshot, snapshot.claims[ref])) if ref in snapshot.claims else [])
+            )
+        for key, findings in fresh:
+            self._audits.pop(key, None)
+            self._audits.update({key: findings} if findings else {})
+        outdated.pools, outdated.claims = set(), set()
+        return self._audits
+
+    @property
     def warnings(self) -> list[str]:
         """Why a figure may be too low."""
         pods = defaultdict(list)
@@ -94,15 +190,3 @@ class Books:
         return [gap.message for gap in self.gaps] + [
             f"{problem}, so `pending` may be too low for {listing(refs, most=2)}" for problem, refs in pods.items()
         ]
-
-    def _findings(self) -> Iterator[Finding]:
-        snapshot = self.snapshot
-        for account in self.accounts.values():
-            yield from account.findings
-        for pool_id in {*snapshot.slices_by_pool, *snapshot.claims_by_pool}:
-            yield from audit_pool(snapshot, self.catalog, pool_id)
-        for claim in snapshot.claims.values():
-            yield from audit_claim(snapshot, claim)
-        yield from audit_drivers(snapshot, self.catalog)
-        for gap in self.gaps:
-            yield finding("incomplete-input", gap.kind or "Object", gap.object or "(list)", f"{gap.message}.")

@@ -66,11 +66,13 @@ class DraCounter:
                     counts.append((entry, balanced(entry.share, 0, 0)))
                     room -= entry.share
 
-        vendor = card.vendor.name
-        tally.lines += [Line(str(entry.offer.id), vendor, card.model, each, card.exact) for entry, each in counts]
+        vendor, first = card.vendor.name, card.entries[0].name
+        for entry, each in counts:
+            tally.lines.append(Line(entry.name, vendor, card.model, each, card.exact, first, entry.offer.id))
         if room:
-            name = f"{card.entries[0].offer.id} (rest of card)"
-            tally.lines.append(Line(name, vendor, card.model, balanced(room, 0, 0), card.exact))
+            tally.lines.append(
+                Line(f"{first} (rest of card)", vendor, card.model, balanced(room, 0, 0), card.exact, first)
+            )
         for entry in card.entries:
             if entry.about.illness:
                 _note(tally, "unhealthy-device", entry.offer, f"The driver reports it: {entry.about.illness}.")
@@ -92,7 +94,7 @@ class DraCounter:
         else:
             uses = list({use.claim.ref: use for use in uses}.values())
             division = evenly(len(uses))
-        line = str(offer.id)
+        line = entry.name
         for use, part in zip(uses, division.parts, strict=True):
             ref = use.claim.ref
             holders = self._holders.get(ref) or self._holders.setdefault(ref, holders_of(self._snapshot, use.claim))

@@ -31,6 +31,10 @@ def balanced(gpus: Exact, allocated: Exact, free: Exact) -> Counts:
     return Counts(gpus, allocated, free, gpus - allocated - free)
 
 
+def negated(counts: Counts) -> Counts:
+    return Counts(-counts.gpus, -counts.allocated, -counts.free, -counts.unavailable, -counts.unknown)
+
+
 def add_up(many: Iterable[Counts]) -> Counts:
     gpus: Exact = 0
     allocated: Exact = 0
@@ -52,6 +56,9 @@ class Line(Struct, frozen=True, gc=False):
     model: str
     counts: Counts
     exact: bool
+    # For a DRA device, and the rest of its card: a name that the lines of one card share.
+    card: str = ""
+    device: DeviceId | None = None
 
 
 class Holding(Struct, frozen=True, gc=False):

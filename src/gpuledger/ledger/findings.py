@@ -34,6 +34,7 @@ _KINDS: dict[str, tuple[Severity, str]] = {
         "Unless the node has just started, check its device plugin or DRA driver. For DRA, the input needs "
         "ResourceSlices.",
     ),
+    "idle-gpu": ("warning", "Ask its owner whether it is still needed, or move it to a share of a card."),
     "unservable-request": ("warning", "`gpuledger why` or `gpuledger fit` gives every reason."),
     "incomplete-input": ("warning", "Cards that could be held by what is missing count as unknown until it is read."),
     "unknown-driver": (
@@ -41,6 +42,8 @@ _KINDS: dict[str, tuple[Severity, str]] = {
         "If they are accelerators, add the driver to a --catalog file; if not, ignore it there.",
     ),
 }
+
+SEVERITY_OF = {code: severity for code, (severity, _) in _KINDS.items()}
 
 
 class Finding(Struct, frozen=True, gc=False):

@@ -18,6 +18,7 @@ class Inventory:
         self.catalog = catalog
         self._dra: dict[str, list[Card]] = {}
         self._plugin: dict[str, dict[Vendor, PluginCards]] = {}
+        self._promised: dict[str, list[Vendor]] = {}
 
     def sites(self) -> list[str]:
         """Every node that any object names, and every pool whose devices belong to no single node."""
@@ -34,10 +35,19 @@ class Inventory:
             slices = (obj, *self.snapshot.slices_by_pool[obj.pool_id])
             sites = {site_of(each, device) for each in slices for device in each.spec.devices}
         for site in sites:
-            self._dra.pop(site, None)
-            self._plugin.pop(site, None)
+            self.forget_site(site)
             self.__dict__.pop("reached_from_afar", None)
         return sites
+
+    def forget_site(self, site: str) -> None:
+        for cache in (self._dra, self._plugin, self._promised):
+            cache.pop(site, None)
+
+    def promised(self, site: str) -> list[Vendor]:
+        if site not in self._promised:
+            node = self.snapshot.nodes.get(site)
+            self._promised[site] = self.catalog.promising(node) if node else []
+        return self._promised[site]
 
     def dra_cards(self, site: str) -> list[Card]:
         if site not in self._dra:

@@ -54,7 +54,7 @@ class SiteCounter:
                 counter.count(card, dra[card.vendor])
         plugin = self._inventory.plugin_cards(self._site)
         unlisted = {self._catalog.vendor_of_driver(device.driver) for device in self._unlisted}
-        promised = self._catalog.promising(node) if node else []
+        promised = self._inventory.promised(self._site)
         dra_in_doubt = account.lacks_claim or neighbour_lacks_claim or self._lacks_claims()
         pods_in_doubt = snapshot.lacks("Pod", node=self._site)
         is_down = self._is_down()

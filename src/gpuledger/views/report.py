@@ -1,7 +1,7 @@
 """`report`: the books, added up by hardware or by holder."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from msgspec import UNSET, UnsetType
@@ -9,13 +9,15 @@ from msgspec.structs import asdict
 
 from gpuledger.cluster.owners import top_owner
 from gpuledger.cluster.quantity import Exact
-from gpuledger.cluster.selectors import LabelSelector, parse_selector
+from gpuledger.cluster.selectors import parse_selector
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
-from gpuledger.ledger.entries import Holder, Line, add_up
+from gpuledger.ledger.entries import Holder, Holding, Line, add_up
 from gpuledger.ledger.findings import Finding
 from gpuledger.ledger.site import Account
+from gpuledger.telemetry.join import Measurements, Telemetry
 from gpuledger.views.check import nodes_matching, relevant_findings
+from gpuledger.views.measured import Measured, columns, measure, telemetry_warnings
 from gpuledger.views.result import Result, View
 
 HARDWARE_GROUPINGS = ("model", "node", "device")
@@ -32,7 +34,7 @@ class Totals(View, frozen=True, kw_only=True):
     pending: Exact
 
 
-class HardwareRow(View, frozen=True, kw_only=True):
+class HardwareRow(Measured, frozen=True, kw_only=True):
     name: str
     gpus: Exact
     allocated: Exact
@@ -63,7 +65,7 @@ class DeviceRow(HardwareRow, frozen=True, kw_only=True):
     holders: list[str]
 
 
-class HolderRow(View, frozen=True, kw_only=True):
+class HolderRow(Measured, frozen=True, kw_only=True):
     name: str
     # The kind of the object that `name` is, or "Label".
     kind: str
@@ -90,30 +92,45 @@ def check_grouping(by: str) -> None:
         raise InputError(f"cannot group by {by!r}; use {', '.join(HARDWARE_GROUPINGS + HOLDER_GROUPINGS)} or label=KEY")
 
 
-def report(books: Books, *, by: str = "model", namespace: str | None = None, selector: str | None = None) -> Report:
+def report(
+    books: Books,
+    *,
+    by: str = "model",
+    namespace: str | None = None,
+    selector: str | None = None,
+    telemetry: Telemetry | None = None,
+) -> Report:
     """`selector` picks nodes when grouping by hardware, and pods otherwise. Only picking nodes changes the totals."""
     check_grouping(by)
     accounts, counts, nodes = books.accounts, books.counts, None
+    measurements = measure(books, telemetry)
     rows: list[Row]
     if by in HARDWARE_GROUPINGS:
         if (nodes := nodes_matching(books, selector)) is not None:
             accounts = {site: account for site, account in accounts.items() if site in nodes}
             counts = add_up(account.counts for account in accounts.values())
-        rows = [row for row in _HardwareRows(books, accounts, namespace).by(by) if row.gpus and row.in_namespace != 0]
+        rows = [
+            row
+            for row in _HardwareRows(books, accounts, namespace, measurements).by(by)
+            if row.gpus and row.in_namespace != 0
+        ]
     else:
-        rows = list(_holder_rows(books, by, namespace, parse_selector(selector or "")))
+        rows = list(holder_rows(books, by, namespace, selector, measurements if by == "pod" else None))
     return Report(
         complete=books.complete,
-        warnings=books.warnings,
+        warnings=books.warnings + telemetry_warnings(telemetry, measurements),
         by=by,
         totals=Totals(**asdict(counts), pending=sum(waiting.gpus for waiting in books.waiting)),
         rows=sorted(rows, key=lambda row: row.name),
-        findings=relevant_findings(books, namespace, nodes),
+        findings=relevant_findings(books, namespace, nodes, telemetry, measurements),
     )
 
 
 class _HardwareRows:
-    def __init__(self, books: Books, accounts: dict[str, Account], namespace: str | None) -> None:
+    def __init__(
+        self, books: Books, accounts: Mapping[str, Account], namespace: str | None, measurements: Measurements | None
+    ) -> None:
+        self._measurements = measurements
         self._nodes = books.snapshot.nodes
         self._accounts = accounts
         self._in_namespace: dict[str, Exact] | None = None
@@ -153,7 +170,13 @@ class _HardwareRows:
         for site, account in self._accounts.items():
             state = node.state if (node := self._nodes.get(site)) else ""
             models = sorted({line.model for line in account.lines})
-            yield NodeRow(name=site, models=models, state=state, **self._figures(account.lines))
+            yield NodeRow(
+                name=site,
+                models=models,
+                state=state,
+                **self._figures(account.lines),
+                **columns(self._measurements.of_node(site) if self._measurements else None),
+            )
 
     def _by_device(self) -> Iterator[AnyHardwareRow]:
         for site, account in self._accounts.items():
@@ -168,13 +191,20 @@ class _HardwareRows:
                     model=line.model,
                     holders=sorted(holders[line.name]),
                     **self._figures([line]),
+                    **columns(self._measurements.of_line(site, line) if self._measurements else None),
                 )
 
 
-def _holder_rows(books: Books, by: str, namespace: str | None, picks: LabelSelector) -> Iterator[Row]:
-    group_of = _grouping(books, by)
+def holder_rows(
+    books: Books,
+    by: str,
+    namespace: str | None = None,
+    selector: str | None = None,
+    measurements: Measurements | None = None,
+) -> Iterator[HolderRow]:
+    group_of, picks = _grouping(books, by), parse_selector(selector or "")
     models: dict[tuple[str, str], dict[str, Exact]] = defaultdict(lambda: defaultdict(int))
-    nodes: dict[tuple[str, str], set[str]] = defaultdict(set)
+    holdings: dict[tuple[str, str], list[tuple[str, Holding]]] = defaultdict(list)
     pending: dict[tuple[str, str], Exact] = defaultdict(int)
 
     def chosen(holder: Holder) -> bool:
@@ -186,7 +216,7 @@ def _holder_rows(books: Books, by: str, namespace: str | None, picks: LabelSelec
             if chosen(holding.holder):
                 group = group_of(holding.holder)
                 models[group][model_of[holding.line]] += holding.share
-                nodes[group].add(site)
+                holdings[group].append((site, holding))
     for waiting in books.waiting:
         if waiting.gpus and chosen(waiting.pod):
             pending[group_of(waiting.pod)] += waiting.gpus
@@ -197,7 +227,8 @@ def _holder_rows(books: Books, by: str, namespace: str | None, picks: LabelSelec
             allocated=sum(models[group].values()),
             pending=pending[group],
             models=dict(sorted(models[group].items())),
-            nodes=sorted(nodes[group]),
+            nodes=sorted({site for site, _ in holdings[group]}),
+            **columns(measurements.of_holder(holdings[group]) if measurements else None),
         )
 
 

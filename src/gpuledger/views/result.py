@@ -10,12 +10,14 @@ _DECIMALS = 4
 
 
 class View(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
-    """Numbers are exact here (`int` or `Fraction`), and rounded only by `to_data`."""
+    """Numbers are exact here (`int` or `Fraction`), and rounded only by `to_data`. Measured ones are floats."""
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             value = getattr(self, name)
-            if type(value) is Fraction and value.denominator == 1:
+            if type(value) is float:
+                msgspec.structs.force_setattr(self, name, round(value, _DECIMALS))
+            elif type(value) is Fraction and value.denominator == 1:
                 msgspec.structs.force_setattr(self, name, value.numerator)
 
     def to_data(self) -> dict[str, Any]:

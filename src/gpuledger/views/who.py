@@ -16,13 +16,17 @@ from gpuledger.cluster.usage import uses_by_device
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.dra import holders_of
-from gpuledger.ledger.entries import Holder, Holding
+from gpuledger.ledger.entries import Holding
 from gpuledger.ledger.findings import Finding
 from gpuledger.ledger.wording import listing
-from gpuledger.views.result import Result, View
+from gpuledger.telemetry.join import Measurements, Telemetry
+from gpuledger.telemetry.readings import Reading
+from gpuledger.views.check import relevant_findings
+from gpuledger.views.measured import Measured, columns, measure, telemetry_warnings
+from gpuledger.views.result import Result
 
 
-class User(View, frozen=True, kw_only=True):
+class User(Measured, frozen=True, kw_only=True):
     name: str
     kind: str
     allocated: Exact
@@ -41,7 +45,13 @@ class Who(Result, frozen=True, kw_only=True):
 
 
 def who(
-    books: Books, node: str, gpu: str | None = None, *, namespace: str | None = None, selector: str | None = None
+    books: Books,
+    node: str,
+    gpu: str | None = None,
+    *,
+    namespace: str | None = None,
+    selector: str | None = None,
+    telemetry: Telemetry | None = None,
 ) -> Who:
     if node not in books.accounts:
         near = difflib.get_close_matches(node, books.accounts, n=1)
@@ -49,13 +59,14 @@ def who(
     # A pod also holds here what it has from a pool that several nodes reach.
     sites = [node, *(site for site in books.accounts if not is_node(site) and site != node)]
     chosen = _devices_called(books, sites, gpu) if gpu else None
-    picks = parse_selector(selector or "")
+    picks, measurements = parse_selector(selector or ""), measure(books, telemetry)
 
     def users(site_holdings: Iterable[tuple[str, Holding]]) -> list[User]:
         return _users(
             books,
+            measurements,
             (
-                holding
+                (site, holding)
                 for site, holding in site_holdings
                 if (site == node or (isinstance(holding.holder, Pod) and holding.holder.spec.node_name == node))
                 and (chosen is None or (holding.device or holding.card_id) in chosen)
@@ -66,12 +77,12 @@ def who(
 
     return Who(
         complete=books.complete,
-        warnings=[gap.message for gap in books.gaps],
+        warnings=[gap.message for gap in books.gaps] + telemetry_warnings(telemetry, measurements),
         node=node,
         gpu=gpu,
         holders=users((site, holding) for site in sites for holding in books.accounts[site].holdings),
         observers=users((site, holding) for site in sites for holding in _observations(books, site)),
-        findings=[finding for finding in books.findings if finding.node == node],
+        findings=[each for each in relevant_findings(books, None, {node}, telemetry, measurements) if each.node],
     )
 
 
@@ -86,14 +97,18 @@ def _observations(books: Books, site: str) -> Iterable[Holding]:
                 )
 
 
-def _users(books: Books, holdings: Iterable[Holding]) -> list[User]:
-    grouped: dict[tuple[Ref, str], list[Holding]] = defaultdict(list)
-    for holding in holdings:
-        grouped[holding.holder.ref, holding.holder.kind].append(holding)
-    return [_user(books, group[0].holder, group) for _, group in sorted(grouped.items())]
+def _users(books: Books, measurements: Measurements | None, holdings: Iterable[tuple[str, Holding]]) -> list[User]:
+    grouped: dict[tuple[Ref, str], list[tuple[str, Holding]]] = defaultdict(list)
+    for site, holding in holdings:
+        grouped[holding.holder.ref, holding.holder.kind].append((site, holding))
+    return [
+        _user(books, [holding for _, holding in group], measurements.of_holder(group) if measurements else None)
+        for _, group in sorted(grouped.items())
+    ]
 
 
-def _user(books: Books, holder: Holder, holdings: list[Holding]) -> User:
+def _user(books: Books, holdings: list[Holding], reading: Reading | None) -> User:
+    holder = holdings[0].holder
     workload = top_owner(books.snapshot, holder)
     return User(
         name=str(holder.ref),
@@ -102,6 +117,7 @@ def _user(books: Books, holder: Holder, holdings: list[Holding]) -> User:
         devices=sorted({str(holding.device) for holding in holdings if holding.device}),
         workload=f"{workload.kind}/{workload.ref.name}",
         created=holder.metadata.creation_timestamp or None,
+        **columns(reading),
     )
 
 

@@ -1,5 +1,6 @@
 """`why`: where a pod fits now, and why it does not fit elsewhere."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -45,6 +46,16 @@ class Pending(Result, frozen=True, kw_only=True):
     pods: list[PendingPod]
 
 
+_NOT_JUDGED = Why(
+    complete=True,
+    warnings=[],
+    pod="",
+    schedulable=None,
+    nodes=[],
+    reasons=[Reason(CANNOT_TELL, "Too many different pods wait to judge them all here.", "Run `gpuledger why`.", [])],
+)
+
+
 def why(books: Books, name: str, *, namespace: str = "default") -> Why:
     given_namespace, _, pod_name = name.removeprefix("pod/").rpartition("/")
     ref = Ref(given_namespace or namespace, pod_name)
@@ -73,7 +84,9 @@ def _why(world: World, pod: Pod) -> Why:
     return Why(**common, schedulable=schedulable, nodes=list(survey.fitting), reasons=found)
 
 
-def pending(books: Books, *, namespace: str | None = None, selector: str | None = None) -> Pending:
+def pending(
+    books: Books, *, namespace: str | None = None, selector: str | None = None, most_shapes: float = math.inf
+) -> Pending:
     """Every waiting pod that asks for GPUs, each as if it were the only one. Pods of one shape share their answer."""
     snapshot, picks = books.snapshot, parse_selector(selector or "")
     world = World(snapshot, books.catalog)
@@ -86,7 +99,9 @@ def pending(books: Books, *, namespace: str | None = None, selector: str | None 
         if not any(amount.gpus or amount.unresolved for amount in amounts):
             continue
         key = shape_key(snapshot, pod)
-        answer = answers.get(key) or answers.setdefault(key, _why(world, pod))
+        if key not in answers and len(answers) < most_shapes:
+            answers[key] = _why(world, pod)
+        answer = answers.get(key, _NOT_JUDGED)
         first, workload = None if answer.schedulable else answer.reasons[0], top_owner(snapshot, pod)
         rows.append(
             PendingPod(

@@ -1,0 +1,50 @@
+"""`gpuledger serve`."""
+
+import gc
+
+import click
+
+from gpuledger.api import load_catalog
+from gpuledger.cli.options import FILE, Options, seconds, shared_options
+
+
+@click.command("serve", short_help="Keep the ledger running: metrics, JSON and a web page.")
+@click.option("--listen", default="127.0.0.1:9477", show_default=True, metavar="HOST:PORT", help="Where to listen.")
+@click.option("--token-file", type=FILE, help="Require the bearer token in this file.")
+@click.option("--tls-cert", type=FILE, help="Serve HTTPS with this PEM certificate.")
+@click.option("--tls-key", type=FILE, help="Its key, unless that is in the same file.")
+@click.option("--scrape-interval", default="30s", metavar="TIME", callback=seconds, help="How often to read telemetry.")
+@shared_options
+def command(
+    options: Options,
+    listen: str,
+    token_file: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
+    scrape_interval: float,
+) -> None:
+    """Follow the cluster, and serve a web page, /metrics, /api/v1/, /healthz and /readyz."""
+    # Imported here, so that `gpuledger --help` does not load an HTTP server.
+    from gpuledger.ledger.books import Books
+    from gpuledger.runtime.listener import Listener
+    from gpuledger.runtime.logs import log, start_logging
+    from gpuledger.runtime.worker import Worker
+    from gpuledger.server.app import Service
+
+    listener, sources = Listener.parse(listen, token_file, tls_cert, tls_key), options.sources(demo_readings=True)
+    start_logging()
+    if options.paths:
+        books, follower = options.books(), None
+    else:
+        from gpuledger.connect.live import read_cluster
+        from gpuledger.connect.watching import Follower
+
+        catalog, lister = load_catalog(options.catalog), options.lister(None)
+        follower = Follower(lister, read_cluster(lister, owners=True, for_placement=True))
+        books = Books(follower.snapshot, catalog, follow=True)
+    for warning in books.warnings:
+        log.warning(warning)
+    # Back to Python's own pace for collecting cycles, which a process that lasts has to.
+    gc.set_threshold(10_000, 10, 10)
+    worker = Worker(follower)
+    listener.serve(Service(books, worker, sources, options.clock, scrape_interval).application(), worker)

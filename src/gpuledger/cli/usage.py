@@ -1,0 +1,87 @@
+"""`gpuledger usage`."""
+
+import math
+from collections.abc import Sequence
+from datetime import datetime
+
+import click
+from msgspec.structs import replace
+
+from gpuledger.cli.options import Options, field_names, moment, seconds, shared_options
+from gpuledger.cli.sorting import sort_attribute, sort_option, sorted_by
+from gpuledger.cli.table import Column, render
+from gpuledger.cli.terminal import paragraph
+from gpuledger.errors import InputError
+from gpuledger.views.usage import GROUPINGS, Period, Usage, UsageRow, usage
+
+_MOST_GAPS = 10
+
+
+@click.command("usage", short_help="Add up GPU-hours held and idle over a period.")
+@click.option("--from", "start", required=True, metavar="RFC3339", callback=moment, help="The start of the period.")
+@click.option("--to", "end", metavar="RFC3339", callback=moment, help="Its end. The default is now.")
+@click.option("--by", type=click.Choice(GROUPINGS), default="namespace", show_default=True)
+@click.option("-n", "--namespace", metavar="NAME", help="Only this namespace's rows.")
+@click.option("--price", "prices", multiple=True, metavar="MODEL=NUMBER", help="Of a GPU-hour; * is any other model.")
+@click.option("--step", metavar="TIME", callback=seconds, help="How finely to read the period. At least 1m by default.")
+@sort_option
+@shared_options
+def command(
+    options: Options,
+    start: datetime,
+    end: datetime | None,
+    by: str,
+    namespace: str | None,
+    prices: tuple[str, ...],
+    step: float | None,
+    sort_by: str | None,
+) -> None:
+    """Add up GPU-hours from the series that `gpuledger serve` exported to Prometheus."""
+    order, rates = sort_attribute(UsageRow, sort_by or "name", by), _rates(prices)
+    prometheus = options.prometheus_server()
+    if prometheus is None:
+        raise InputError("usage reads its history from --prometheus URL")
+    period = Period.between(start, end or options.now, step)
+    result = usage(prometheus.query_range, period, by=by, namespace=namespace, prices=rates)
+    gaps = [f"nothing is counted from {gap.start} to {gap.end}: {gap.reason}" for gap in result.gaps[:_MOST_GAPS]]
+    unpriced = ["some models have no price, so their rows have no cost"] * any(
+        rates and r.cost is None for r in result.rows
+    )
+    warnings = [*result.warnings, *prometheus.warnings, *unpriced, *gaps]
+    result = replace(result, rows=sorted_by(result.rows, order), warnings=warnings)
+    options.show(
+        result, table=lambda: _table(result, bool(rates)), csv=lambda data: (field_names(UsageRow), data["rows"])
+    )
+
+
+def _rates(prices: Sequence[str]) -> dict[str, float]:
+    rates = {}
+    for price in prices:
+        model, _, text = price.rpartition("=")
+        try:
+            rates[model.strip().lower() or "*"] = rate = float(text)
+        except ValueError:
+            rate = math.nan
+        if not 0 <= rate < math.inf:
+            raise InputError(f"--price {price!r} is not MODEL=NUMBER, such as 'NVIDIA L4=0.80'")
+    return rates
+
+
+def _table(result: Usage, has_prices: bool) -> str:
+    def figures(header: str, name: str) -> Column:
+        return Column(
+            header, ["" if (v := getattr(row, name)) is None else f"{v:,.2f}" for row in result.rows], numeric=True
+        )
+
+    columns = [Column(result.by.upper(), [row.name for row in result.rows])]
+    columns += [
+        figures("GPU-HOURS", "gpu_hours"),
+        figures("MEASURED", "measured_gpu_hours"),
+        figures("IDLE", "idle_gpu_hours"),
+    ]
+    columns += [figures("COST", "cost"), figures("IDLE COST", "idle_cost")] if has_prices else []
+    totals = result.totals
+    parts = ", ".join(
+        f"{getattr(totals, state):,.2f} {state}" for state in ("allocated", "free", "unavailable", "unknown")
+    )
+    return "\n\n".join([render(columns), paragraph(f"In all there were {totals.gpus:,.2f} GPU-hours: {parts}.")])

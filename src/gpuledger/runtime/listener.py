@@ -1,0 +1,111 @@
+"""Serve an application until a signal comes: loopback by default, with a token and TLS if asked, and probes."""
+
+import asyncio
+import base64
+import hmac
+import ipaddress
+import signal
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from gpuledger.connect.prometheus import read_token
+from gpuledger.errors import InputError
+from gpuledger.runtime.logs import log
+from gpuledger.runtime.worker import Worker
+
+_PROBES = ("/healthz", "/readyz")
+_DRAIN_SECONDS = 10
+
+
+class Listener(NamedTuple):
+    host: str
+    port: int
+    token_file: str | None = None
+    tls: ssl.SSLContext | None = None
+
+    @classmethod
+    def parse(cls, address: str, token_file: str | None, cert_file: str | None, key_file: str | None) -> "Listener":
+        host, _, port = address.rpartition(":")
+        if not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+            raise InputError(f"{address!r} is not HOST:PORT")
+        if token_file:
+            read_token(token_file)
+        tls = None
+        if cert_file or key_file:
+            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            try:
+                tls.load_cert_chain(cert_file or "", key_file, password="")
+            except OSError as error:
+                raise InputError("--tls-cert and --tls-key must be a readable PEM certificate and its key") from error
+        return cls(host.strip("[]") or "127.0.0.1", int(port), token_file, tls)
+
+    def serve(self, app: web.Application, worker: Worker) -> None:
+        app.middlewares.insert(0, self._guard())
+        app.router.add_get("/healthz", _probe(lambda: "" if worker.alive else "the worker has stopped"))
+        app.router.add_get("/readyz", _probe(lambda: worker.stale))
+        worker.start()
+        try:
+            asyncio.run(self._serve(app))
+        finally:
+            worker.stop()
+
+    async def _serve(self, app: web.Application) -> None:
+        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=_DRAIN_SECONDS, handler_cancellation=True)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, self.host, self.port, ssl_context=self.tls).start()
+        except OSError as error:
+            raise InputError(f"cannot listen on {self.host}:{self.port}: {error.strerror}") from error
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        log.info(f"listening on {'https' if self.tls else 'http'}://{host}:{runner.addresses[0][1]}")
+        if not (self.token_file or _is_loopback(self.host)):
+            log.warning("anyone who can reach this address can read it; see --token-file")
+        await stopping.wait()
+        await runner.cleanup()
+        log.info("stopped")
+
+    def _guard(self) -> Middleware:
+        @web.middleware
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            if request.path in _PROBES:
+                return await handler(request)
+            if self.token_file and not hmac.compare_digest(_token_in(request), read_token(self.token_file).encode()):
+                raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="Give the token as the password"'})
+            # Otherwise a page elsewhere could point its own name at loopback, and read from us.
+            if not self.token_file and _is_loopback(self.host) and not _is_loopback(request.url.host or ""):
+                raise web.HTTPMisdirectedRequest(text="Use localhost, or start gpuledger with --token-file.\n")
+            return await handler(request)
+
+        return guard
+
+
+def _token_in(request: web.Request) -> bytes:
+    """A browser cannot be asked for a bearer token, so it may come as a password."""
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    with suppress(ValueError):
+        if scheme.lower() == "basic":
+            return base64.b64decode(value).partition(b":")[2]
+    return value.encode(errors="replace") if scheme.lower() == "bearer" else b""
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _probe(trouble: Callable[[], str]) -> Handler:
+    """Probes need no token, so they do not say what the trouble is, and they never wait for the worker."""
+
+    async def answer(_: web.Request) -> web.Response:
+        return web.Response(status=503, text="not ok\n") if trouble() else web.Response(text="ok\n")
+
+    return answer

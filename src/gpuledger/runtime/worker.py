@@ -1,0 +1,67 @@
+"""The one thread that owns the snapshot. It applies events, and between them does what others ask of it."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gpuledger.runtime.logs import log
+
+if TYPE_CHECKING:
+    from gpuledger.connect.watching import Follower
+
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.1
+
+
+class Worker:
+    def __init__(self, follower: "Follower | None") -> None:
+        """With no follower the snapshot came from files, and never changes."""
+        self._follower = follower
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="worker", daemon=True)
+        # Why the view is out of date, or "". Any thread may read these two.
+        self.stale = ""
+        self.updates = 0
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._follower:
+            self._follower.stop()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((job, future))
+        return future
+
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                job, future = self._jobs.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                self._update()
+                continue
+            self._update()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+
+    def _update(self) -> None:
+        if self._follower and self._follower.update(wait_seconds=0):
+            self.updates += 1
+            stale = self._follower.stale
+            if bool(stale) != bool(self.stale):
+                log.warning(stale or "the view is current again")
+            self.stale = stale

@@ -1,0 +1,1 @@
+"""`serve`: the running ledger, as metrics, JSON and a web page."""

@@ -1,0 +1,101 @@
+"""The `/metrics` page."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpuledger.cluster.owners import top_owner
+from gpuledger.ledger.books import Books
+from gpuledger.ledger.entries import Counts, Holder, add_up
+from gpuledger.ledger.findings import SEVERITY_OF
+from gpuledger.telemetry import series
+from gpuledger.telemetry.idleness import measured_and_idle
+from gpuledger.telemetry.join import Measurements, Telemetry
+from gpuledger.views.check import relevant_findings
+
+# Past these, the smallest are summed under OTHER, so totals stay right and Prometheus stays safe.
+MAX_WORKLOAD_SERIES = 2000
+MAX_NAMESPACE_SERIES = 1000
+OTHER = "(other)"
+
+_Key = tuple[str, ...]
+
+
+def metrics_page(books: Books, telemetry: Telemetry | None, measurements: Measurements | None, *, stale: bool) -> bytes:
+    class Families(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return _families(books, telemetry, measurements, stale)
+
+    registry = CollectorRegistry()
+    registry.register(Families())
+    return generate_latest(registry)
+
+
+def _families(
+    books: Books, telemetry: Telemetry | None, measurements: Measurements | None, stale: bool
+) -> Iterator[Metric]:
+    models: dict[_Key, list[Counts]] = defaultdict(list)
+    held, measured, idle, pending = (defaultdict[_Key, float](float) for _ in range(4))
+    for site, account in books.accounts.items():
+        model_of = {line.name: line.model for line in account.lines}
+        for line in account.lines:
+            models[line.vendor, line.model].append(line.counts)
+        for holding in account.holdings:
+            key = (*_workload(books, holding.holder), model_of[holding.line])
+            held[key] += float(holding.share)
+            if telemetry and measurements and (gauges := measurements.gauges_of(site, holding)):
+                seen, unused = measured_and_idle(gauges, holding, telemetry.idle_below)
+                if seen:
+                    measured[key] += float(seen)
+                    idle[key] += float(unused)
+    for waiting in books.waiting:
+        pending[(*_workload(books, waiting.pod), "")] += float(waiting.gpus)
+
+    totals = {key: add_up(counts) for key, counts in models.items()}
+    by_state = {(*key, state): float(getattr(each, state)) for key, each in totals.items() for state in series.STATES}
+    yield _gauge(series.GPUS, "Physical cards, by state.", series.GPU_LABELS, by_state.items())
+    names = _bounded(held)
+    for name, about, values in (
+        (series.ALLOCATED, "Cards that each workload holds.", held),
+        (series.MEASURED, "Held cards that have a fresh utilization.", measured),
+        (series.IDLE, "Measured cards that are idle.", idle),
+    ):
+        yield _gauge(name, about, series.HOLDER_LABELS, ((names[key], value) for key, value in values.items()))
+    names = _bounded(pending)
+    asked = ((names[key][:-1], value) for key, value in pending.items())
+    yield _gauge(series.PENDING, "Cards that waiting pods ask for.", series.HOLDER_LABELS[:-1], asked)
+    codes = Counter(each.code for each in relevant_findings(books, None, None, telemetry, measurements))
+    counts = (((code, severity), codes[code]) for code, severity in SEVERITY_OF.items())
+    yield _gauge(series.FINDINGS, "Findings of `gpuledger check`.", ("code", "severity"), counts)
+    yield _gauge(series.COMPLETE, "1 if nothing that the count needs is missing.", (), [((), books.complete)])
+    yield _gauge(series.STALE, "1 while the API server is not being followed.", (), [((), stale)])
+
+
+def _workload(books: Books, holder: Holder) -> _Key:
+    top = top_owner(books.snapshot, holder)
+    return top.ref.namespace, top.kind, top.ref.name
+
+
+def _bounded(values: Mapping[_Key, float]) -> dict[_Key, _Key]:
+    """The labels under which each workload is exported."""
+    largest_first = sorted(values, key=lambda key: (-values[key], key))
+    names = {key: key for key in largest_first[:MAX_WORKLOAD_SERIES]}
+    folded: set[_Key] = set()
+    for key in largest_first[MAX_WORKLOAD_SERIES:]:
+        name = (key[0], OTHER, OTHER, key[-1])
+        names[key] = name if name in folded or len(folded) < MAX_NAMESPACE_SERIES else (OTHER, *name[1:])
+        folded.add(names[key])
+    return names
+
+
+def _gauge(name: str, about: str, labels: Sequence[str], values: Iterable[tuple[_Key, float]]) -> Metric:
+    summed: dict[_Key, float] = defaultdict(float)
+    for key, value in values:
+        summed[key] += value
+    family = GaugeMetricFamily(name, about, labels=labels)
+    for key, value in sorted(summed.items()):
+        family.add_metric(key, value)
+    return family

@@ -1,0 +1,46 @@
+"""Pick the wanted series out of a Prometheus text page. An unwanted line costs only a look at its name."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+_NAME = re.compile(r"^[ \t]*([a-zA-Z_:][\w:]*)(.*)", re.M | re.A)
+_LABEL = r'[ \t]*([a-zA-Z_]\w*)[ \t]*=[ \t]*"((?:[^"\\]|\\.)*)"[ \t]*'
+_LABELS = re.compile(_LABEL)
+# An OpenMetrics exemplar may follow the value, after a hash.
+_REST = re.compile(
+    rf"[ \t]*(?P<labels>\{{(?:{_LABEL},?)*[ \t]*\}})?[ \t]*(?P<value>\S+)(?:[ \t]+(?P<at>[^\s#]+))?\s*(?:#.*)?"
+)
+_ESCAPE = re.compile(r'\\([\\"n])')
+# No time in seconds is this late, and none in milliseconds this early.
+_MILLISECONDS_FROM = 1e11
+
+
+class Sample(NamedTuple):
+    name: str
+    labels: Mapping[str, str]
+    value: float
+    # In seconds since 1970, if the page says.
+    at: float | None = None
+
+
+def scan(text: str, is_wanted: Callable[[str], object]) -> Iterator[Sample]:
+    """Raises ValueError, with the line's number, for a wanted series that is malformed."""
+    for line in _NAME.finditer(text):
+        if is_wanted(line[1]):
+            try:
+                yield _sample(line[1], line[2])
+            except ValueError:
+                raise ValueError(f"line {text.count(chr(10), 0, line.start()) + 1}: {line[1]} is malformed") from None
+
+
+def _sample(name: str, rest: str) -> Sample:
+    match = _REST.fullmatch(rest)
+    if match is None:
+        raise ValueError
+    labels = {
+        key: _ESCAPE.sub(lambda escape: escape[1].replace("n", "\n"), value) if "\\" in value else value
+        for key, value in _LABELS.findall(match["labels"] or "")
+    }
+    at = float(match["at"]) if match["at"] else None
+    return Sample(name, labels, float(match["value"]), at / 1000 if at and abs(at) >= _MILLISECONDS_FROM else at)

@@ -1,0 +1,36 @@
+"""The columns that telemetry adds to a row."""
+
+from typing import Any
+
+from msgspec import UNSET, UnsetType
+from msgspec.structs import asdict
+
+from gpuledger.ledger.books import Books
+from gpuledger.telemetry.join import Measurements, Telemetry
+from gpuledger.telemetry.readings import Reading
+from gpuledger.views.result import View
+
+
+class Measured(View, frozen=True, kw_only=True):
+    """These fields are absent without telemetry, and None where it says nothing."""
+
+    utilization: float | UnsetType | None = UNSET
+    memory_used_bytes: float | UnsetType | None = UNSET
+    memory_total_bytes: float | UnsetType | None = UNSET
+    power_watts: float | UnsetType | None = UNSET
+    temperature_celsius: float | UnsetType | None = UNSET
+    healthy: bool | UnsetType | None = UNSET
+    age_seconds: float | UnsetType | None = UNSET
+
+
+def columns(reading: Reading | None) -> dict[str, Any]:
+    return {} if reading is None else asdict(reading)
+
+
+def measure(books: Books, telemetry: Telemetry | None) -> Measurements | None:
+    return None if telemetry is None else Measurements(books, telemetry.gauges)
+
+
+def telemetry_warnings(telemetry: Telemetry | None, measurements: Measurements | None) -> list[str]:
+    lost = measurements.unjoined if measurements else 0
+    return [*(telemetry.warnings if telemetry else ()), *[f"the readings of {lost} GPUs match no node"] * bool(lost)]
