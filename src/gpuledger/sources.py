@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gpuledger.connect.client import Client
 
 _HISTORY_STEPS = 6
+_SCHEMES = ("http://", "https://")
 
 
 class Exporter(NamedTuple):
@@ -45,9 +46,14 @@ class Sources(NamedTuple):
     def read_for(self, snapshot: Snapshot, clock: Callable[[], float]) -> Telemetry:
         return self.read(exporters_in(snapshot) if self.client else [], clock)
 
+    def read_files(self, clock: Callable[[], float]) -> Telemetry:
+        """The part that waits for no network."""
+        files = [each for each in self.pages if not each.startswith(_SCHEMES)]
+        return self._replace(pages=files, prometheus=None, client=None).read([], clock)
+
     def read(self, exporters: Sequence[Exporter], clock: Callable[[], float]) -> Telemetry:
         warnings: list[str] = []
-        urls = [each for each in self.pages if each.startswith(("http://", "https://"))]
+        urls = [each for each in self.pages if each.startswith(_SCHEMES)]
         pages = [("", _file_samples(each, warnings)) for each in self.pages if each not in urls]
         getters = {without_password(url): partial(page_at, url) for url in urls}
         nodes = {f"exporter {each.pod}": each.node for each in exporters}

@@ -30,8 +30,10 @@ def command(
     from gpuledger.runtime.logs import log, start_logging
     from gpuledger.runtime.worker import Worker
     from gpuledger.server.app import Service
+    from gpuledger.server.scraper import Scraper
 
-    listener, sources = Listener.parse(listen, token_file, tls_cert, tls_key), options.sources(demo_readings=True)
+    listener = Listener.parse(listen, token_file, tls_cert, tls_key)
+    scraper = Scraper(options.sources(demo_readings=True), options.clock, scrape_interval)
     start_logging()
     if options.paths:
         books, follower = options.books(), None
@@ -47,4 +49,4 @@ def command(
     # Back to Python's own pace for collecting cycles, which a process that lasts has to.
     gc.set_threshold(10_000, 10, 10)
     worker = Worker(follower)
-    listener.serve(Service(books, worker, sources, options.clock, scrape_interval).application(), worker)
+    listener.serve(Service(books, worker, scraper).application(), worker)

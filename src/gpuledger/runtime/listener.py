@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import ipaddress
+import os
 import signal
 import ssl
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from gpuledger.runtime.worker import Worker
 
 _PROBES = ("/healthz", "/readyz")
 _DRAIN_SECONDS = 10
+_CHECK_SECONDS = 0.5
 
 
 class Listener(NamedTuple):
@@ -45,16 +47,17 @@ class Listener(NamedTuple):
         return cls(host.strip("[]") or "127.0.0.1", int(port), token_file, tls)
 
     def serve(self, app: web.Application, worker: Worker) -> None:
+        """Ends on a signal, or with the worker's error if it fails."""
         app.middlewares.insert(0, self._guard())
         app.router.add_get("/healthz", _probe(lambda: "" if worker.alive else "the worker has stopped"))
         app.router.add_get("/readyz", _probe(lambda: worker.stale))
         worker.start()
         try:
-            asyncio.run(self._serve(app))
+            asyncio.run(self._serve(app, worker))
         finally:
             worker.stop()
 
-    async def _serve(self, app: web.Application) -> None:
+    async def _serve(self, app: web.Application, worker: Worker) -> None:
         loop, stopping = asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
@@ -63,12 +66,15 @@ class Listener(NamedTuple):
         try:
             await web.TCPSite(runner, self.host, self.port, ssl_context=self.tls).start()
         except OSError as error:
-            raise InputError(f"cannot listen on {self.host}:{self.port}: {error.strerror}") from error
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise InputError(f"cannot listen on {self.host}:{self.port}: {cause}") from error
         host = f"[{self.host}]" if ":" in self.host else self.host
         log.info(f"listening on {'https' if self.tls else 'http'}://{host}:{runner.addresses[0][1]}")
         if not (self.token_file or _is_loopback(self.host)):
             log.warning("anyone who can reach this address can read it; see --token-file")
-        await stopping.wait()
+        while worker.alive and not stopping.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), _CHECK_SECONDS)
         await runner.cleanup()
         log.info("stopped")
 
@@ -77,14 +83,29 @@ class Listener(NamedTuple):
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             if request.path in _PROBES:
                 return await handler(request)
-            if self.token_file and not hmac.compare_digest(_token_in(request), read_token(self.token_file).encode()):
+            if self.token_file and not hmac.compare_digest(_token_in(request), _expected(self.token_file)):
                 raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="Give the token as the password"'})
             # Otherwise a page elsewhere could point its own name at loopback, and read from us.
-            if not self.token_file and _is_loopback(self.host) and not _is_loopback(request.url.host or ""):
+            if not self.token_file and _is_loopback(self.host) and not _is_loopback(_host_in(request)):
                 raise web.HTTPMisdirectedRequest(text="Use localhost, or start gpuledger with --token-file.\n")
             return await handler(request)
 
         return guard
+
+
+def _expected(token_file: str) -> bytes:
+    """Read each time, so that it can be replaced. While there is none, nobody gets in."""
+    try:
+        return read_token(token_file).encode()
+    except InputError as error:
+        log.error(str(error))
+        raise web.HTTPServiceUnavailable(text="The server cannot read its token file.\n") from error
+
+
+def _host_in(request: web.Request) -> str:
+    with suppress(ValueError):
+        return request.url.host or ""
+    return ""
 
 
 def _token_in(request: web.Request) -> bytes:

@@ -22,6 +22,7 @@ class Worker:
         self._follower = follower
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._stopped = threading.Event()
+        self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="worker", daemon=True)
         # Why the view is out of date, or "". Any thread may read these two.
         self.stale = ""
@@ -35,9 +36,12 @@ class Worker:
         self._thread.start()
 
     def stop(self) -> None:
+        """Raises what ended the thread, if anything did."""
         self._stopped.set()
         if self._follower:
             self._follower.stop()
+        if self._failure:
+            raise self._failure
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -45,6 +49,13 @@ class Worker:
         return future
 
     def _run(self) -> None:
+        try:
+            self._work()
+        except Exception as error:
+            # An event may be half applied, so no further answer could be trusted.
+            self._failure = error
+
+    def _work(self) -> None:
         while not self._stopped.is_set():
             try:
                 job, future = self._jobs.get(timeout=_TICK_SECONDS)

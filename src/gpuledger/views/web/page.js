@@ -3,13 +3,17 @@
 
 const PAGE_NODES = 240;
 const MOST_NOTES = 50;
+const MOST_KEYS = 12;
+const MOST_TEAMS = 12;
 const REFRESH_MS = 5000;
+const PATIENCE_MS = 30000;
 const $ = (id) => document.getElementById(id);
 const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
 const saved = JSON.parse($("data").textContent);
 let fleet = saved;
 let shownNodes = PAGE_NODES;
 let lostContact = false;
+let query = "";
 // Colours are handed out in turn and kept, so that neighbours differ and a refresh changes none.
 const hues = new Map();
 
@@ -27,7 +31,7 @@ function colourOf(name) {
 }
 
 const heat = (value) => `oklch(${86 - 42 * value}% ${0.15 - 0.03 * value} ${90 + 170 * value})`;
-const matches = (...texts) => texts.join(" ").toLowerCase().includes($("search").value.trim().toLowerCase());
+const matches = (...texts) => texts.join(" ").toLowerCase().includes(query);
 
 function swatch(label, className, colour = "") {
   const mark = element("span", `swatch ${className}`);
@@ -60,6 +64,17 @@ function drawPiece([share, holder, utilization, device], nodeMatches) {
   return piece;
 }
 
+function workloadKey(nodes) {
+  const held = new Map();
+  for (const [share, holder] of nodes.slice(0, shownNodes).flatMap((node) => node[4].flat())) {
+    if (typeof holder === "string") continue;
+    const [namespace, , workload] = fleet.holders[holder];
+    const name = `${namespace}/${workload}`;
+    held.set(name, (held.get(name) ?? 0) + share);
+  }
+  return [...held].sort((a, b) => b[1] - a[1]).slice(0, MOST_KEYS).map(([name]) => swatch(name, "", colourOf(name)));
+}
+
 function drawNodes() {
   const found = fleet.nodes.filter(
     ([name, state, models, , cards]) => matches(name, state, models) || cards.some((card) => card.some((p) => holderMatches(p[1]))),
@@ -74,29 +89,33 @@ function drawNodes() {
     );
   });
   $("nodes").replaceChildren(...drawn);
-  $("node-count").textContent = drawn.length < fleet.nodes.length
-    ? `${number(drawn.length)} shown, ${number(found.length)} of ${number(fleet.nodes.length)} match` : number(drawn.length);
+  if (!drawn.length) $("nodes").append(element("p", "faint", query ? "No node matches." : "No GPUs found."));
+  $("node-count").textContent = [
+    query ? `${number(found.length)} of ${number(fleet.nodes.length)} match` : number(found.length),
+    ...(drawn.length < found.length ? [`the first ${number(drawn.length)} shown`] : []),
+  ].join(", ");
   $("more").hidden = drawn.length === found.length;
   const scale = $("colour").value === "utilization"
     ? [...[0, 0.25, 0.5, 0.75, 1].map((value) => swatch(`${100 * value}%`, "", heat(value))), swatch("not measured", "unmeasured")]
-    : [swatch(`held, by ${$("colour").value}`, "allocated")];
+    : [swatch(`held, by ${$("colour").value}`, "allocated"), ...($("colour").value === "workload" ? workloadKey(found) : [])];
   $("legend").replaceChildren(...scale, ...["free", "unavailable", "unknown"].map((state) => swatch(state, state)));
 }
 
-function drawTable(id, headers, rows) {
+function drawTable(id, headers, rows, most = Infinity) {
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", typeof cell === "number" ? number(cell) : cell)));
-  $(id).replaceChildren(row("th", headers), ...rows.slice(0, MOST_NOTES).map((cells) => row("td", cells)));
-  if (rows.length > MOST_NOTES) $(id).append(row("th", [`and ${rows.length - MOST_NOTES} more; search to find them`]));
+  $(id).replaceChildren(row("th", headers), ...rows.slice(0, most).map((cells) => row("td", cells)));
+  if (rows.length > most) $(id).append(row("th", [`and ${rows.length - most} more; search to find them`]));
 }
 
 function drawNotes(id, notes, nothing) {
   const drawn = notes.slice(0, MOST_NOTES).map(([className, code, name, message, advice]) =>
     element("div", `note ${className}`, element("b", "", code), ` ${name}`, element("p", "", message), element("p", "faint", advice)));
-  const rest = notes.length > MOST_NOTES ? `and ${notes.length - MOST_NOTES} more; search to find them` : notes.length ? "" : nothing;
+  const rest = notes.length > MOST_NOTES ? `and ${notes.length - MOST_NOTES} more; search to find them` : notes.length ? "" : query ? "Nothing matches." : nothing;
   $(id).replaceChildren(...drawn, element("p", "faint", rest));
 }
 
 function draw() {
+  query = $("search").value.trim().toLowerCase();
   const trouble = [
     lostContact && "gpuledger does not answer, so these figures are old.",
     fleet?.stale && "The view of the cluster is stale.",
@@ -114,18 +133,18 @@ function draw() {
   $("colour").options[2].disabled = !fleet.hasTelemetry;
   const teams = fleet.teams.toSorted((a, b) => b.allocated - a.allocated);
   const label = (name) => ($("colour").value === "namespace" ? swatch(name, "", colourOf(name)) : name);
-  drawTable("teams", ["", "allocated", "pending"], teams.filter((t) => matches(t.name)).map((t) => [label(t.name), t.allocated, t.pending]));
-  drawTable("models", ["", "GPUs", "held", "free", "block"], fleet.models.map((m) => [m.name, m.gpus, m.allocated, m.free, m.largestFreeBlock]));
+  drawTable("teams", ["", "allocated", "pending"], teams.filter((t) => matches(t.name)).map((t) => [label(t.name), t.allocated, t.pending]), MOST_TEAMS);
+  drawTable("models", ["", "GPUs", "allocated", "free", "block"], fleet.models.map((m) => [m.name, m.gpus, m.allocated, m.free, m.largestFreeBlock]));
   drawNodes();
 
-  const workloads = Map.groupBy(fleet.pending.filter((pod) => matches(pod.name, pod.code)), (pod) =>
+  const workloads = Map.groupBy(fleet.pending.filter((pod) => matches(pod.name, pod.workload, pod.code)), (pod) =>
     `${pod.name.split("/")[0]} ${pod.workload} ${pod.message}`);
   drawNotes("pending", [...workloads.values()].map(([pod, ...others]) => [
     pod.schedulable ? "" : "warning", pod.code ?? "fits now", `${pod.name}${others.length ? ` and ${others.length} more` : ""}`,
     pod.message ?? "It is waiting for its scheduler.", pod.advice ?? "",
   ]), "No pod is waiting for GPUs.");
   drawNotes("findings", fleet.findings.filter((f) => matches(f.code, f.object, f.node))
-    .map((f) => [f.severity, f.code, f.object, f.message, f.advice]), "Nothing is wrong.");
+    .map((f) => [f.severity, f.code, f.object, f.message, f.advice]), "Nothing was found.");
   $("pending-count").textContent = number(fleet.pending.length);
   $("finding-count").textContent = number(fleet.allFindings);
 }
@@ -134,7 +153,7 @@ let lastText = "";
 async function refresh() {
   const hadContact = !lostContact;
   try {
-    const response = await fetch(new URL("api/v1/fleet", location.origin + location.pathname));
+    const response = await fetch(new URL("api/v1/fleet", location.origin + location.pathname), { signal: AbortSignal.timeout(PATIENCE_MS) });
     if (!response.ok) throw new Error(response.statusText);
     const text = await response.text();
     lostContact = false;
