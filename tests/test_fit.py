@@ -196,3 +196,73 @@ class TestWorld:
             assert world.mark() > 0
             assert errors() == errors_before
         assert state() == before
+
+
+def test_a_running_pods_anti_affinity_tells_equal_pods_apart():
+    guard = pod("guard", "n0", affinity={"podAntiAffinity": {REQUIRED: [OURS | {"topologyKey": ZONE}]}})
+    welcome, repelled = (b.deployment(1, {GPU: 1}, name=app, labels={"app": app}) for app in "wx")
+    for manifest, most in (((welcome, repelled), [8, 0]), ((repelled, welcome), [0, 8])):
+        result = fit(*manifest, cluster=[*zones(8), guard])
+        assert (result.fits, [each.max_replicas for each in result.workloads]) == (False, most)
+
+
+@pytest.mark.parametrize("field", ["matchLabelKeys", "mismatchLabelKeys"])
+@pytest.mark.parametrize("replicas, fits", [(2, None), (3, False)])
+def test_a_rule_on_a_label_that_differs_by_group_is_not_guessed(field, replicas, fits):
+    term = OURS | {"topologyKey": ZONE, field: ["leaderworkerset.sigs.k8s.io/group-index"]}
+    worker = b.pod_template({GPU: 4}, labels={"app": "x"}, affinity={"podAffinity": {REQUIRED: [term]}})
+    result = fit(b.leader_worker_set(replicas, 2, worker), cluster=zones(8, 0, 8))
+    assert (result.fits, result.max_replicas) == (fits, None)
+
+
+def test_leaders_and_workers_that_avoid_each_other_are_counted_together():
+    apart = {"podAntiAffinity": {REQUIRED: [OURS | {"topologyKey": HOST}]}}
+    worker = b.pod_template({GPU: 1}, labels={"app": "x"}, affinity=apart)
+    result = fit(b.leader_worker_set(6, 2, worker), cluster=[node(f"n{at}", {GPU: 8}) for at in range(10)])
+    assert (result.fits, result.max_replicas, result.workloads[0].max_replicas_exact) == (False, 5, True)
+
+
+def test_devices_are_added_up_over_different_templates():
+    templates = [b.template("one", ask(1)), b.template("two", ask(2))]
+    leader, worker = (b.pod_template(templates=[name]) for name in ("one", "two"))
+    result = fit(b.leader_worker_set(27, 2, worker, leader), *templates, cluster=dra_nodes(*[8] * 10))
+    assert (result.fits, result.max_replicas, result.workloads[0].max_replicas_exact) == (False, 26, True)
+
+
+def test_no_is_not_said_where_another_choice_of_volume_would_do():
+    only_first = b.only_node("n0")
+    cluster = [
+        *zones(1, 1),
+        b.storage_class("static", "kubernetes.io/no-provisioner"),
+        b.volume("anywhere", of="static"),
+        b.volume("first", of="static", size=20, reach=only_first),
+    ]
+    workload = b.deployment(2, {GPU: 1}, kind="StatefulSet")
+    workload["spec"]["volumeClaimTemplates"] = [b.volume_claim("data", of="static")]
+    result = fit(workload, cluster=cluster)
+    assert (result.fits, result.workloads[0].max_replicas_exact) == (None, False)
+
+
+@pytest.mark.parametrize("replicas, verdicts", [(2, (True, None)), (3, (False,))])
+def test_no_is_not_said_where_another_choice_of_pool_would_do(replicas, verdicts):
+    pools = [resource_slice(name, gpus(1)) for name in ("all", "rack")]
+    for pool, reach in zip(pools, ({"allNodes": True}, {"nodeSelector": rack_of_first()}), strict=True):
+        del pool["spec"]["nodeName"]
+        pool["spec"] |= reach
+    nodes = [node("n0", {GPU: 1}, {ZONE: "a"}), node("n1", {GPU: 1}, {ZONE: "b"})]
+    workload = b.deployment(replicas, {GPU: 1}, templates=["one"])
+    assert fit(workload, b.template("one", ask()), cluster=[*nodes, *pools]).fits in verdicts
+
+
+def rack_of_first():
+    return {"nodeSelectorTerms": [{"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["a"]}]}]}
+
+
+def test_a_pod_groups_claim_is_counted_once_for_all_shapes():
+    entry = {"name": "t0", "resourceClaimTemplateName": "one"}
+    group = b.resource("scheduling.k8s.io/v1alpha2", "PodGroup", "g", "ml", spec={"resourceClaims": [entry]})
+    member = {"templates": ["one"], "schedulingGroup": {"podGroupName": "g"}}
+    jobs = [b.deployment(count, {"cpu": cpus}, name=f"d{cpus}", **member) for count, cpus in ((3, 3), (6, 2))]
+    cluster = [node(f"n{at}", {"cpu": 7}) for at in range(3)]
+    cluster += [group, b.template("one", ask()), resource_slice(None, gpus(1), pool="all", allNodes=True)]
+    assert fit(*jobs, cluster=cluster).fits is True

@@ -213,3 +213,18 @@ class TestUnservable:
 
     def test_a_full_or_cordoned_cluster_is_no_such_case(self):
         assert self.findings(node(units={GPU: 1}, unschedulable=True), pod("p", None, {GPU: 9})) == []
+
+
+def test_the_summary_tells_a_claim_that_is_being_deleted_from_its_twin(run, save):
+    going = b.unallocated("c1", ask(), metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
+    pods = [pod(f"p{at}", None, claims=[f"c{at}"]) for at in (1, 2)]
+    path = save([*CLASSES, *TWO, going, b.unallocated("c2", ask()), *pods])
+    rows = json.loads(run("why", "-f", path, "-o", "json").stdout)["pods"]
+    assert {row["name"]: row["schedulable"] for row in rows} == {"ml/p1": False, "ml/p2": True}
+
+
+def test_one_side_of_an_or_is_not_blamed():
+    either = f"({ATTRIBUTES}.productName == 'B200' || {ATTRIBUTES}.productName == '{b.H100}')"
+    (reason,) = why(*TWO, *waiting(ask(where=f"{either} && {ATTRIBUTES}.type == 'mig'"))).reasons
+    assert "type is gpu" in reason.message
+    assert "nearest" not in reason.message

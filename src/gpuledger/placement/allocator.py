@@ -8,7 +8,7 @@ from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.placement.bounds import too_many, too_much
 from gpuledger.placement.funnel import Candidate, Funnel, funnel, room_left
-from gpuledger.placement.search import Choice, Search, Slot, without_search
+from gpuledger.placement.search import Allowance, Choice, Search, Slot, without_search
 from gpuledger.placement.verdicts import Grant, Refusal
 from gpuledger.placement.wishes import MAX_DEVICES_PER_CLAIM, Option, Wish
 from gpuledger.placement.world import World
@@ -17,7 +17,9 @@ from gpuledger.placement.world import World
 _PROGRESS = ("no-device-of-class", "no-device-matches", "device-too-small", "too-few-devices")
 
 
-def allocate(world: World, node: str, wishes: Sequence[Wish], *, choosy: bool = True) -> tuple[Grant, ...] | Refusal:
+def allocate(
+    world: World, node: str, wishes: Sequence[Wish], *, choosy: bool = True, allowance: Allowance | None = None
+) -> tuple[Grant, ...] | Refusal:
     """With `choosy` off, any valid answer will do, which is quicker where only the verdict matters."""
     devices = world.devices_at(node)
     options = {option for wish in wishes for request in wish.requests for option in request}
@@ -45,9 +47,9 @@ def allocate(world: World, node: str, wishes: Sequence[Wish], *, choosy: bool = 
         if choosy:
             _put_best_first(world, node, list(funnels.values()))
 
-    found = (without_search(slots) or Search(slots).run()) if slots else []
+    found = (without_search(slots) or Search(slots, allowance).run()) if slots else []
     if found is None:
-        return _why_not(slots, requests)
+        return _why_not(slots, requests, allowance)
     return found if isinstance(found, Refusal) else _grants(wishes, slots, found)
 
 
@@ -68,12 +70,12 @@ def _furthest(request: list[Funnel]) -> Refusal:
     return max(refusals, key=lambda each: _PROGRESS.index(each.code) if each.code in _PROGRESS else len(_PROGRESS))
 
 
-def _why_not(slots: list[Slot], requests: list[list[Funnel]]) -> Refusal:
+def _why_not(slots: list[Slot], requests: list[list[Funnel]], allowance: Allowance | None) -> Refusal:
     for request in requests:
         if all(each.refusal for each in request):
             return _furthest(request)
     constraints = [each for slot in slots for found in slot.options for _, each in found.option.constraints]
-    if constraints and isinstance(Search(slots, constrained=False).run(), list):
+    if constraints and isinstance(Search(slots, allowance, constrained=False).run(), list):
         return Refusal("constraint", tuple(dict.fromkeys(constraints)))
     return Refusal("requests-compete")
 

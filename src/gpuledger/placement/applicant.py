@@ -203,7 +203,7 @@ def shape_key(snapshot: Snapshot, pod: Pod) -> Hashable:
     """Equal for two pods that fit on the same nodes for the same reasons."""
     claims = [
         (link.claim.spec, link.claim.unread_fields)
-        if link.claim and not (link.shared or link.claim.allocated)
+        if link.claim and not (link.shared or link.claim.allocated or link.claim.metadata.deletion_timestamp)
         else link.name
         for link in claims_of(snapshot, pod)
     ]

@@ -10,7 +10,7 @@ from gpuledger.ledger.dra import holders_of
 from gpuledger.ledger.wording import listing, number, plural
 from gpuledger.placement.group import Explainer, Group, amount, holders, nearest
 from gpuledger.placement.node_advice import describe, free_words
-from gpuledger.placement.wishes import Option
+from gpuledger.placement.wishes import MAX_DEVICES_PER_CLAIM, Option
 from gpuledger.selection.matching import selects
 from gpuledger.selection.syntax import drivers_named, equalities, tokens
 
@@ -54,7 +54,8 @@ def _no_match(group: Group) -> tuple[str, str]:
     option: Option = group.subject
     offers = _offers(group)
     expression = next(each for each in option.own if not selects([each], offers[0]))
-    for name, wanted in equalities(expression):
+    # One side of an "or" need not be what fails.
+    for name, wanted in equalities(expression) if "||" not in expression else ():
         values = {value for offer in offers if (value := _attribute(offer, name))}
         if values and wanted not in values:
             near = nearest(wanted, values)
@@ -94,6 +95,11 @@ def _too_small(group: Group) -> tuple[str, str]:
     for offer in _offers(group):
         sizes |= {n: c.value for n, c in offer.device.capacity.items() if c.value.value > sizes[n].value}
     most = listing(f"{size.text} {name}" for name, size in sizes.items() if name in asked)
+    if group.best.have:
+        return (
+            f"{_wants(group)} with {wanted}, and no node there has more than {group.best.have} that can give that",
+            f"Ask for at most {group.best.have} in a pod" + (f", or for less: the rest have {most}" if most else ""),
+        )
     return (
         f"{_wants(group)} with {wanted}, which is more than these have or their request policy allows",
         f"Ask for less: the largest has {most}"
@@ -170,7 +176,7 @@ EXPLAINERS: dict[str, Explainer] = {
     ),
     "allocation-error": lambda g: (
         f"Allocation fails, which keeps the pod off every node: {g.subject}",
-        "Ask for a count",
+        f"Ask for a count of at most {MAX_DEVICES_PER_CLAIM} in a claim",
     ),
     "selector-error": _selector_error,
     "no-device-of-class": _no_class_device,

@@ -129,7 +129,7 @@ def room_left(offer: Offer, state: PoolState) -> dict[str, Exact]:
 
 
 def _shortfall(option: Option, in_class: int, dropped: dict[int, list[tuple[Offer, object]]], need: int) -> Refusal:
-    """The first step after which too few devices are left. `have` is how many get through every step."""
+    """The first step that leaves too few devices. `have` is how many pass every step, or else are large enough."""
     if not in_class:
         return Refusal("no-device-of-class", option.ask.device_class_name)
     usable = in_class - sum(map(len, dropped.values()))
@@ -141,7 +141,7 @@ def _shortfall(option: Option, in_class: int, dropped: dict[int, list[tuple[Offe
         if left < need:
             # Under `All`, no choice of devices could avoid a broken constraint, so kube-scheduler calls it an error.
             is_error = step == _ATTRIBUTE and option.ask.wants_all
-            return Refusal(code, option, usable, need, dropped[step], fatal=is_error)
+            return Refusal(code, option, left if step == _SIZE else usable, need, dropped[step], fatal=is_error)
     raise AssertionError("a request that is met has no shortfall")
 
 

@@ -14,14 +14,17 @@ from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.pods import Container, Pod, PodSpec, Resources
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.ledger.demand import Demand
+from gpuledger.placement.neighbours import pods_read_by
 from gpuledger.placement.packer import Kind, Packer
 from gpuledger.placement.reasons import Reason, reasons
+from gpuledger.placement.search import BUDGET, Allowance
+from gpuledger.placement.supply import Supply
 from gpuledger.placement.verdicts import Refusal, cannot_tell
 from gpuledger.placement.world import World
 
 # The most pods that Kubernetes supports in a cluster.
 MAX_PODS = 150_000
-# Tries of a pod on a node, each well under a millisecond.
+# Tries of a pod on a node, for the verdict and again for the most replicas. One among many devices counts for more.
 SEARCH_BUDGET = 10_000
 
 
@@ -46,11 +49,16 @@ class Gang:
         self._world = world
         self._kinds: list[Kind] = []
         self._kind_of: list[Kind] = []
+        selected = {each for pod in pods for each in pods_read_by(pod)} | {each for each, _ in world.census.repelled()}
+        traits: list[object] = []
         for pod in pods:
-            same = next((kind for kind in self._kinds if _interchangeable(kind.first.pod, pod, pods)), None)
-            if same is None:
-                self._kinds.append(same := Kind(world, pod, len(self._kinds)))
-            self._kind_of.append(same)
+            # Labels tell pods apart only where some rule reads them.
+            seen_as = [world.census.includes(each, pod) for each in selected]
+            own = pod.metadata.namespace, pod.spec, pods_read_by(pod), seen_as
+            if own not in traits:
+                traits.append(own)
+                self._kinds.append(Kind(world, pod, len(self._kinds)))
+            self._kind_of.append(self._kinds[traits.index(own)])
         demand = Demand(world.inventory)
 
         def hardness(kind: Kind) -> tuple[object, ...]:
@@ -61,6 +69,11 @@ class Gang:
         if len(self._kinds) > 1:
             self._kinds.sort(key=hardness)
         self._capacities: dict[Kind, tuple[int, bool]] = {}
+        self._supply = Supply(world, self._kinds)
+        self._choice_matters = self._supply.choice_matters
+        # For all searches that choose anew the devices of pods already placed.
+        self._allowance = Allowance(5 * BUDGET)
+        self._tries_left = SEARCH_BUDGET
         self._doubts = [doubt for kind in self._kinds for doubt in kind.doubts]
         if world.snapshot.lacks("Node"):
             self._doubts.append(cannot_tell("not every Node could be read"))
@@ -71,7 +84,7 @@ class Gang:
         for kind, count in zip(self._kind_of, counts, strict=True):
             wanted[kind] += count
         kinds = [kind for kind in self._kinds if wanted[kind]]
-        packer = Packer(self._world)
+        packer = Packer(self._world, self._allowance)
         with self._world.trial():
             is_hopeless = self._is_hopeless(kinds, wanted)
             if not is_hopeless:
@@ -79,9 +92,7 @@ class Gang:
                 if fits:
                     return Outcome(True, self._placed(packer, counts) if explain else ())
                 if fits is None:
-                    packer.doubts.append(
-                        cannot_tell("no arrangement was found, and there are too many to try them all")
-                    )
+                    packer.doubts.append(cannot_tell("no arrangement was found, but not all of them were tried"))
             packer.unseat(0)
             doubt = next(iter(self._doubts + packer.doubts), None)
             if any(kind.first.refusal and not kind.first.refusal.unsure for kind in kinds):
@@ -99,7 +110,7 @@ class Gang:
             if is_sure or self._doubts:
                 return most // wanted[kinds[0]], is_sure and not self._doubts
         low, high, is_sure = 0, min(self._bound(kind) // wanted[kind] for kind in kinds), True
-        middle = high
+        middle, self._tries_left = high, SEARCH_BUDGET
         while low < high:
             fits = self.attempt([count * middle for count in per_replica]).fits
             low, high = (middle, high) if fits else (low, middle - 1)
@@ -110,7 +121,7 @@ class Gang:
     def _capacity(self, kind: Kind) -> tuple[int, bool]:
         """How many pods of a kind fit if no others are placed, and whether that is certain to be the most."""
         if kind not in self._capacities:
-            packer, most = Packer(self._world), 0
+            packer, most = Packer(self._world, self._allowance), 0
             if kind.needs_only_resources:
                 most = sum(map(kind.most_on, kind.nodes))
             else:
@@ -124,7 +135,8 @@ class Gang:
                         continue
                     most = max(most, packer.fill(kind, MAX_PODS, start))
                     packer.unseat(0)
-            self._capacities[kind] = most, kind.greed_is_best and not packer.doubts and most < MAX_PODS
+            is_sure = kind.greed_is_best and not (packer.doubts or self._choice_matters) and most < MAX_PODS
+            self._capacities[kind] = most, is_sure or (most == sum(map(kind.most_on, kind.nodes)) < MAX_PODS)
         return self._capacities[kind]
 
     def _bound(self, kind: Kind) -> int:
@@ -135,8 +147,10 @@ class Gang:
         return most if is_sure else sum(map(kind.most_on, kind.nodes))
 
     def _is_hopeless(self, kinds: list[Kind], wanted: Counter[Kind]) -> bool:
-        """Whether a count of resources alone says no."""
+        """Whether counting alone says no."""
         if any(wanted[kind] > sum(map(kind.most_on, kind.nodes)) for kind in kinds if wanted[kind] > len(kind.nodes)):
+            return True
+        if (len(kinds) > 1 or self._choice_matters) and self._supply.is_short(wanted):
             return True
         if len(kinds) < 2:
             return False
@@ -157,11 +171,11 @@ class Gang:
         return False
 
     def _exhaustively(self, packer: Packer, kinds: list[Kind], wanted: Counter[Kind]) -> bool | None:
-        if len(kinds) == 1 and kinds[0].greed_is_best:
+        if len(kinds) == 1 and kinds[0].greed_is_best and not self._choice_matters:
             return False
         if any(wanted[kind] > self._bound(kind) for kind in kinds) or self._too_few_devices(kinds, wanted):
             return False
-        limit = packer.steps + SEARCH_BUDGET
+        limit = packer.steps + self._tries_left
         failed: set[frozenset[object]] = set()
         in_any_order = not all(kind.is_monotone for kind in kinds)
 
@@ -183,14 +197,16 @@ class Gang:
             failed.add(state)
 
         stack = [moves()]
-        while stack and packer.steps < limit:
+        while stack and (left := limit - packer.steps) > 0:
+            self._tries_left = left
             if next(stack[-1], None) is None:
                 stack.pop()
             elif len(packer.seats) == wanted.total():
                 return True
             else:
                 stack.append(moves())
-        return None if packer.steps >= limit else False
+        self._tries_left = max(0, limit - packer.steps)
+        return None if packer.steps >= limit or self._choice_matters else False
 
     def _too_few_devices(self, kinds: list[Kind], wanted: Counter[Kind]) -> bool:
         """Kinds that ask for the same devices compete for them, whatever else they ask for."""
@@ -199,14 +215,18 @@ class Gang:
             spec, requests = kind.first.pod.spec, kind.first.requests
             extended = tuple((name, need) for name, need in requests.items() if "/" in name)
             if spec.resource_claims or extended:
-                groups.setdefault((kind.first.pod.metadata.namespace, spec.resource_claims, extended), []).append(kind)
+                key = kind.first.pod.metadata.namespace, spec.resource_claims, spec.scheduling_group, extended
+                groups.setdefault(key, []).append(kind)
         for group in (group for group in groups.values() if len(group) > 1):
             first = group[0].first
             limits = {name: Quantity.of(need) for name, need in first.requests.items() if "/" in name}
             tolerations = tuple(each for kind in group for each in kind.first.pod.spec.tolerations)
             containers = (Container(resources=Resources(limits)),)
             spec = PodSpec(
-                containers=containers, resource_claims=first.pod.spec.resource_claims, tolerations=tolerations
+                containers=containers,
+                resource_claims=first.pod.spec.resource_claims,
+                scheduling_group=first.pod.spec.scheduling_group,
+                tolerations=tolerations,
             )
             bare = Kind(self._world, replace(first.pod, spec=spec, metadata=replace(first.pod.metadata, labels={})), -1)
             allowed = {node.ref for kind in group for node in kind.nodes}
@@ -247,13 +267,3 @@ def _is_local(kind: Kind, node: str) -> bool:
         for grant in grants
         for result in grant.results
     )
-
-
-def _interchangeable(first: Pod, second: Pod, everyone: Sequence[Pod]) -> bool:
-    """Labels tell pods apart only if some rule reads them."""
-    affinities = [pod.spec.affinity for pod in everyone]
-    has_rules = any(each.pod_affinity.required or each.pod_anti_affinity.required for each in affinities) or any(
-        pod.spec.topology_spread_constraints for pod in everyone
-    )
-    is_same_spec = first.spec == second.spec and first.metadata.namespace == second.metadata.namespace
-    return is_same_spec and (first.metadata.labels == second.metadata.labels or not has_rules)

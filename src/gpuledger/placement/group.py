@@ -9,10 +9,7 @@ from gpuledger.cluster.meta import Object
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.wording import listing, number
 from gpuledger.placement.applicant import Applicant
-from gpuledger.placement.verdicts import Refusal
-
-# No real name has this, so a pod that is only imagined never replaces one that exists.
-NEW = " (new)"
+from gpuledger.placement.verdicts import NEW, Refusal
 
 
 class Group:

@@ -58,19 +58,30 @@ class Neighbours:
         counts = {key: census.count(sets, key) for _, key in self.near}
         # The first of a group of pods that want each other may go wherever the keys exist.
         is_first = not any(counts.values()) and all(census.includes(pods, self._pod) for pods in sets)
-        for pods, key in self.near:
+        for _, key in self.near:
             if key not in labels or not (is_first or labels[key] in counts[key]):
-                return Refusal("pod-affinity", (pods, key))
+                return Refusal("pod-affinity", (" and ".join(dict.fromkeys(map(str, sets))), key))
         return None
+
+
+def pods_read_by(pod: Pod) -> list[PodSet]:
+    """The pods that each of its rules selects."""
+    terms = (*pod.spec.affinity.pod_affinity.required, *pod.spec.affinity.pod_anti_affinity.required)
+    spreads = [_pods_of_spread(each, pod) for each in pod.spec.topology_spread_constraints]
+    return [pods_of_term(term, pod) for term in terms] + spreads
+
+
+def _pods_of_spread(spread: Spread, pod: Pod) -> PodSet:
+    labels = selected_labels(spread.label_selector, pod.metadata.labels, spread.match_label_keys)
+    return PodSet(labels, frozenset([pod.metadata.namespace]), with_terminating=False)
 
 
 class _SpreadRule:
     def __init__(self, world: World, pod: Pod, spread: Spread, keys: list[str]) -> None:
         self._world = world
         self._spread = spread
-        labels = selected_labels(spread.label_selector, pod.metadata.labels, spread.match_label_keys)
-        self._pods = PodSet(labels, frozenset([pod.metadata.namespace]), with_terminating=False)
-        self._adds_itself = all(each.matches(pod.metadata.labels) for each in labels)
+        self._pods = _pods_of_spread(spread, pod)
+        self._adds_itself = all(each.matches(pod.metadata.labels) for each in self._pods.labels)
         spec = replace(pod.spec, node_name="")
         # The domain of every node that counts.
         self._domains = {

@@ -4,8 +4,8 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.selectors import NodeSelector
 from gpuledger.cluster.storage import PersistentVolume
 from gpuledger.ledger.wording import listing
-from gpuledger.placement.group import NEW, Explainer, Group, amount, holders, nearest
-from gpuledger.placement.verdicts import CANNOT_TELL
+from gpuledger.placement.group import Explainer, Group, amount, holders, nearest
+from gpuledger.placement.verdicts import CANNOT_TELL, NEW
 
 _PLURALS = {"PersistentVolumeClaim": "pvc,pv,storageclasses,csinodes", "PersistentVolume": "pv"}
 

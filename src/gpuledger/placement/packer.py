@@ -12,9 +12,9 @@ from gpuledger.cluster.pods import Pod, PodStatus
 from gpuledger.ledger.site import SiteCounter
 from gpuledger.placement.allocator import allocate
 from gpuledger.placement.applicant import Applicant
-from gpuledger.placement.group import NEW
 from gpuledger.placement.node_filters import copies_that_fit
-from gpuledger.placement.verdicts import Grant, Placement, Refusal
+from gpuledger.placement.search import Allowance
+from gpuledger.placement.verdicts import NEW, Grant, Placement, Refusal
 from gpuledger.placement.wishes import Wish
 from gpuledger.placement.world import World
 
@@ -48,6 +48,7 @@ class Kind:
         self.is_monotone = not (rules.near or rules.spreads)
         # Whether taking the first node that fits, pod after pod, places as many as any other order would.
         self.greed_is_best = len(rules.spreads) + len({key for _, key in rules.apart}) <= 1
+        self._alone_in = [key for pods, key in rules.apart if world.census.includes(pods, first.pod)]
         self.shares_a_claim = any(wish.link.shared for wish in first.wishes)
 
     def pod(self, index: int) -> Pod:
@@ -74,7 +75,8 @@ class Kind:
 
     def most_on(self, node: Node) -> int:
         """An upper bound for one node."""
-        return copies_that_fit(self.world, self.first.needs_milli, node)
+        most = copies_that_fit(self.world, self.first.needs_milli, node)
+        return min(most, 1) if any(key in node.metadata.labels for key in self._alone_in) else most
 
     @property
     def needs_only_resources(self) -> bool:
@@ -93,8 +95,9 @@ class Seat(NamedTuple):
 
 
 class Packer:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, allowance: Allowance) -> None:
         self.world = world
+        self._allowance = allowance
         self.seats: list[Seat] = []
         self.doubts: list[Refusal] = []
         self.steps = 0
@@ -112,6 +115,7 @@ class Packer:
         wishes = [] if applicant.refusal else applicant.wishes_on(node)
         if isinstance(wishes, Refusal):
             return wishes
+        self.steps += sum(len(offers) for _, offers in self.world.devices_at(name)) // 16 if wishes else 0
         if isinstance(verdict, Refusal) and wishes and self._seats_on[name] and not verdict.unsure:
             verdict = self._rearrange(applicant, node, wishes) or verdict
         if isinstance(verdict, Refusal):
@@ -169,6 +173,7 @@ class Packer:
         storage = applicant.try_all_but_devices(node)
         if not earlier or isinstance(storage, Refusal) or _all_alike(world, name, everything):
             return None
+        self.steps += len(everything)
         with world.trial():
             links = [
                 next(link for link in claims_of(world.snapshot, seat.pod) if link.key == wish.link.key)
@@ -177,7 +182,7 @@ class Packer:
             for link in links:
                 if link.claim:
                     world.put(replace(link.claim, status=replace(link.claim.status, allocation=None)))
-            grants = allocate(world, name, everything)
+            grants = allocate(world, name, everything, allowance=self._allowance)
         if isinstance(grants, Refusal):
             return grants if grants.unsure else None
         moved = [Grant(link, grant.results) for link, grant in zip(links, grants, strict=False)]

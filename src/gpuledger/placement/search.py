@@ -6,6 +6,7 @@ failed is not entered again by another route.
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuledger.cluster.devices import DeviceId
@@ -16,6 +17,13 @@ from gpuledger.placement.wishes import MAX_DEVICES_PER_CLAIM
 
 # Devices looked at on one node, which is about a quarter of a second. Real claims need a few hundred.
 BUDGET = 200_000
+
+
+@dataclass
+class Allowance:
+    """Steps that several searches draw on."""
+
+    left: int = BUDGET
 
 
 class Slot(NamedTuple):
@@ -50,9 +58,10 @@ def without_search(slots: Sequence[Slot]) -> list[Choice] | None:
 
 
 class Search:
-    def __init__(self, slots: Sequence[Slot], *, budget: int = BUDGET, constrained: bool = True) -> None:
+    def __init__(self, slots: Sequence[Slot], allowance: Allowance | None = None, *, constrained: bool = True) -> None:
         self._slots = slots
-        self._budget = budget
+        self._allowance = allowance or Allowance()
+        self._budget = min(BUDGET, self._allowance.left)
         self._constrained = constrained
         candidates = [each for slot in slots for funnel in slot.options for each in funnel.candidates]
         # Whether a failing selector matters depends on the order of the search, so then no short cut is taken.
@@ -69,6 +78,7 @@ class Search:
 
     def run(self) -> list[Choice] | Refusal | None:
         """A choice for each slot, or None if there is no way."""
+        given = self._budget
         try:
             stack = [self._choices(0)]
             while stack:
@@ -80,6 +90,8 @@ class Search:
                     stack.append(self._choices(len(stack)))
         except _StopError as stop:
             return stop.refusal
+        finally:
+            self._allowance.left -= given - self._budget
         return None
 
     def _choices(self, at: int) -> Iterator[bool]:

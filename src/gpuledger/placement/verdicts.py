@@ -11,6 +11,8 @@ from gpuledger.cluster.meta import Object
 from gpuledger.cluster.quantity import Exact
 
 CANNOT_TELL = "cannot-tell"
+# No real name has this, so a pod that is only imagined never replaces one that exists.
+NEW = " (new)"
 
 
 class Refusal(Struct, frozen=True, gc=False):

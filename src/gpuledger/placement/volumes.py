@@ -20,7 +20,7 @@ from gpuledger.cluster.storage import (
     StorageClass,
     Volume,
 )
-from gpuledger.placement.verdicts import Refusal, cannot_tell
+from gpuledger.placement.verdicts import NEW, Refusal, cannot_tell
 from gpuledger.placement.wishes import missing
 
 _ZONE_LABELS = {
@@ -66,7 +66,8 @@ class Volumes:
         if "ReadWriteOncePod" in claim.spec.access_modes and self._snapshot.stored(claim):
             for pod in self._snapshot.pods_by_namespace[claim.metadata.namespace]:
                 if pod.spec.node_name and claim.ref in dict(_claims_of(self._snapshot, pod)):
-                    return f"is ReadWriteOncePod, and {pod.ref} uses it"
+                    user = "another pod of the workload" if pod.metadata.name.endswith(NEW) else pod.ref
+                    return f"is ReadWriteOncePod, and {user} uses it"
         of_class = self._class_of(claim)
         if claim.spec.volume_name or (of_class and of_class.volume_binding_mode == "WaitForFirstConsumer"):
             return ""
@@ -87,6 +88,12 @@ class Volumes:
             else:
                 return Refusal("volume-binding", claim.ref)
         return self._check_disks(node) or self._check_limits(claims, node) or tuple(changed)
+
+    def has_rival_volumes(self, nodes: Iterable[Node]) -> bool:
+        """Whether on some node a claim could be bound to either of two volumes that reach different nodes."""
+        unbound = [claim for claim in self._claims.values() if claim and not claim.spec.volume_name]
+        by_reach = {repr(each.spec.node_affinity): each for claim in unbound for each in self._free_volumes(claim)}
+        return len(by_reach) > 1 and any(sum(_reaches(each, node) for each in by_reach.values()) > 1 for node in nodes)
 
     def _bind_or_provision(self, claim: PersistentVolumeClaim, node: Node, taken: list[Object]) -> list[Object]:
         name, selected = node.metadata.name, claim.metadata.annotations.get(SELECTED_NODE_ANNOTATION)

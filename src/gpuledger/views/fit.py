@@ -25,7 +25,7 @@ class WorkloadFit(View, frozen=True, kw_only=True):
     name: str
     replicas: int
     pods_per_replica: int
-    # If it were the only workload in the file. None for one that has no pods.
+    # If it were the only workload in the file. None for one that has no pods, or a constraint that we do not work out.
     max_replicas: int | None
     # False where more might fit in an arrangement that was not found.
     max_replicas_exact: bool
@@ -57,7 +57,7 @@ def fit(books: Books, manifest: Manifest) -> Fit:
 
     fits, reasons = outcome.fits, _reasons(outcome, roles, counts)
     doubts = [
-        f"{shape.kind} {shape.ref} has the annotation {shape.hidden_constraint}, which gpuledger does not implement"
+        f"{shape.kind} {shape.ref} has a constraint that gpuledger does not implement: {shape.hidden_constraint}"
         for shape in manifest.shapes
         if shape.hidden_constraint
     ]
@@ -84,13 +84,15 @@ def fit(books: Books, manifest: Manifest) -> Fit:
 
 def _workload(gang: Gang, shape: Shape, per_replica: list[int]) -> WorkloadFit:
     most, is_sure = gang.most_replicas(per_replica) if shape.roles else (None, True)
+    if most and shape.hidden_constraint:
+        most, is_sure = None, False
     return WorkloadFit(
         kind=shape.kind,
         name=str(shape.ref),
         replicas=shape.replicas,
         pods_per_replica=shape.pods_per_replica,
         max_replicas=most,
-        max_replicas_exact=is_sure and not shape.hidden_constraint,
+        max_replicas_exact=is_sure,
     )
 
 

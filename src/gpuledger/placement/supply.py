@@ -1,0 +1,72 @@
+"""What is true of the devices and volumes of many nodes together, which no look at one node can show."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+from gpuledger.cluster.devices import ResourceSlice
+from gpuledger.cluster.pools import Offer, is_node
+from gpuledger.placement.bounds import too_many, too_much
+from gpuledger.placement.funnel import Funnel, funnel
+from gpuledger.placement.packer import Kind
+from gpuledger.placement.wishes import Option
+from gpuledger.placement.world import PoolState, World
+
+
+class Supply:
+    """It holds for the world as it is before any of the kinds' pods is placed."""
+
+    def __init__(self, world: World, kinds: Sequence[Kind]) -> None:
+        self._world = world
+        self._kinds = kinds
+        self._funnels: dict[Option, Funnel] = {}
+
+    def is_short(self, wanted: Counter[Kind]) -> bool:
+        """Whether the pods' own claims want more devices, counters or capacity than all their nodes have."""
+        requests = [
+            [found._replace(need=found.need * wanted[kind]) for found in map(self._funnel, request)]
+            for kind in self._kinds
+            for wish in kind.first.wishes
+            for request in wish.requests
+            if wanted[kind] and not wish.link.shared and not any(option.ask.wants_all for option in request)
+        ]
+        requests = [viable for request in requests if (viable := [found for found in request if found.candidates])]
+        return bool(too_many(requests)) or too_much(requests)
+
+    @cached_property
+    def choice_matters(self) -> bool:
+        """Whether the device or volume that a pod takes on one node may be the only one that suits a pod on another.
+
+        Such choices are not searched, so a failure to place the pods then proves nothing.
+        """
+        if any(kind.first.volumes and kind.first.volumes.has_rival_volumes(kind.nodes) for kind in self._kinds):
+            return True
+        if all(slice_.spec.node_name for slice_ in self._world.snapshot.table(ResourceSlice).values()):
+            return False
+        roaming = set()
+        for request in self._requests():
+            offers = [each.offer for option in request for each in self._funnel(option).candidates]
+            sites = {"" if is_node(offer.site) else offer.site for offer in offers}
+            if sites - {""}:
+                roaming.add(repr([option.ask for option in request]))
+                is_plain = not any(option.constraints for option in request) and not any(o.counters for o in offers)
+                if len(sites) > 1 or len(roaming) > 1 or not is_plain:
+                    return True
+        return False
+
+    def _requests(self) -> Iterator[Sequence[Option]]:
+        return (request for kind in self._kinds for wish in kind.first.wishes for request in wish.requests)
+
+    def _funnel(self, option: Option) -> Funnel:
+        if option not in self._funnels:
+            self._funnels[option] = funnel(self._world.snapshot, option, self._devices)
+        return self._funnels[option]
+
+    @cached_property
+    def _devices(self) -> list[tuple[PoolState, list[Offer]]]:
+        pools: dict[object, tuple[PoolState, Mapping[object, Offer]]] = {}
+        for name in {node.metadata.name for kind in self._kinds for node in kind.nodes}:
+            for state, offers in self._world.devices_at(name):
+                known = pools[state.pool.id][1] if state.pool.id in pools else {}
+                pools[state.pool.id] = state, {**known, **{offer.id: offer for offer in offers}}
+        return [(state, list(offers.values())) for state, offers in pools.values()]
