@@ -87,3 +87,33 @@ def test_version_1_opens(save):
     assert (report.totals.unknown, report.warnings) == (2, ["refused"])
     with pytest.raises(gpuledger.InputError, match="version 2, which needs a newer gpuledger"):
         gpuledger.load(save(json.dumps(stored | {"schemaVersion": 2})))
+
+
+def test_anonymizing_keeps_what_placement_joins_or_compares(run, save):
+    large = {"key": "acme/memory", "operator": "Gt", "values": ["40000000000"]}
+    required = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": [large]}]}
+    }
+    scratch = {"name": "data", "ephemeral": {"volumeClaimTemplate": {"spec": {}}}}
+    cluster = (
+        b.node("n1", {b.GPU: 1}, {"acme/memory": "80000000000", "node-role.kubernetes.io/acme": ""}),
+        b.pod("acme", None, {b.GPU: 1}, affinity={"nodeAffinity": required}, volumes=[scratch]),
+        b.volume_claim("acme-data", volume="disk"),
+        b.volume("disk", claim="acme-data"),
+    )
+    hidden = run("snapshot", "--anonymize", "-f", save(cluster)).stdout
+    assert "acme" not in hidden
+    assert json.loads(run("why", "-f", save(hidden), "-o", "json").stdout)["schedulable"] is True
+
+
+@pytest.mark.parametrize(
+    "cards", ["acme-0,2,100,100,T4,0,true:", '[{"id": "acme-0", "count": 2, "devmem": 100, "health": true}]']
+)
+def test_anonymizing_renames_hami_cards_that_have_no_uuid(cards, run, save):
+    given = {"annotations": {"hami.io/vgpu-devices-allocated": "acme-0,NVIDIA,50,0:;"}}
+    node = b.node("n1", {b.GPU: 2}, annotations={"hami.io/node-nvidia-register": cards})
+    path = save([node, b.pod("p", limits={b.GPU: 1}, metadata=given)])
+    before = json.loads(run("report", "-f", path, "-o", "json").stdout)["totals"]
+    hidden = run("snapshot", "--anonymize", "-f", path).stdout
+    assert "acme" not in hidden
+    assert json.loads(run("report", "-f", save(hidden), "-o", "json").stdout)["totals"] == before

@@ -15,7 +15,7 @@ from gpuledger.catalog.intel import Gaudi, Intel
 from gpuledger.catalog.neuron import Neuron
 from gpuledger.catalog.nvidia import Nvidia
 from gpuledger.catalog.tpu import Tpu
-from gpuledger.catalog.vendor import Accelerator, PluginCards, Vendor, model_name, spread
+from gpuledger.catalog.vendor import Accelerator, PluginCards, Renamer, Vendor, model_name, spread
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pools import Offer, Pool
 from gpuledger.cluster.selectors import parse_selector
@@ -57,8 +57,8 @@ class Catalog:
                 raise InputError(f"{source}: nodes[{at}].resource: no vendor has {rule.resource}; add it under vendors")
 
     @property
-    def annotations(self) -> list[str]:
-        return [key for vendor in self.vendors for key in vendor.annotations]
+    def annotations(self) -> dict[str, Renamer]:
+        return {key: rename for vendor in self.vendors for key, rename in vendor.annotations.items()}
 
     def is_public_label(self, key: str) -> bool:
         """Whether a label or taint describes hardware. Those that the catalog file selects nodes by have to count."""

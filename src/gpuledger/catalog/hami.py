@@ -1,6 +1,7 @@
 """HAMi, which lists a node's cards and a pod's shares of them in annotations."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -67,3 +68,9 @@ def would_take(card: ListedCard, requests: Mapping[str, Exact]) -> Mapping[str, 
     percent = requests.get("nvidia.com/gpumem-percentage") or 100
     memory = requests.get("nvidia.com/gpumem") or ratio(card.capacities["memory"] * percent, 100)
     return {"tasks": 1, "memory": memory, "cores": requests.get("nvidia.com/gpucores", 0)}
+
+
+def rename_cards(text: str, rename: Callable[[str], str]) -> str:
+    """An id is not always a UUID: some hold the node's name."""
+    pattern = r'("id"\s*:\s*")([^"]+)' if text.lstrip().startswith("[") else r"(^|[:;])([^,:;\[]+)"
+    return re.sub(pattern, lambda match: match[1] + rename(match[2].strip()), text)

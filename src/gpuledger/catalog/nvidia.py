@@ -47,7 +47,7 @@ class Nvidia(Vendor):
     brand = "NVIDIA"
     drivers = ("gpu.nvidia.com",)
     resources = (GPU, *REPLICA_RESOURCES)
-    annotations = (hami.CARDS_ANNOTATION, hami.GRANTS_ANNOTATION)
+    annotations = dict.fromkeys((hami.CARDS_ANNOTATION, hami.GRANTS_ANNOTATION), hami.rename_cards)
     public_labels = (
         *("nvidia.com/gpu.count", "nvidia.com/gpu.family", "nvidia.com/gpu.memory", "nvidia.com/gpu.present"),
         *("nvidia.com/gpu.replicas", "nvidia.com/gpu.sharing-strategy", PRODUCT_LABEL, "nvidia.com/vgpu.present"),

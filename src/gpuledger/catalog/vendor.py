@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
+from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -13,6 +14,8 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.quantity import Exact, ratio
 
+# Takes a text and a function from a card's id to its new one.
+Renamer: TypeAlias = Callable[[str, Callable[[str], str]], str]
 PCI_ATTRIBUTE = "resource.kubernetes.io/pciBusID"
 _PCI_ADDRESS = re.compile(r"(?:0*([0-9a-f]{4}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
@@ -69,8 +72,8 @@ class Vendor:
     fallback_model = "(unknown model)"
     drivers: tuple[str, ...] = ()
     resources: tuple[str, ...] = ()
-    # The annotations of nodes and pods that it reads.
-    annotations: tuple[str, ...] = ()
+    # The annotations of nodes and pods that it reads, each with a way to rename the cards in it.
+    annotations: Mapping[str, Renamer] = EMPTY
     # What describes a kind of hardware and not whose it is, and so stays in an anonymized snapshot: how the keys of
     # such labels and taints begin, and the names of such attributes.
     public_labels: tuple[str, ...] = ()

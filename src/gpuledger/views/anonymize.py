@@ -12,13 +12,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuledger.catalog.catalog import Catalog
-from gpuledger.cluster.affinity import AffinityTerm, Spread
+from gpuledger.cluster.affinity import Affinity, AffinityTerm, Spread
 from gpuledger.cluster.claims import EXTENDED_CLAIM_ANNOTATION, Constraint, Result
 from gpuledger.cluster.devices import Attribute, CelSelector, Device, DeviceClass, PoolId, ResourceSlice
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Metadata, Object
 from gpuledger.cluster.nodes import Node
-from gpuledger.cluster.pods import PodSpec, Port
+from gpuledger.cluster.pods import Pod, PodSpec, Port
 from gpuledger.cluster.selectors import LabelSelector, Requirement
 from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, NodeDriver, TopologyValues
 from gpuledger.cluster.taints import Taint, Toleration
@@ -33,9 +33,18 @@ _PUBLIC_FIELDS = {
     *("protocol", "when_unsatisfiable", "node_affinity_policy", "node_taints_policy"),
     *("access_modes", "volume_mode", "volume_binding_mode", "provisioner"),
 }
-_PUBLIC_KEY = re.compile(r"([\w.-]+\.)?(kubernetes\.io|k8s\.io)/.+|pod-template-hash|metadata\.name")
+# In the two domains that are left out, users make up the names.
+_PUBLIC_KEY = re.compile(
+    r"(?!.*node-(role|restriction)\.)([\w.-]+\.)?(kubernetes\.io|k8s\.io)/.+|pod-template-hash|metadata\.name"
+)
 _SMALL_NUMBER = re.compile(r"-?\d{1,6}")
 _UUID = re.compile(r"(?:[A-Z]+-)?[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4,12}){4}")
+
+
+def _compared(affinity: Affinity) -> list[str]:
+    required = affinity.node_affinity.required
+    terms = required.node_selector_terms if required else ()
+    return [each.key for term in terms for each in term.match_expressions if each.operator in ("Gt", "Lt")]
 
 
 class Anonymizer:
@@ -44,6 +53,9 @@ class Anonymizer:
         self._aliases = {"": ""}
         self._counts: Counter[str] = Counter()
         self._hidden_values: dict[str, str] = {}
+        pods = [obj for obj in objects if isinstance(obj, Pod)]
+        # Labels that some pod compares by size.
+        self._numeric = {key for pod in pods for key in _compared(pod.spec.affinity)}
         # Naming these first gives them aliases that say what they are.
         for obj in objects:
             if isinstance(obj, Node):
@@ -52,6 +64,8 @@ class Anonymizer:
             self._alias(obj.metadata.namespace, "namespace")
         for obj in objects:
             self._keep_link_to_deployment(obj)
+        for pod in pods:
+            self._keep_link_to_volumes(pod)
         for obj in objects:
             self._alias(obj.metadata.name, obj.kind.lower())
         self._choose_hidden_values([obj for obj in objects if isinstance(obj, ResourceSlice)])
@@ -90,6 +104,12 @@ class Anonymizer:
             deployment = self._alias(owner.name.removesuffix(f"-{digest}"), "deployment")
             self._aliases.setdefault(owner.name, f"{deployment}-{self._label_value('', digest)}")
 
+    def _keep_link_to_volumes(self, pod: Pod) -> None:
+        """An ephemeral volume's claim is found by the names of the pod and the volume."""
+        for volume in (each for each in pod.spec.volumes if each.ephemeral):
+            alias = f"{self._alias(pod.metadata.name, 'pod')}-{self._alias(volume.name)}"
+            self._aliases.setdefault(f"{pod.metadata.name}-{volume.name}", alias)
+
     def _choose_hidden_values(self, slices: list[ResourceSlice]) -> None:
         """Selectors quote attribute values, so a value is hidden everywhere or nowhere."""
         public = {slice_.spec.driver for slice_ in slices}
@@ -108,7 +128,7 @@ class Anonymizer:
         """A volume's label may list several zones, joined by two underscores."""
         return (
             value
-            if self._catalog.is_public_label(key)
+            if self._catalog.is_public_label(key) or (key in self._numeric and value.lstrip("-").isdigit())
             else "__".join(self._alias(e, "value") for e in value.split("__"))
         )
 
@@ -117,7 +137,7 @@ class Anonymizer:
 
     def _annotation(self, key: str, value: str) -> str:
         if key in self._catalog.annotations:
-            return _UUID.sub(lambda match: self._alias(match[0], "id"), value)
+            return self._catalog.annotations[key](value, lambda card: self._alias(card, "id"))
         return value if key in (EXTENDED_CLAIM_ANNOTATION, DEFAULT_CLASS_ANNOTATION) else self._alias(value)
 
     def _special_fields(self, part: Struct) -> dict[str, Any]:
