@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpuledger.connect.client import Client
+from gpuledger.connect.credentials import authenticate
 from gpuledger.connect.kubeconfig import find_target
 from tests import builders as b
 from tests.control_plane.processes import free_port
@@ -136,6 +137,18 @@ def test_a_service_accounts_token_rotates(plane, tmp_path, monkeypatch):
 
 def test_impersonation(plane, fails):
     fails(plane.kubeconfig({"token": plane.tokens["admin"], "as": "someone-with-no-role"}), 3, "list none of")
+
+
+def test_headers_for_impersonation_and_none_of_the_token_over_plain_http(plane):
+    user = {"token": "secret", "as": "ann", "as-user-extra": {"a.io/team": ["x", "y"]}}
+    extra = [("Impersonate-User", "ann"), *(("Impersonate-Extra-a.io%2Fteam", each) for each in "xy")]
+    for server, token in (("https://127.0.0.1:1", [("Authorization", "Bearer secret")]), ("http://127.0.0.1:1", [])):
+        target = find_target(plane.kubeconfig(user, server=server), None)
+        assert authenticate(target).headers == token + extra
+
+
+def test_a_proxy_that_is_no_url(plane, fails):
+    fails(plane.kubeconfig(**{"proxy-url": "http://[::1"}), 2, "not a valid URL")
 
 
 def test_a_proxy(plane, works, monkeypatch):

@@ -15,7 +15,7 @@ from urllib3.exceptions import HTTPError
 from gpuledger.connect.credentials import Access, authenticate
 from gpuledger.connect.kubeconfig import Target
 from gpuledger.connect.transport import cause_of, pools_for, without_password
-from gpuledger.errors import ClusterError
+from gpuledger.errors import ClusterError, InputError
 
 JSON = "application/json"
 PARALLEL_REQUESTS = 8
@@ -110,7 +110,10 @@ class Client:
             if access.tls.verify_mode == ssl.CERT_NONE:
                 options["cert_reqs"] = "CERT_NONE"
                 urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-        return pools_for(self._url, self._target.cluster.get("proxy-url"), options)
+        try:
+            return pools_for(self._url, self._target.cluster.get("proxy-url"), options)
+        except ValueError:
+            raise InputError("the proxy is not a valid URL") from None
 
     def _status_error(self, status: int, body: bytes, path: str, access: Access) -> StatusError:
         if status == 401:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from kubernetes.client import Configuration
 from kubernetes.config import ConfigException
@@ -37,6 +38,9 @@ class Access:
 
 def authenticate(target: Target) -> Access:
     user, good_until = dict(target.user), math.inf
+    if not str(target.cluster.get("server")).lower().startswith("https"):
+        # As in kubectl, no credentials go over plain HTTP.
+        user = {key: value for key, value in user.items() if key.partition("-")[0] == "as"}
     if provider := user.pop("auth-provider", None):
         user["token"] = _provider_token(provider)
     if "tokenFile" in user:
@@ -50,6 +54,8 @@ def authenticate(target: Target) -> Access:
     headers = [("Authorization", token.strip())] if token else []
     headers += [(f"Impersonate-{h}", str(user[key])) for key, h in (("as", "User"), ("as-uid", "Uid")) if key in user]
     headers += [("Impersonate-Group", str(group)) for group in user.get("as-groups", ())]
+    for key, values in (user.get("as-user-extra") or {}).items():
+        headers += [(f"Impersonate-Extra-{quote(str(key), safe='')}", str(value)) for value in values]
     if not all(value.isascii() and value.isprintable() for _, value in headers):
         raise InputError("the kubeconfig's token or impersonated name holds characters that HTTP cannot carry")
     return Access(tls, headers, good_until)
