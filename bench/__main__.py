@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-BENCHMARKS = ("dumps", "live", "placement")
+BENCHMARKS = ("dumps", "live", "placement", "events")
 
 if __name__ == "__main__":
     results = [importlib.import_module(f"bench.{name}").main() for name in sys.argv[1:] or BENCHMARKS]
