@@ -10,10 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import urllib3
 
 
+class _Server(ThreadingHTTPServer):
+    # Past the default of 5, a client waits a second to connect again.
+    request_queue_size = 128
+
+
 @contextmanager
 def serving(handler):
     handler.log_message = lambda *_: None
-    server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    server = _Server(("127.0.0.1", 0), handler)
     server.handle_error = lambda *_: None  # Clients are killed in mid-request.
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
@@ -38,7 +43,8 @@ def relay(plane, intercept):
                 if answer := intercept(self.path):
                     self._answer(answer[0], [answer[1]], answer[2])
                 else:
-                    headers = {name: self.headers[name] for name in ("Accept", "Authorization")}
+                    # The client sends no token over plain HTTP.
+                    headers = {"Accept": self.headers["Accept"], "Authorization": f"Bearer {plane.tokens['admin']}"}
                     response = pools.request("GET", plane.url + self.path, headers=headers, preload_content=False)
                     self._answer(response.status, iter(lambda: response.read1(65536), b""), {})
 

@@ -1,7 +1,7 @@
 """`gpuledger usage`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 import click
@@ -12,7 +12,8 @@ from gpuledger.cli.sorting import sort_attribute, sort_option, sorted_by
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
 from gpuledger.errors import InputError
-from gpuledger.views.usage import GROUPINGS, Period, Usage, UsageRow, usage
+from gpuledger.ledger.wording import plural
+from gpuledger.views.usage import GROUPINGS, Period, Usage, UsageGap, UsageRow, usage
 
 _MOST_GAPS = 10
 
@@ -43,27 +44,38 @@ def command(
         raise InputError("usage reads its history from --prometheus URL")
     period = Period.between(start, end or options.now, step)
     result = usage(prometheus.query_range, period, by=by, namespace=namespace, prices=rates)
-    gaps = [f"nothing is counted from {gap.start} to {gap.end}: {gap.reason}" for gap in result.gaps[:_MOST_GAPS]]
-    unpriced = ["some models have no price, so their rows have no cost"] * any(
-        rates and r.cost is None for r in result.rows
+    result = replace(
+        result,
+        rows=sorted_by(result.rows, order),
+        # It warns where part of its storage did not answer.
+        complete=result.complete and not prometheus.warnings,
+        warnings=[*result.warnings, *prometheus.warnings, *_gap_warnings(result.gaps)],
     )
-    warnings = [*result.warnings, *prometheus.warnings, *unpriced, *gaps]
-    result = replace(result, rows=sorted_by(result.rows, order), warnings=warnings)
     options.show(
         result, table=lambda: _table(result, bool(rates)), csv=lambda data: (field_names(UsageRow), data["rows"])
     )
 
 
+def _gap_warnings(gaps: Sequence[UsageGap]) -> Iterator[str]:
+    for gap in gaps[:_MOST_GAPS]:
+        where = f" for cluster {gap.cluster}" if gap.cluster else ""
+        yield f"nothing is counted{where} from {gap.start} to {gap.end}: {gap.reason}"
+    if len(gaps) > _MOST_GAPS:
+        yield f"`gaps` in `-o json` has {plural(len(gaps) - _MOST_GAPS, 'more gap')}"
+
+
 def _rates(prices: Sequence[str]) -> dict[str, float]:
-    rates = {}
+    rates: dict[str, float] = {}
     for price in prices:
         model, _, text = price.rpartition("=")
         try:
-            rates[model.strip().lower() or "*"] = rate = float(text)
+            rate = float(text)
         except ValueError:
             rate = math.nan
         if not 0 <= rate < math.inf:
             raise InputError(f"--price {price!r} is not MODEL=NUMBER, such as 'NVIDIA L4=0.80'")
+        if rates.setdefault(model.strip().lower() or "*", rate) != rate:
+            raise InputError(f"--price gives {model.strip() or '*'!r} two prices")
     return rates
 
 

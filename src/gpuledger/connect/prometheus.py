@@ -1,14 +1,14 @@
 """Queries to a Prometheus server, or anything that speaks its HTTP API."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 import msgspec
 
+from gpuledger.connect.files import STDIN, read_text
 from gpuledger.connect.scraping import fetch
-from gpuledger.connect.transport import without_password
+from gpuledger.connect.transport import is_valid_url, without_password
 from gpuledger.errors import ClusterError, InputError
 
 # Prometheus refuses more than 11,000 points of a series in one answer.
@@ -42,6 +42,8 @@ class Prometheus:
     def __init__(self, url: str, *, token_file: str | None, ca_file: str | None, timeout_seconds: float) -> None:
         if not url.startswith(("http://", "https://")):
             raise InputError("--prometheus needs a URL that starts with http:// or https://")
+        if not is_valid_url(url) or "?" in url or "#" in url:
+            raise InputError(f"--prometheus {without_password(url)} is not a valid address for a server")
         self._url = url.rstrip("/")
         self._token_file = token_file
         self._ca_file = ca_file
@@ -56,10 +58,15 @@ class Prometheus:
     def query_range(self, expression: str, start: float, step: float, points: int) -> list[Series]:
         """A series may come in several pieces."""
         found = []
+        # Prometheus counts in milliseconds. The rounding must not cost the last point, or shift the later ones.
+        sent = round(step, 3)
         for first in range(0, points, _POINTS_PER_QUERY):
-            last = min(points, first + _POINTS_PER_QUERY) - 1
-            times = {"start": f"{start + first * step:.3f}", "end": f"{start + last * step:.3f}", "step": f"{step:.3f}"}
-            found += self._ask("query_range", query=expression, **times)
+            begin, count = start + first * step, min(_POINTS_PER_QUERY, points - first)
+            times = {"start": f"{begin:.3f}", "end": f"{begin + (count - 0.5) * sent:.3f}", "step": f"{sent:.3f}"}
+            found += [
+                Series(labels, [(begin + (at - begin) / sent * step, value) for at, value in values])
+                for labels, values in self._ask("query_range", query=expression, **times)
+            ]
         return found
 
     def _ask(self, endpoint: str, **parameters: str) -> list[Series]:
@@ -86,10 +93,9 @@ class Prometheus:
 
 
 def read_token(path: str) -> str:
-    try:
-        token = Path(path).read_bytes().decode("utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+    if path == STDIN:
+        raise InputError("a token is read again for each request, so it cannot come from standard input")
+    token = read_text(path).strip()
     if not (token and token.isascii() and token.isprintable()):
         raise InputError(f"{path}: it must hold one token, in ASCII")
     return token

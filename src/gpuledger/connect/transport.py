@@ -1,6 +1,7 @@
 """What all HTTP requests share: proxies, and plain words for what went wrong."""
 
 import ipaddress
+import re
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -54,6 +55,16 @@ def _proxy_from_environment(url: str) -> str | None:
     return requests.utils.get_environ_proxies(url).get(url.partition(":")[0])
 
 
+def is_valid_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return bool(parts.hostname and parts.port != 0 and urllib3.util.parse_url(url).host)
+    except ValueError:
+        return False
+
+
 def without_password(url: str) -> str:
     scheme, _, rest = url.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2]}"
+    # An @ in a path or a query stays. In a broken URL it may end a password that has a slash.
+    login = re.match(r"[^/?#]*@" if is_valid_url(url) else r"(?s).*@", rest)
+    return f"{scheme}://{rest[login.end() if login else 0 :]}"

@@ -12,7 +12,7 @@ from gpuledger.cluster.quantity import Exact, ratio
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Holding
 from gpuledger.ledger.findings import Finding, finding
-from gpuledger.ledger.wording import number, plural
+from gpuledger.ledger.wording import plural
 from gpuledger.telemetry.join import Measurements, Telemetry
 from gpuledger.telemetry.readings import Gauge
 
@@ -39,8 +39,8 @@ def idle_findings(books: Books, telemetry: Telemetry, now: Measurements) -> Iter
             message = f"It holds {plural(gpus, 'GPU')} on {site}{f' ({names})' if names else ''}"
             if is_lasting:
                 hours = Fraction(telemetry.window_seconds) / 3600
-                message += f", idle through the whole of the last {plural(hours, 'hour')}"
-                message += f": {number(gpus * hours)} GPU-hours lost."
+                window = plural(hours, "hour") if hours > 1 else "hour" if hours == 1 else plural(hours * 60, "minute")
+                message += f", idle through the whole of the last {window}: {plural(gpus * hours, 'GPU-hour')} lost."
             else:
                 message += ", idle now. Nothing says for how long."
             node = site if is_node(site) else ""

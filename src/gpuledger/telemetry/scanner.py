@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 _NAME = re.compile(r"^[ \t]*([a-zA-Z_:][\w:]*)(.*)", re.M | re.A)
-_LABEL = r'[ \t]*([a-zA-Z_]\w*)[ \t]*=[ \t]*"((?:[^"\\]|\\.)*)"[ \t]*'
+# Nothing gives back what it has matched, so a malformed line fails at once.
+_TEXT = r'"(?:[^"\\]++|\\.)*+"'
+# Prometheus 3 quotes a name that has other characters.
+_LABEL = rf"([a-zA-Z_]\w*+|{_TEXT})[ \t]*+=[ \t]*+({_TEXT})"
 _LABELS = re.compile(_LABEL)
 # An OpenMetrics exemplar may follow the value, after a hash.
 _REST = re.compile(
-    rf"[ \t]*(?P<labels>\{{(?:{_LABEL},?)*[ \t]*\}})?[ \t]*(?P<value>\S+)(?:[ \t]+(?P<at>[^\s#]+))?\s*(?:#.*)?"
+    rf"[ \t]*+(?P<labels>\{{(?:[ \t]*+{_LABEL}[ \t]*+,?)*+[ \t]*+\}})?+"
+    r"[ \t]*+(?P<value>[^\s_]++)(?:[ \t]++(?P<at>[^\s#_]++))?\s*+(?:#.*)?"
 )
 _ESCAPE = re.compile(r'\\([\\"n])')
 # No time in seconds is this late, and none in milliseconds this early.
@@ -26,6 +30,7 @@ class Sample(NamedTuple):
 
 def scan(text: str, is_wanted: Callable[[str], object]) -> Iterator[Sample]:
     """Raises ValueError, with the line's number, for a wanted series that is malformed."""
+    text = text if "\n" in text else text.replace("\r", "\n")
     for line in _NAME.finditer(text):
         if is_wanted(line[1]):
             try:
@@ -34,13 +39,14 @@ def scan(text: str, is_wanted: Callable[[str], object]) -> Iterator[Sample]:
                 raise ValueError(f"line {text.count(chr(10), 0, line.start()) + 1}: {line[1]} is malformed") from None
 
 
+def _unquoted(text: str) -> str:
+    return _ESCAPE.sub(lambda escape: escape[1].replace("n", "\n"), text[1:-1]) if "\\" in text else text[1:-1]
+
+
 def _sample(name: str, rest: str) -> Sample:
     match = _REST.fullmatch(rest)
     if match is None:
         raise ValueError
-    labels = {
-        key: _ESCAPE.sub(lambda escape: escape[1].replace("n", "\n"), value) if "\\" in value else value
-        for key, value in _LABELS.findall(match["labels"] or "")
-    }
+    labels = {key.strip('"'): _unquoted(value) for key, value in _LABELS.findall(match["labels"] or "")}
     at = float(match["at"]) if match["at"] else None
     return Sample(name, labels, float(match["value"]), at / 1000 if at and abs(at) >= _MILLISECONDS_FROM else at)

@@ -6,6 +6,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
 from gpuledger.ledger.books import Books
+from gpuledger.ledger.wording import plural
 from gpuledger.telemetry.join import Measurements, Telemetry
 from gpuledger.telemetry.readings import Reading
 from gpuledger.views.result import View
@@ -33,4 +34,5 @@ def measure(books: Books, telemetry: Telemetry | None) -> Measurements | None:
 
 def telemetry_warnings(telemetry: Telemetry | None, measurements: Measurements | None) -> list[str]:
     lost = measurements.unjoined if measurements else 0
-    return [*(telemetry.warnings if telemetry else ()), *[f"the readings of {lost} GPUs match no node"] * bool(lost)]
+    unjoined = [f"the readings of {plural(lost, 'GPU')} match no node"] if lost else []
+    return [*(telemetry.warnings if telemetry else ()), *unjoined]

@@ -74,6 +74,8 @@ class Period(NamedTuple):
         seconds = (end - start).total_seconds()
         if seconds < 1:
             raise InputError("--to must be after --from")
+        if step_seconds and step_seconds < 1:
+            raise InputError("--step must be at least 1s")
         steps = math.ceil(seconds / (step_seconds or max(60, seconds / _USUAL_STEPS)))
         if steps > MAX_STEPS:
             raise InputError(f"that is more than the limit of {MAX_STEPS:,} steps; give a longer --step")
@@ -114,10 +116,18 @@ def usage(query: RangeQuery, period: Period, *, by: str, namespace: str | None, 
     held, measured, idle = (hours(metric, keep) for metric in (series.ALLOCATED, series.MEASURED, series.IDLE))
     states = hours(series.GPUS, ["state"])
     gaps = list(_gaps(period, {key: rank[0] for key, rank in best.items()}))
-    is_partial = any(incomplete and not stale for stale, incomplete, _ in best.values())
+    doubts = []
+    if not best:
+        doubts.append(f"Prometheus has no {series.STALE} in this period; does it scrape `gpuledger serve`?")
+    if any(incomplete and not stale for stale, incomplete, _ in best.values()):
+        doubts.append("for part of the period the ledger was incomplete, so some hours are `unknown`")
+    if not math.isclose(in_rows := sum(held.values()), allocated := states["allocated",], rel_tol=1e-6):
+        doubts.append(f"the holders add up to {in_rows:,.2f} GPU-hours, but {allocated:,.2f} were allocated")
+    models = {key[-1] for key in held if namespace in (None, key[0])}
+    unpriced = sorted(model for model in models if prices and model.lower() not in prices and "*" not in prices)
     return Usage(
-        complete=not (gaps or is_partial),
-        warnings=["for part of the period the ledger was incomplete, so some hours are `unknown`"] * is_partial,
+        complete=not (gaps or doubts),
+        warnings=doubts + [f"a row has no cost if it held {model!r}, which has no --price" for model in unpriced],
         by=by,
         step_seconds=period.step,
         totals=UsageTotals(gpus=sum(states.values()), **{state: states[state,] for state in series.STATES}),
