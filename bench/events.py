@@ -70,13 +70,20 @@ def churn(snapshot: Snapshot) -> Iterator[list[Line]]:
         yield lines
 
 
+def _time_metrics(books: Books) -> float:
+    start = time.perf_counter()
+    metrics_page(books, None, None, stale=False)
+    return time.perf_counter() - start
+
+
 def _follow(dump: Path, events: int) -> Figures:
     # As `serve` does.
     gc.set_threshold(10_000, 10, 10)
     books = Books(snapshot := read_snapshot([dump]), load_catalog(None), follow=True)
-    totals, changes = books.counts, churn(snapshot)
-    metrics_page(books, None, None, stale=False)
-    done, seconds, mib, pages = 0, 0.0, list[float](), []
+    # `serve` works these out before it listens.
+    totals, _, _ = books.counts, books.findings, books.warnings
+    changes = churn(snapshot)
+    done, seconds, mib, pages = 0, 0.0, list[float](), [_time_metrics(books)]
     while done < events:
         batch: list[Line] = []
         while len(batch) <= BATCH - 4:
@@ -90,9 +97,7 @@ def _follow(dump: Path, events: int) -> Figures:
         assert books.counts == totals
         done, seconds = done + len(batch), seconds + time.process_time() - start
         if done >= events * (len(mib) + 1) // TENTHS:
-            start = time.perf_counter()
-            metrics_page(books, None, None, stale=False)
-            pages.append(time.perf_counter() - start)
+            pages.append(_time_metrics(books))
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             mib.append(peak / (2**20 if sys.platform == "darwin" else 2**10))
     return Figures(done / seconds, max(pages), mib)

@@ -65,3 +65,35 @@ def test_it_is_stale_while_the_api_server_is_down_and_then_catches_up(plane, adm
         assert reaches(server, live, 3, 3, 0, 0, 0)
         assert "is stale" in server.log
         assert "the view is current again" in server.log
+
+
+def test_owners_whose_crds_appear_later_name_the_workload(plane, admin, live):
+    def crd(kind):
+        version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
+        names = {"kind": kind, "plural": f"{kind.lower()}s"}
+        spec = {"group": "late.example.com", "scope": "Namespaced", "names": names, "versions": [version]}
+        name = f"{names['plural']}.late.example.com"
+        return b.resource("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, spec=spec)
+
+    def is_served(kind):
+        found = admin.call("GET", "/apis/late.example.com/v1", missing_ok=True)
+        return isinstance(found, dict) and any(each["kind"] == kind for each in found.get("resources", ()))
+
+    def owned_by(obj):
+        fields = {key: obj[key] for key in ("apiVersion", "kind")} | {
+            key: obj["metadata"][key] for key in ("name", "uid")
+        }
+        return {"ownerReferences": [fields | {"controller": True}]}
+
+    admin.create(*CLUSTER, pod("early", "n2", {GPU: 1}))
+    with serving("--kubeconfig", plane.admin_kubeconfig) as server:
+        metadata = {}
+        for kind in ("Sweep", "Trial"):
+            admin.create(crd(kind))
+            wait_for(lambda kind=kind: is_served(kind), "the CRD")
+            owner = b.resource("late.example.com/v1", kind, kind.lower(), "ml", metadata)
+            metadata = owned_by(*admin.create(owner))
+        admin.create(pod("late", "n2", {GPU: 2}, metadata=metadata))
+        assert reaches(server, live, 3, 3, 0, 0, 0)
+        rows = server.api("report?by=workload")["rows"]
+        assert {row["name"]: row["kind"] for row in rows} == {"ml/early": "Pod", "ml/sweep": "Sweep"}

@@ -46,6 +46,8 @@ def command(
         books = Books(follower.snapshot, catalog, follow=True)
     for warning in books.warnings:
         log.warning(warning)
+    # This is the first count, which no request should have to wait for.
+    log.info("%s GPUs, %d findings", books.counts.gpus, len(books.findings))
     # Back to Python's own pace for collecting cycles, which a process that lasts has to.
     gc.set_threshold(10_000, 10, 10)
     worker = Worker(follower)

@@ -34,6 +34,7 @@ class Reading(NamedTuple):
     listings: dict[Resource, Listing]
     # All that were looked for, served or not.
     kinds: tuple[type[Object], ...]
+    with_owners: bool
 
 
 def discover(client: Client, kinds: Iterable[type[Object]]) -> dict[str, Resource]:
@@ -72,7 +73,7 @@ def read_cluster(lister: Lister, *, for_placement: bool = False, owners: bool = 
     settle(snapshot, lister, resources)
     if owners:
         listings |= _read_owners(lister, snapshot)
-    return Reading(snapshot, listings, (*LEDGER_KINDS, *extra_kinds))
+    return Reading(snapshot, listings, (*LEDGER_KINDS, *extra_kinds), owners)
 
 
 def _read_owners(lister: Lister, snapshot: Snapshot) -> dict[Resource, Listing]:

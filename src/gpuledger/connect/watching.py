@@ -9,12 +9,14 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
+from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.decode import KINDS
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object, Other
+from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Event
 from gpuledger.connect.client import StatusError
-from gpuledger.connect.discovery import Resource
+from gpuledger.connect.discovery import Resource, resources_in
 from gpuledger.connect.listing import EVERYWHERE, Lister, Listing, base_query, decode_item
 from gpuledger.connect.live import Reading, discover
 from gpuledger.connect.settling import Suspect, settle
@@ -26,6 +28,8 @@ _SILENCE_SECONDS = _WATCH_SECONDS + 15
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.25, 8
 # How often to list a kind that cannot be watched, and to look for one that is not served.
 POLL_SECONDS = 15.0
+# Each takes a thread, and whoever makes a pod can name any kind as its owner.
+_MAX_KINDS = 64
 
 
 class _Changed(NamedTuple):
@@ -75,6 +79,9 @@ class Follower:
         self._stale: dict[str, Gap] = {}
         self._touched: list[Object] = []
         self._confirmed: set[Suspect] = set()
+        self._poll_seconds = poll_seconds
+        self._with_owners = reading.with_owners
+        self._followed: set[str] = set()
         starts: dict[str, tuple[Resource | None, dict[str, str]]] = {
             kind.__name__: (None, {}) for kind in reading.kinds
         }
@@ -83,8 +90,23 @@ class Follower:
             if not (resource.metadata_only and resource.kind in starts):
                 starts[resource.kind] = resource, listing.versions
         for kind, (start, versions) in starts.items():
-            watcher = _Watcher(kind, start, lister, self._messages, self._stopped, poll_seconds)
-            threading.Thread(target=watcher.run, args=(versions,), name=f"watch {kind}", daemon=True).start()
+            self._follow(kind, start, versions, 0 if versions.get(EVERYWHERE) else poll_seconds)
+        self._follow_owners_of(self.snapshot.objects())
+
+    def _follow(self, kind: str, resource: Resource | None, versions: dict[str, str], pause: float) -> None:
+        self._followed.add(kind)
+        watcher = _Watcher(kind, resource, self._lister, self._messages, self._stopped, self._poll_seconds)
+        threading.Thread(target=watcher.run, args=(versions, pause), name=f"watch {kind}", daemon=True).start()
+
+    def _follow_owners_of(self, objects: Iterable[Object]) -> None:
+        """A kind of owner, and even its CRD, may first appear while we run."""
+        for obj in objects if self._with_owners else ():
+            owner = obj.metadata.owner
+            if owner and owner.kind not in self._followed and len(self._followed) < _MAX_KINDS:
+                is_owner = obj.kind in self._followed and obj.kind not in self._gaps
+                if is_owner or isinstance(obj, ResourceClaim) or (isinstance(obj, Pod) and obj.spec.may_use_devices()):
+                    unlocated = Resource(owner.kind, owner.api_version, "", namespaced=True, metadata_only=True)
+                    self._follow(owner.kind, unlocated, {}, 0)
 
     @property
     def stale(self) -> str:
@@ -105,6 +127,7 @@ class Follower:
         self.snapshot.gaps = [*(gap for gaps in self._gaps.values() for gap in gaps), *self._stale.values()]
         # Two watches are not in step either. A server that fails here will fail them too, which marks the view stale.
         touched, self._touched = self._touched, []
+        self._follow_owners_of(touched)
         with suppress(GpuledgerError):
             if not self._stale:
                 self._confirmed = settle(self.snapshot, self._lister, self._resources, self._confirmed, near=touched)
@@ -167,9 +190,8 @@ class _Watcher:
         self._poll_seconds = poll_seconds
         self._retry_seconds = 0.0
 
-    def run(self, versions: dict[str, str]) -> None:
+    def run(self, versions: dict[str, str], pause: float) -> None:
         version = versions.get(EVERYWHERE)
-        pause = 0 if version else self._poll_seconds
         while not self._stopped.wait(pause):
             try:
                 if version and self._resource:
@@ -186,8 +208,13 @@ class _Watcher:
                 pause = self._retry_seconds * random.uniform(0.5, 1)
 
     def _list(self) -> str | None:
-        if not (self._resource and self._resource.metadata_only):
-            # A cluster may be upgraded, or gain an API, while we run.
+        # A cluster may be upgraded, or gain an API, while we run.
+        if self._resource and self._resource.metadata_only:
+            if (served := resources_in(self._lister.client, self._resource.api_version).get(self._kind)) is None:
+                self._post(_Relisted(self._kind, self._resource, Listing()))
+                return None
+            self._resource = served._replace(metadata_only=True)
+        else:
             self._resource = discover(self._lister.client, [KINDS[self._kind]]).get(self._kind)
         listing = self._lister.list_all(self._resource) if self._resource else Listing()
         self._post(_Relisted(self._kind, self._resource, listing))
