@@ -11,8 +11,8 @@ from gpuledger.connect.scraping import fetch
 from gpuledger.connect.transport import is_valid_url, without_password
 from gpuledger.errors import ClusterError, InputError
 
-# Prometheus refuses more than 11,000 points of a series in one answer.
-_POINTS_PER_QUERY = 10_000
+# So that an answer with thousands of series stays within the limits on time and size.
+_POINTS_PER_QUERY = 500
 
 
 class Series(NamedTuple):

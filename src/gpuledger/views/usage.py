@@ -101,27 +101,32 @@ def usage(query: RangeQuery, period: Period, *, by: str, namespace: str | None, 
         best[key] = min(best.get(key, rank), rank)
     chosen = {(frozenset(replica), step) for (_, step), (stale, _, replica) in best.items() if not stale}
 
-    def hours(metric: str, keep: Sequence[str]) -> dict[tuple[str, ...], float]:
+    def hours(metric: str, keep: Sequence[str], *, strict: bool) -> dict[tuple[str, ...], float]:
         own = sorted(_OWN_LABELS - {"__name__"})
         # Without stale markers, a series that has ended would linger for 5 minutes.
         same_scrape = f"timestamp({metric}) == ignoring({','.join(own)}) group_left() timestamp({series.STALE})"
         dropped = ",".join(name for name in own if name not in keep)
         found: dict[tuple[str, ...], float] = defaultdict(float)
-        for labels, replica, step, value in points(f"sum without({dropped}) ({metric} and ({same_scrape}))"):
+        selected = f"{metric} and ({same_scrape})" if strict else metric
+        for labels, replica, step, value in points(f"sum without({dropped}) ({selected})"):
             if (replica, step) in chosen:
                 found[tuple(labels.get(name, "") for name in keep)] += value * period.step / 3600
         return found
 
     keep = series.HOLDER_LABELS if by == "workload" else ("workload_namespace", "model")
-    held, measured, idle = (hours(metric, keep) for metric in (series.ALLOCATED, series.MEASURED, series.IDLE))
-    states = hours(series.GPUS, ["state"])
+    states = hours(series.GPUS, ["state"], strict=True)
+    # timestamp() is slow on many series, so it is used on the holders only if one of them lingers.
+    held, allocated = hours(series.ALLOCATED, keep, strict=False), states["allocated",]
+    if strict := not math.isclose(sum(held.values()), allocated, rel_tol=1e-9):
+        held = hours(series.ALLOCATED, keep, strict=True)
+    measured, idle = (hours(metric, keep, strict=strict) for metric in (series.MEASURED, series.IDLE))
     gaps = list(_gaps(period, {key: rank[0] for key, rank in best.items()}))
     doubts = []
     if not best:
         doubts.append(f"Prometheus has no {series.STALE} in this period; does it scrape `gpuledger serve`?")
     if any(incomplete and not stale for stale, incomplete, _ in best.values()):
         doubts.append("for part of the period the ledger was incomplete, so some hours are `unknown`")
-    if not math.isclose(in_rows := sum(held.values()), allocated := states["allocated",], rel_tol=1e-6):
+    if not math.isclose(in_rows := sum(held.values()), allocated, rel_tol=1e-6):
         doubts.append(f"the holders add up to {in_rows:,.2f} GPU-hours, but {allocated:,.2f} were allocated")
     models = {key[-1] for key in held if namespace in (None, key[0])}
     unpriced = sorted(model for model in models if prices and model.lower() not in prices and "*" not in prices)
