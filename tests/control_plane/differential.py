@@ -67,25 +67,18 @@ def schedulers_verdicts(plane, names):
     return {name: (feasible.get(name, set()), said[name]) for name in names}
 
 
-def has_settled(admin, claims):
-    """The controllers have generated the pods' claims and bound the volumes."""
+def unsettled(admin, claims):
+    """What the controllers have yet to do: generate the pods' claims, and bind the volumes."""
     generated = sum(len(each["status"].get("resourceClaimStatuses", [])) for each in admin.list("Pod"))
-    bound = [
-        each["status"]["phase"] == "Bound"
-        for each in admin.list("PersistentVolumeClaim")
-        if each["spec"].get("volumeName")
-    ]
-    return (
-        generated == claims
-        and all(bound)
-        and all(each["status"]["phase"] != "Pending" for each in admin.list("PersistentVolume"))
-    )
+    volumes = [each for each in admin.list("PersistentVolume") if each["status"]["phase"] == "Pending"]
+    bound = [each for each in admin.list("PersistentVolumeClaim") if each["spec"].get("volumeName")]
+    unbound = [each for each in bound if each["status"]["phase"] != "Bound"]
+    return [f"{generated} of {claims} claims"] * (generated != claims) + volumes + unbound
 
 
-def compare(plane, seed):
-    """Yields (outcome, detail) for each pod and node. The plane's own scheduler must be stopped."""
-    generator, admin = Generator(seed), plane.admin
-    objects = generator.cluster(NODES, PODS)
+def set_up(plane, objects, claims, tries=4):
+    """In a few runs of a hundred, a pod's status never names all its claims, so the cluster is made again."""
+    admin = plane.admin
     # A controller that still knew the last cluster's objects of the same names might never settle these.
     plane.kill("controllers")
     admin.wipe()
@@ -93,7 +86,20 @@ def compare(plane, seed):
     admin.namespace("other", {"tier": "gold"})
     admin.create(*objects)
     plane.start_controller_manager()
-    wait_for(lambda: has_settled(admin, sum(map(len, generator.claim_specs.values()))), "the controllers")
+    try:
+        wait_for(lambda: not unsettled(admin, claims), "the controllers", seconds=15 if tries > 1 else 60)
+    except TimeoutError:
+        print(f"the controllers left {unsettled(admin, claims)}", file=sys.stderr)
+        if tries == 1:
+            raise
+        set_up(plane, objects, claims, tries - 1)
+
+
+def compare(plane, seed):
+    """Yields (outcome, detail) for each pod and node. The plane's own scheduler must be stopped."""
+    generator, admin = Generator(seed), plane.admin
+    objects = generator.cluster(NODES, PODS)
+    set_up(plane, objects, sum(map(len, generator.claim_specs.values())))
     ledger = gpuledger.load_live(kubeconfig=plane.admin_kubeconfig)
     world, oracle = World(ledger._books.snapshot, ledger._books.catalog), Oracle(objects)
     faults = KnownFaults([*objects, *admin.list("Namespace")])
@@ -130,6 +136,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, ControlPlane(programs(), Path(folder)) as running:
         running.kill("scheduler")
         for number in range(*map(int, sys.argv[1:])):
+            print(f"seed {number}", file=sys.stderr, flush=True)
             for outcome, what in compare(running, number):
                 outcomes[outcome] += 1
                 if outcome.isupper():

@@ -91,7 +91,11 @@ class Client:
             )
             if response.status == 200:
                 return response
-            error = self._status_error(response.status, response.data, path, access)
+            # Behind the proxy is any pod, whose answer may have no end.
+            body = response.read(2**16) if stream else response.data
+            if stream:
+                response.close()
+            error = self._status_error(response.status, body, path, access)
             if response.status != 401 or rejected:
                 raise error
             rejected = access
@@ -139,6 +143,6 @@ def _lines(response: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
     while block := response.read1(2**16):
         *lines, rest = (rest + block).split(b"\n")
         if len(rest) > _MAX_EVENT_BYTES:
-            raise ClusterError("a watch sent a line with no end")
+            raise ClusterError("it sent a line with no end")
         yield from filter(None, lines)
     yield from filter(None, [rest])

@@ -94,5 +94,5 @@ def _encoding(start: bytes) -> str:
     if len(start) >= 4 and start[:4].count(0) == 2 and start[0:3:2].count(0) != 1:
         return "utf-16-be" if start[0] == 0 else "utf-16-le"
     if b"\x00" in start[:1024]:
-        raise InputError("it is binary, not JSON or YAML text")
+        raise InputError("it is binary, not text")
     return "utf-8"
