@@ -1,6 +1,5 @@
 """The running ledger under churn: what `serve` does with the text of each watched object, without the network."""
 
-import gc
 import json
 import multiprocessing
 import random
@@ -22,6 +21,7 @@ from gpuledger.connect.files import read_snapshot
 from gpuledger.connect.listing import Lister, decode_item
 from gpuledger.connect.settling import settle
 from gpuledger.ledger.books import Books
+from gpuledger.runtime.memory import collect_from_now_on
 from gpuledger.server.metrics import metrics_page
 from tests import builders as b
 
@@ -44,6 +44,8 @@ class Figures(NamedTuple):
     metrics_seconds: float
     # The peak after each tenth of the events.
     mib: list[float]
+    # Python's live blocks at the same moments.
+    blocks: list[int]
 
 
 def churn(snapshot: Snapshot) -> Iterator[list[Line]]:
@@ -77,13 +79,13 @@ def _time_metrics(books: Books) -> float:
 
 
 def _follow(dump: Path, events: int) -> Figures:
-    # As `serve` does.
-    gc.set_threshold(10_000, 10, 10)
     books = Books(snapshot := read_snapshot([dump]), load_catalog(None), follow=True)
     # `serve` works these out before it listens.
     totals, _, _ = books.counts, books.findings, books.warnings
+    collect_from_now_on()
     changes = churn(snapshot)
     done, seconds, mib, pages = 0, 0.0, list[float](), [_time_metrics(books)]
+    blocks = []
     while done < events:
         batch: list[Line] = []
         while len(batch) <= BATCH - 4:
@@ -98,9 +100,10 @@ def _follow(dump: Path, events: int) -> Figures:
         done, seconds = done + len(batch), seconds + time.process_time() - start
         if done >= events * (len(mib) + 1) // TENTHS:
             pages.append(_time_metrics(books))
+            blocks.append(sys.getallocatedblocks())
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             mib.append(peak / (2**20 if sys.platform == "darwin" else 2**10))
-    return Figures(done / seconds, max(pages), mib)
+    return Figures(done / seconds, max(pages), mib, blocks)
 
 
 def at_scale(nodes: int, events: int) -> Figures:
@@ -120,6 +123,7 @@ def main() -> bool:
             target("cost of an event over that at 500 nodes", small[0] / large[0], at_most=1.5),
             target("peak MiB", large.mib[-1], at_most=1024),
             target("peak after all events over that after a fifth", large.mib[-1] / large.mib[1], at_most=1.02),
+            target("the same for live blocks", large.blocks[-1] / large.blocks[1], at_most=1.02),
             target("seconds for the slowest /metrics", large.metrics_seconds, at_most=1),
         ]
     )

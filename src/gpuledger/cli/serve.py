@@ -1,7 +1,5 @@
 """`gpuledger serve`."""
 
-import gc
-
 import click
 
 from gpuledger.api import load_catalog
@@ -28,6 +26,7 @@ def command(
     from gpuledger.ledger.books import Books
     from gpuledger.runtime.listener import Listener
     from gpuledger.runtime.logs import log, start_logging
+    from gpuledger.runtime.memory import collect_from_now_on
     from gpuledger.runtime.worker import Worker
     from gpuledger.server.app import Service
     from gpuledger.server.scraper import Scraper
@@ -48,7 +47,6 @@ def command(
         log.warning(warning)
     # This is the first count, which no request should have to wait for.
     log.info("%s GPUs, %d findings", books.counts.gpus, len(books.findings))
-    # Back to Python's own pace for collecting cycles, which a process that lasts has to.
-    gc.set_threshold(10_000, 10, 10)
+    collect_from_now_on()
     worker = Worker(follower)
     listener.serve(Service(books, worker, scraper).application(), worker)
