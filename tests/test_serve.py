@@ -235,7 +235,7 @@ class TestStartAndEnd:
             assert server.ask("/metrics").status == 200
             server.process.send_signal(number)
             assert server.process.wait(timeout=30) == 0
-            assert [line.split()[2] for line in server.log.splitlines()] == ["listening", "stopped"]
+            assert [line.split()[2] for line in server.log.splitlines()] == ["counted", "listening", "stopped"]
 
     def test_it_exits_if_it_cannot_apply_an_event(self):
         broken = (

@@ -46,7 +46,7 @@ def command(
     for warning in books.warnings:
         log.warning(warning)
     # This is the first count, which no request should have to wait for.
-    log.info("%s GPUs, %d findings", books.counts.gpus, len(books.findings))
+    log.info("counted %s GPUs, with %d findings", books.counts.gpus, len(books.findings))
     collect_from_now_on()
     worker = Worker(follower)
     listener.serve(Service(books, worker, scraper).application(), worker)

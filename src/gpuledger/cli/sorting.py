@@ -22,7 +22,9 @@ def sort_attribute(row_type: type[msgspec.Struct], field: str, name_header: str)
     wanted = field.lower().removeprefix(".").replace("-", "").replace("_", "")
     attribute = attributes.get(_HEADERS.get(wanted, wanted)) or ("name" if wanted == name_header else None)
     if attribute is None:
-        raise InputError(f"cannot sort by {field!r}; these rows have {', '.join(row_type.__struct_encode_fields__)}")
+        known = sorted(msgspec.structs.fields(row_type), key=lambda each: each.default is msgspec.UNSET)
+        names = ", ".join(each.encode_name for each in known)
+        raise InputError(f"cannot sort by {field!r}; these rows have {names}")
     return attribute
 
 
