@@ -118,7 +118,12 @@ class Admin:
         def remove(obj):
             self.delete(obj)
             if obj["metadata"].get("finalizers"):
-                self.call("PATCH", path_to(obj), {"metadata": {"finalizers": None}}, missing_ok=True)
+                try:
+                    self.call("PATCH", path_to(obj), {"metadata": {"finalizers": None}}, missing_ok=True)
+                except ApiError as error:
+                    # A claim that is going away can refuse the patch. If it stays, the next round finds it.
+                    if error.status != 422:
+                        raise
 
         def is_empty():
             found = False
