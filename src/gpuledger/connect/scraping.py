@@ -8,13 +8,13 @@ from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
 import urllib3
 from urllib3.exceptions import HTTPError
 
 from gpuledger.cluster.meta import Ref
-from gpuledger.connect.transport import cause_of, is_valid_url, pools_for, without_password
+from gpuledger.connect.transport import cause_of, is_valid_url, login_in, pools_for, without_password
 from gpuledger.errors import ClusterError, GpuledgerError, InputError
 
 if TYPE_CHECKING:
@@ -33,8 +33,7 @@ def fetch(url: str, *, seconds: float, ca_file: str | None = None, token: str = 
     if not is_valid_url(url):
         raise ClusterError("that is not a valid address")
     name, parts = without_password(url), urlsplit(url)
-    login = unquote(f"{parts.username}:{parts.password or ''}") if parts.username else None
-    headers = urllib3.make_headers(accept_encoding="gzip", basic_auth=login, user_agent="gpuledger")
+    headers = urllib3.make_headers(accept_encoding="gzip", basic_auth=login_in(parts), user_agent="gpuledger")
     headers |= {"authorization": f"Bearer {token}"} if token else {}
     try:
         options = {"ssl_context": ssl.create_default_context(cafile=ca_file)} if parts.scheme == "https" else {}

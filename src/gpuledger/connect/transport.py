@@ -4,7 +4,7 @@ import ipaddress
 import re
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import requests.utils
 import urllib3
@@ -25,8 +25,7 @@ def pools_for(url: str, proxy_url: str | None, options: dict[str, Any]) -> urlli
         return SOCKSProxyManager(parts._replace(scheme="socks5h").geturl(), **options)
     if parts.scheme not in ("http", "https"):
         raise InputError(f"the proxy {without_password(proxy)} is not an http, https or socks5 URL")
-    login = unquote(f"{parts.username}:{parts.password or ''}") if parts.username else None
-    headers = urllib3.make_headers(proxy_basic_auth=login)
+    headers = urllib3.make_headers(proxy_basic_auth=login_in(parts))
     return urllib3.ProxyManager(without_password(parts.geturl()), proxy_headers=headers, **options)
 
 
@@ -61,6 +60,11 @@ def is_valid_url(url: str) -> bool:
         return bool(parts.hostname and parts.port != 0 and urllib3.util.parse_url(url).host)
     except ValueError:
         return False
+
+
+def login_in(parts: SplitResult) -> str | None:
+    """`user:password`, for basic authentication."""
+    return unquote(f"{parts.username}:{parts.password or ''}") if parts.username else None
 
 
 def without_password(url: str) -> str:

@@ -80,14 +80,10 @@ class Gang:
 
     def attempt(self, counts: Sequence[int], *, explain: bool = False) -> Outcome:
         """Place this many of each kind. With `explain`, say where they go or why they do not."""
-        wanted: Counter[Kind] = Counter()
-        for kind, count in zip(self._kind_of, counts, strict=True):
-            wanted[kind] += count
-        kinds = [kind for kind in self._kinds if wanted[kind]]
+        kinds, wanted = self._by_kind(counts)
         packer = Packer(self._world, self._allowance)
         with self._world.trial():
-            is_hopeless = self._is_hopeless(kinds, wanted)
-            if not is_hopeless:
+            if not self._is_hopeless(kinds, wanted):
                 fits = self._greedily(packer, kinds, wanted) or self._exhaustively(packer, kinds, wanted)
                 if fits:
                     return Outcome(True, self._placed(packer, counts) if explain else ())
@@ -101,10 +97,7 @@ class Gang:
 
     def most_replicas(self, per_replica: Sequence[int]) -> tuple[int, bool]:
         """The most that were found to fit, and whether it is certain that no more do."""
-        wanted: Counter[Kind] = Counter()
-        for kind, count in zip(self._kind_of, per_replica, strict=True):
-            wanted[kind] += count
-        kinds = [kind for kind in self._kinds if wanted[kind]]
+        kinds, wanted = self._by_kind(per_replica)
         if len(kinds) == 1:
             most, is_sure = self._capacity(kinds[0])
             if is_sure or self._doubts:
@@ -118,12 +111,19 @@ class Gang:
             middle = (low + high + 1) // 2
         return low, is_sure and not self._doubts
 
+    def _by_kind(self, counts: Sequence[int]) -> tuple[list[Kind], Counter[Kind]]:
+        """The kinds that have pods, hardest first, and how many each has."""
+        wanted: Counter[Kind] = Counter()
+        for kind, count in zip(self._kind_of, counts, strict=True):
+            wanted[kind] += count
+        return [kind for kind in self._kinds if wanted[kind]], wanted
+
     def _capacity(self, kind: Kind) -> tuple[int, bool]:
         """How many pods of a kind fit if no others are placed, and whether that is certain to be the most."""
         if kind not in self._capacities:
             packer, most = Packer(self._world, self._allowance), 0
             if kind.needs_only_resources:
-                most = sum(map(kind.most_on, kind.nodes))
+                most = kind.most_anywhere()
             else:
                 for start in kind.starts():
                     if (
@@ -136,19 +136,19 @@ class Gang:
                     most = max(most, packer.fill(kind, MAX_PODS, start))
                     packer.unseat(0)
             is_sure = kind.greed_is_best and not (packer.doubts or self._choice_matters) and most < MAX_PODS
-            self._capacities[kind] = most, is_sure or (most == sum(map(kind.most_on, kind.nodes)) < MAX_PODS)
+            self._capacities[kind] = most, is_sure or (most == kind.most_anywhere() < MAX_PODS)
         return self._capacities[kind]
 
     def _bound(self, kind: Kind) -> int:
         """The most pods of a kind that could fit beside any others."""
         if len(self._kinds) > 1 and not kind.is_monotone:
-            return sum(map(kind.most_on, kind.nodes))
+            return kind.most_anywhere()
         most, is_sure = self._capacity(kind)
-        return most if is_sure else sum(map(kind.most_on, kind.nodes))
+        return most if is_sure else kind.most_anywhere()
 
     def _is_hopeless(self, kinds: list[Kind], wanted: Counter[Kind]) -> bool:
         """Whether counting alone says no."""
-        if any(wanted[kind] > sum(map(kind.most_on, kind.nodes)) for kind in kinds if wanted[kind] > len(kind.nodes)):
+        if any(wanted[kind] > kind.most_anywhere() for kind in kinds if wanted[kind] > len(kind.nodes)):
             return True
         if (len(kinds) > 1 or self._choice_matters) and self._supply.is_short(wanted):
             return True

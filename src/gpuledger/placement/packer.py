@@ -78,6 +78,10 @@ class Kind:
         most = copies_that_fit(self.world, self.first.needs_milli, node)
         return min(most, 1) if any(key in node.metadata.labels for key in self._alone_in) else most
 
+    def most_anywhere(self) -> int:
+        """An upper bound for all its nodes."""
+        return sum(map(self.most_on, self.nodes))
+
     @property
     def needs_only_resources(self) -> bool:
         first, rules = self.first, self.first.neighbours
