@@ -4,8 +4,9 @@ from typing import Annotated, ClassVar, TypeAlias
 
 from msgspec import Meta
 
-from gpuledger.cluster.meta import Object, Part
+from gpuledger.cluster.meta import Condition, Object, Part
 from gpuledger.cluster.pods import PodTemplate
+from gpuledger.cluster.selectors import LabelSelector
 from gpuledger.cluster.storage import VolumeClaimTemplate
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -16,12 +17,19 @@ class ReplicatedSpec(Part, frozen=True):
     template: PodTemplate | None = None
     replicas: Count = 1
     volume_claim_templates: tuple[VolumeClaimTemplate, ...] = ()
+    selector: LabelSelector | None = None
+
+
+class ReplicaCounts(Part, frozen=True):
+    replicas: int | None = None
+    ready_replicas: int = 0
 
 
 class Replicated(Object, frozen=True, kw_only=True):
     VERSIONS: ClassVar[tuple[str, ...]] = ("apps/v1",)
 
     spec: ReplicatedSpec = ReplicatedSpec()
+    status: ReplicaCounts = ReplicaCounts()
 
 
 class Deployment(Replicated, frozen=True):
@@ -36,15 +44,33 @@ class StatefulSet(Replicated, frozen=True):
     pass
 
 
+class DaemonSetSpec(Part, frozen=True):
+    template: PodTemplate | None = None
+
+
+class DaemonSet(Object, frozen=True, kw_only=True):
+    VERSIONS: ClassVar[tuple[str, ...]] = ("apps/v1",)
+
+    spec: DaemonSetSpec = DaemonSetSpec()
+
+
 class JobSpec(Part, frozen=True):
     template: PodTemplate | None = None
     parallelism: Count = 1
+    completions: Count | None = None
+    suspend: bool = False
+
+
+class JobStatus(Part, frozen=True):
+    succeeded: int = 0
+    conditions: tuple[Condition, ...] = ()
 
 
 class Job(Object, frozen=True, kw_only=True):
     VERSIONS: ClassVar[tuple[str, ...]] = ("batch/v1",)
 
     spec: JobSpec = JobSpec()
+    status: JobStatus = JobStatus()
 
 
 class JobTemplate(Part, frozen=True):
@@ -61,20 +87,52 @@ class CronJob(Object, frozen=True, kw_only=True):
     spec: CronJobSpec = CronJobSpec()
 
 
+class Dependency(Part, frozen=True):
+    name: str = ""
+    status: str = ""
+
+
 class ReplicatedJob(Part, frozen=True):
     name: str = ""
     replicas: Count = 1
     template: JobTemplate = JobTemplate()
+    depends_on: tuple[Dependency, ...] = ()
+
+
+class StartupPolicy(Part, frozen=True):
+    startup_policy_order: str = ""
 
 
 class JobSetSpec(Part, frozen=True):
     replicated_jobs: tuple[ReplicatedJob, ...] = ()
+    startup_policy: StartupPolicy = StartupPolicy()
+    suspend: bool = False
+
+
+class JobCounts(Part, frozen=True):
+    name: str = ""
+    ready: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    active: int = 0
+    suspended: int = 0
+
+
+class DetailedCondition(Condition, frozen=True):
+    message: str = ""
+    last_transition_time: str = ""
+
+
+class JobSetStatus(Part, frozen=True):
+    conditions: tuple[DetailedCondition, ...] = ()
+    replicated_jobs_status: tuple[JobCounts, ...] = ()
 
 
 class JobSet(Object, frozen=True, kw_only=True):
     VERSIONS: ClassVar[tuple[str, ...]] = ("jobset.x-k8s.io/v1alpha2",)
 
     spec: JobSetSpec = JobSetSpec()
+    status: JobSetStatus = JobSetStatus()
 
 
 class LeaderWorkerTemplate(Part, frozen=True):
@@ -86,9 +144,11 @@ class LeaderWorkerTemplate(Part, frozen=True):
 class LeaderWorkerSetSpec(Part, frozen=True):
     leader_worker_template: LeaderWorkerTemplate = LeaderWorkerTemplate()
     replicas: Count = 1
+    startup_policy: str = ""
 
 
 class LeaderWorkerSet(Object, frozen=True, kw_only=True):
     VERSIONS: ClassVar[tuple[str, ...]] = ("leaderworkerset.x-k8s.io/v1",)
 
     spec: LeaderWorkerSetSpec = LeaderWorkerSetSpec()
+    status: ReplicaCounts = ReplicaCounts()

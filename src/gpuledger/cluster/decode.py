@@ -4,41 +4,67 @@ import operator
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache, reduce
 from typing import Any, TypeAlias
 
 import msgspec
 
+from gpuledger.cluster import inference, machines, scheduling, trainjobs, variants
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
-from gpuledger.cluster.controllers import CronJob, Deployment, Job, JobSet, LeaderWorkerSet, ReplicaSet, StatefulSet
+from gpuledger.cluster.controllers import (
+    CronJob,
+    DaemonSet,
+    Deployment,
+    Job,
+    JobSet,
+    LeaderWorkerSet,
+    ReplicaSet,
+    StatefulSet,
+)
 from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, PoolId, ResourceSlice
+from gpuledger.cluster.disruption import PodDisruptionBudget
 from gpuledger.cluster.gaps import GAP_API_VERSION, Gap
 from gpuledger.cluster.meta import Metadata, Object, Other, Ref
 from gpuledger.cluster.nodes import Namespace, Node
 from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.quantity import Quantity
+from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.cluster.tidy import explain, tidy
 from gpuledger.cluster.versions import even_out
 
 Text: TypeAlias = bytes | bytearray | memoryview | msgspec.Raw
 
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 WORKLOAD_KINDS = (Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, LeaderWorkerSet)
-KINDS: dict[str, type[Object]] = {
-    kind.__name__: kind
-    for kind in (
-        *(Node, Namespace, Pod, PodGroup),
-        *STORAGE_KINDS,
-        *(ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, DeviceTaintRule),
-        *WORKLOAD_KINDS,
-    )
-}
-_KINDS_BY_LETTERS = {name.lower(): kind for name, kind in KINDS.items()}
+# Only a controller reads these, so one that is malformed or refused changes no count.
+CONTROLLER_KINDS: tuple[type[Object], ...] = (
+    *(ConfigMap, DaemonSet, PodDisruptionBudget),
+    *(*scheduling.KINDS, *machines.KINDS, *variants.KINDS, *inference.KINDS, *trainjobs.KINDS),
+)
+_ALL_KINDS: tuple[type[Object], ...] = (
+    *(Node, Namespace, Pod, PodGroup),
+    *STORAGE_KINDS,
+    *(ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, DeviceTaintRule),
+    *WORKLOAD_KINDS,
+    *CONTROLLER_KINDS,
+)
+KINDS = {kind.__name__: kind for kind in _ALL_KINDS}
 
 
 def letters(kind: str) -> str:
     """What is left of a kind when slips of the keyboard are taken out. Such an object must not vanish unnoticed."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", kind)).lower()
+
+
+@lru_cache(maxsize=256)
+def type_of(kind: str, api_version: str) -> type[Object] | None:
+    """Other projects have kinds called Node, Job and PodGroup. The group of a custom resource always has a dot."""
+    named = [each for each in KINDS.values() if letters(kind) in (each.__name__.lower(), each.api_kind().lower())]
+    group = _group(api_version)
+    in_group = [each for each in named if group in map(_group, each.VERSIONS)]
+    return next(iter(in_group or (() if "." in group else named)), None)
 
 
 def _new_quantity(_: type, value: object) -> Quantity:
@@ -53,7 +79,8 @@ _quantity: Callable[..., Quantity] = lru_cache(maxsize=8192, typed=True)(_new_qu
 
 @cache
 def _decoder(kind: str, *, many: bool) -> msgspec.json.Decoder[Any]:
-    wanted: Any = KINDS[kind] if kind else reduce(operator.or_, KINDS.values())
+    first_of_their_name = [each for name, each in KINDS.items() if name == each.api_kind()]
+    wanted: Any = KINDS[kind] if kind else reduce(operator.or_, first_of_their_name)
     return msgspec.json.Decoder(list[wanted] if many else wanted, dec_hook=_quantity)
 
 
@@ -86,13 +113,11 @@ def convert(data: dict[str, Any], *, kind: str, api_version: str, place: str) ->
     """The object that `data` describes, however loosely it was written; None if it is of no use to us."""
     if (api_version, kind) == (GAP_API_VERSION, "Gap"):
         return _stored_gap(data, place)
-    wanted = _KINDS_BY_LETTERS.get(letters(kind))
-    # Other projects have kinds called Node, Job and PodGroup. The group of a custom resource always has a dot.
-    if wanted is None or ("." in _group(api_version) and _group(api_version) != _group(wanted.VERSIONS[0])):
+    if (wanted := type_of(kind, api_version)) is None:
         return _other(data, kind, api_version)
     written, kind = kind, wanted.__name__
     try:
-        if written != kind:
+        if written not in (kind, wanted.api_kind()):
             raise ValueError(f"its kind is misspelt as {written!r}")
         if api_version and api_version not in wanted.VERSIONS:
             raise ValueError(f"{api_version} is not supported; use {' or '.join(wanted.VERSIONS)}")
@@ -146,12 +171,16 @@ def _pools_held(claim: dict[str, Any]) -> tuple[PoolId, ...] | None:
 
 
 def _other(data: dict[str, Any], kind: str, api_version: str) -> Other | None:
-    fields = {name: _dig(data, "metadata", name) for name in ("name", "namespace", "uid", "ownerReferences")}
-    try:
-        metadata = msgspec.convert(tidy(fields, Metadata, []), Metadata)
-    except msgspec.ValidationError:
-        return None
-    return Other(api_version=api_version, metadata=metadata, real_kind=kind)
+    names = ("name", "namespace", "uid", "ownerReferences")
+    for wanted in ((*names, "creationTimestamp", "labels", "annotations"), names):
+        fields = {name: _dig(data, "metadata", name) for name in wanted}
+        if isinstance(notes := fields.get("annotations"), dict):
+            # It is a copy of the whole object, which may be a Secret.
+            fields["annotations"] = {key: value for key, value in notes.items() if key != _LAST_APPLIED}
+        with suppress(msgspec.ValidationError):
+            metadata = msgspec.convert(tidy(fields, Metadata, []), Metadata)
+            return Other(api_version=api_version, metadata=metadata, real_kind=kind)
+    return None
 
 
 def _ref(data: dict[str, Any], wanted: type[Object]) -> Ref:

@@ -5,6 +5,7 @@ which is what makes large dumps quick to read.
 """
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
@@ -50,6 +51,8 @@ class Metadata(Part, frozen=True):
     labels: Mapping[str, str] = EMPTY
     annotations: Mapping[str, str] = EMPTY
     owner_references: tuple[Owner, ...] = ()
+    finalizers: tuple[str, ...] = ()
+    generation: int = 0
 
     @property
     def owner(self) -> Owner | None:
@@ -60,8 +63,39 @@ class Metadata(Part, frozen=True):
         return self.owner_references[0] if self.owner_references else None
 
 
+class Condition(Part, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+
+    @property
+    def is_true(self) -> bool:
+        # YAML tools turn an unquoted True into a boolean, which comes back in lower case.
+        return self.status.lower() == "true"
+
+
+def condition(conditions: tuple[Condition, ...], type_: str) -> Condition | None:
+    for each in conditions:
+        if each.type == type_:
+            return each
+    return None
+
+
+def moment_of(timestamp: str) -> float | None:
+    """An RFC 3339 time in Unix seconds. None where it is absent or is no time."""
+    try:
+        parsed = datetime.fromisoformat(timestamp.upper())
+    except ValueError:
+        return None
+    return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+
+
 class Object(Part, frozen=True, kw_only=True, tag_field="kind"):
-    """A top-level object. Each subclass is named after its kind."""
+    """A top-level object. Each subclass is named after its kind.
+
+    Where two API groups have a kind of one name, the other class gets a name of its own and gives the real one as its
+    `tag`. Inside gpuledger, `kind` is always the name of the class.
+    """
 
     VERSIONS: ClassVar[tuple[str, ...]] = ("v1",)
     NAMESPACED: ClassVar[bool] = True
@@ -70,6 +104,10 @@ class Object(Part, frozen=True, kw_only=True, tag_field="kind"):
     metadata: Metadata
     # Paths of unknown fields that were found in a CheckedPart. Ours, not Kubernetes'.
     unread_fields: tuple[str, ...] = ()
+
+    @classmethod
+    def api_kind(cls) -> str:
+        return str(cls.__struct_config__.tag)
 
     @property
     def kind(self) -> str:
@@ -87,7 +125,7 @@ class Object(Part, frozen=True, kw_only=True, tag_field="kind"):
 
 
 class Other(Object, frozen=True, kw_only=True):
-    """An object of a kind that we do not read. Only its name and owners are kept."""
+    """An object of a kind that we do not read. Only its metadata is kept."""
 
     real_kind: str
 

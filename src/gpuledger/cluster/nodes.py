@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
-from gpuledger.cluster.meta import EMPTY, Object, Part
+from msgspec import field
+
+from gpuledger.cluster.meta import EMPTY, Condition, Object, Part, condition
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.taints import Taint
 
@@ -12,12 +14,8 @@ class Namespace(Object, frozen=True, kw_only=True):
     NAMESPACED: ClassVar[bool] = False
 
 
-class Condition(Part, frozen=True):
-    type: str = ""
-    status: str = ""
-
-
 class NodeSpec(Part, frozen=True):
+    provider_id: str = field(default="", name="providerID")
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
@@ -44,11 +42,8 @@ class Node(Object, frozen=True, kw_only=True):
     @property
     def ready(self) -> bool:
         """A node with no Ready condition counts as Ready."""
-        for condition in self.status.conditions:
-            if condition.type == "Ready":
-                # YAML tools turn an unquoted True into a boolean, which comes back in lower case.
-                return condition.status.lower() == "true"
-        return True
+        found = condition(self.status.conditions, "Ready")
+        return found is None or found.is_true
 
     @property
     def state(self) -> str:

@@ -3,16 +3,24 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from msgspec import field
+
 from gpuledger.cluster.affinity import Affinity, Spread
-from gpuledger.cluster.meta import EMPTY, Metadata, Object, Part
+from gpuledger.cluster.meta import EMPTY, Condition, Metadata, Object, Part, condition
 from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.cluster.storage import Named, Volume
 from gpuledger.cluster.taints import Toleration
 
 
+class ContainerClaim(Part, frozen=True):
+    name: str = ""
+    request: str = ""
+
+
 class Resources(Part, frozen=True):
     limits: Mapping[str, Quantity] = EMPTY
     requests: Mapping[str, Quantity] = EMPTY
+    claims: tuple[ContainerClaim, ...] = ()
 
 
 class Port(Part, frozen=True, rename={"container_port": "containerPort", "host_port": "hostPort", "host_ip": "hostIP"}):
@@ -26,6 +34,7 @@ class Container(Part, frozen=True):
     ports: tuple[Port, ...] = ()
     resources: Resources = Resources()
     restart_policy: str = ""
+    name: str = ""
 
     @property
     def requests(self) -> Mapping[str, Quantity]:
@@ -60,6 +69,11 @@ class PodSpec(Part, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
     host_network: bool = False
     volumes: tuple[Volume, ...] = ()
+    scheduler_name: str = ""
+    priority: int | None = None
+    priority_class_name: str = ""
+    preemption_policy: str = ""
+    termination_grace_period_seconds: int = 30
 
     def names_extended_resource(self) -> bool:
         """A quick test that lets the many pods with only CPU and memory be passed over."""
@@ -114,6 +128,11 @@ class PodStatus(Part, frozen=True):
     phase: str = ""
     resource_claim_statuses: tuple[PodClaim, ...] = ()
     extended_resource_claim_status: ExtendedClaimStatus = ExtendedClaimStatus()
+    conditions: tuple[Condition, ...] = ()
+    start_time: str = ""
+    nominated_node_name: str = ""
+    pod_ip: str = field(default="", name="podIP")
+    host_ip: str = field(default="", name="hostIP")
 
 
 class Pod(Object, frozen=True, kw_only=True):
@@ -125,9 +144,32 @@ class Pod(Object, frozen=True, kw_only=True):
         """A terminating pod is not finished: it holds what it has until it is gone."""
         return self.status.phase in ("Succeeded", "Failed")
 
+    @property
+    def ready(self) -> bool:
+        found = condition(self.status.conditions, "Ready")
+        return found is not None and found.is_true
+
+
+class EnvVar(Part, frozen=True):
+    name: str = ""
+    value: str = ""
+
+
+class TemplateContainer(Container, frozen=True):
+    """These fields say how a model server is set up. They may be secret, and are not read for each running pod."""
+
+    image: str = ""
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    env: tuple[EnvVar, ...] = ()
+
+
+class TemplatePodSpec(PodSpec, frozen=True):
+    containers: tuple[TemplateContainer, ...] = ()
+
 
 class PodTemplate(Part, frozen=True):
-    spec: PodSpec
+    spec: TemplatePodSpec
     metadata: Metadata = Metadata()
 
 

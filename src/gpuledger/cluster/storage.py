@@ -64,6 +64,14 @@ class Disk(Part, frozen=True, rename={"pd_name": "pdName", "volume_id": "volumeI
     read_only: bool = False
 
 
+class EmptyDir(Part, frozen=True):
+    medium: str = ""
+
+
+class HostPath(Part, frozen=True):
+    """Only that a pod has one matters."""
+
+
 class Volume(Part, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
@@ -72,6 +80,8 @@ class Volume(Part, frozen=True):
     aws_elastic_block_store: Disk | None = None
     iscsi: Disk | None = None
     rbd: Disk | None = None
+    empty_dir: EmptyDir | None = None
+    host_path: HostPath | None = None
 
     @property
     def disk(self) -> Disk | None:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from gpuledger.catalog.catalog import Catalog
+from gpuledger.cluster.decode import CONTROLLER_KINDS
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.pods import Pod
@@ -21,7 +22,7 @@ from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.site import Account, SiteCounter
 from gpuledger.ledger.wording import listing
 
-_NOT_COUNTED = ("Namespace", *(kind.__name__ for kind in STORAGE_KINDS))
+_NOT_COUNTED = ("Namespace", *(k.__name__ for k in STORAGE_KINDS), *(k.__name__ for k in CONTROLLER_KINDS))
 
 
 class Waiting(NamedTuple):
@@ -129,7 +130,7 @@ class Books:
 
     @property
     def gaps(self) -> list[Gap]:
-        """Those in kinds that only placement reads change no count."""
+        """Those in kinds that only placement or a controller reads change no count."""
         return [gap for gap in self.snapshot.gaps if gap.kind not in _NOT_COUNTED]
 
     @property

@@ -32,6 +32,7 @@ _PUBLIC_FIELDS = {
     *("match_attribute", "distinct_attribute", "version", "versions"),
     *("protocol", "when_unsatisfiable", "node_affinity_policy", "node_taints_policy"),
     *("access_modes", "volume_mode", "volume_binding_mode", "provisioner"),
+    *("reason", "start_time", "preemption_policy", "medium"),
 }
 # In the two domains that are left out, users make up the names.
 _PUBLIC_KEY = re.compile(

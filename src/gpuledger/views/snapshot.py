@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.claims import ENTRY_ANNOTATIONS, EXTENDED_CLAIM_ANNOTATION
-from gpuledger.cluster.decode import KINDS, WORKLOAD_KINDS
+from gpuledger.cluster.decode import CONTROLLER_KINDS, KINDS, WORKLOAD_KINDS
 from gpuledger.cluster.gaps import GAP_API_VERSION, SNAPSHOT_VERSION
 from gpuledger.cluster.meta import EMPTY, Object, Other
 from gpuledger.cluster.owners import owner_chain
@@ -43,14 +43,15 @@ def export(snapshot: Snapshot, catalog: Catalog, *, anonymize: bool = False) -> 
 
 def _objects(snapshot: Snapshot) -> Iterator[Object]:
     """Of workloads and unknown kinds, only the names of those that own a pod or a claim."""
+    named_only = (*WORKLOAD_KINDS, *CONTROLLER_KINDS)
     owners: dict[tuple[str, object], Object] = {}
     for kind in KINDS.values():
-        if kind not in WORKLOAD_KINDS:
+        if kind not in named_only:
             for _, obj in sorted(snapshot.table(kind).items()):
                 if not (isinstance(obj, Pod) and obj.finished):
                     yield obj
                     for workload, owner in owner_chain(snapshot, obj):
-                        if owner and (type(owner) in WORKLOAD_KINDS or isinstance(owner, Other)):
+                        if owner and (type(owner) in named_only or isinstance(owner, Other)):
                             owners[workload] = owner
     for owner in owners.values():
         metadata = replace(owner.metadata, labels=EMPTY, annotations=EMPTY)

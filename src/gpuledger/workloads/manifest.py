@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gpuledger.cluster.claims import ResourceClaim
+from gpuledger.cluster.controllers import DaemonSet
 from gpuledger.cluster.draft import Draft
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object, Other, Ref
@@ -29,7 +30,7 @@ class Manifest:
         self.warnings = [
             f"{source}: {obj.kind} {obj.ref} ({obj.api_version}) is not a kind that can be sized, and was left out"
             for obj in objects
-            if obj.kind in _OTHER_WORKLOADS and isinstance(obj, Other)
+            if obj.kind in _OTHER_WORKLOADS and isinstance(obj, Other | DaemonSet)
         ]
         self.warnings += [
             f"{source}: {obj.kind} {obj.ref} has the field {path}, which gpuledger does not know"

@@ -1,0 +1,5 @@
+"""InferencePools."""
+
+from gpuledger.cluster.meta import Object
+
+KINDS: tuple[type[Object], ...] = ()

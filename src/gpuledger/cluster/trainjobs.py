@@ -1,0 +1,5 @@
+"""TrainJobs and their runtimes."""
+
+from gpuledger.cluster.meta import Object
+
+KINDS: tuple[type[Object], ...] = ()
