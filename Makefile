@@ -19,7 +19,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # Acceptance cases that are kept outside this repository, in $(SHARED).
-acceptance: .venv/.runtime bytecode
+acceptance: .venv/.dev bytecode
+	SHARED=$(abspath $(SHARED)) $(BIN)/pytest -m shared
 	KUBECONFIG=/dev/null KUBERNETES_SERVICE_HOST= $(BIN)/python $(SHARED)/run-cases --command "'$(CURDIR)/$(BIN)/gpuledger'" $(addprefix $(SHARED)/cases/,$(CASE_AREAS))
 
 bench: .venv/.dev bytecode

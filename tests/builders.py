@@ -265,3 +265,9 @@ def volume(name, *, claim=None, of="", size=10, mode="ReadWriteOnce", reach=None
 def volume_claim(name, *, volume="", of="", size=10, mode="ReadWriteOnce"):
     spec = {"accessModes": [mode], "resources": {"requests": {"storage": f"{size}Gi"}}, "storageClassName": of}
     return resource("v1", "PersistentVolumeClaim", name, "ml", spec=spec | {"volumeName": volume})
+
+
+def budget(allowed, name="web", **spec):
+    spec = {"selector": {"matchLabels": {"app": "web"}}} | spec
+    status = {"disruptionsAllowed": allowed, "observedGeneration": 1}
+    return resource("policy/v1", "PodDisruptionBudget", name, "ml", spec=spec, status=status)

@@ -1,7 +1,9 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
+import yaml
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
@@ -22,6 +24,13 @@ def _no_settings_of_the_user(monkeypatch):
     for name in ("GPULEDGER_CATALOG", "NO_COLOR", "COLUMNS", "KUBERNETES_SERVICE_HOST", "NO_PROXY", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("KUBECONFIG", os.devnull)
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    """For tests marked `shared`: the documents of a file under upstream/, such as `crds/NAME.yaml`."""
+    folder = Path(os.environ.get("SHARED", Path(__file__).parents[2] / "shared"), "upstream")
+    return lambda name: [each for each in yaml.load_all((folder / name).read_text(), yaml.CSafeLoader) if each]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Run `gpuledger serve` as a real process on loopback."""
+"""Run `gpuledger serve`, or a controller, as a real process on loopback."""
 
 import re
 import subprocess
@@ -41,10 +41,11 @@ class Server:
 
 
 @contextmanager
-def serving(*words, listen="127.0.0.1:0", ca_file=None, program=(BIN / "gpuledger",)):
-    command = [*program, "serve", *(["--listen", listen] if listen else []), *words]
+def serving(*words, command="serve", listen="127.0.0.1:0", ca_file=None, program=(BIN / "gpuledger",)):
+    """Its standard output goes to the log too."""
+    command = [*program, command, *(["--listen", listen] if listen else []), *words]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             yield Server(process, Path(log.name), ca_file)
         finally:

@@ -8,6 +8,10 @@ import urllib3
 
 # In the order in which they are wiped.
 KINDS = {
+    "HorizontalPodAutoscaler": "autoscaling/v2",
+    "PodDisruptionBudget": "policy/v1",
+    "DaemonSet": "apps/v1",
+    "StatefulSet": "apps/v1",
     "Deployment": "apps/v1",
     "ReplicaSet": "apps/v1",
     "CronJob": "batch/v1",
@@ -26,6 +30,7 @@ KINDS = {
     "CSIStorageCapacity": "storage.k8s.io/v1",
     "Node": "v1",
 }
+_NOT_SYSTEM = "fieldSelector=metadata.name!=system-cluster-critical,metadata.name!=system-node-critical"
 _IRREGULAR = {"CSIStorageCapacity": "csistoragecapacities"}
 
 
@@ -68,6 +73,7 @@ class Admin:
         self._headers = {"Authorization": f"Bearer {token}"}
         self._pools = urllib3.PoolManager(ca_certs=str(ca_file), maxsize=8, retries=False, timeout=60)
         self._namespaces = set()
+        self._custom_kinds = {}
 
     def call(self, method, path, body=None, *, missing_ok=False):
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -81,8 +87,38 @@ class Admin:
             raise ApiError(response.status, response.data.decode()[:800])
         return response.json() if "json" in response.headers.get("Content-Type", "") else response.data
 
-    def list(self, kind, namespace=""):
-        page = self.call("GET", path_of(kind, namespace=namespace))
+    def install(self, *crds):
+        """Create or replace CRDs. Their objects are wiped from then on."""
+        for crd in crds:
+            path, spec = path_to(crd), crd["spec"]
+            existing = self.call("GET", path, missing_ok=True)
+            if existing["kind"] == crd["kind"]:
+                self.uninstall(existing)
+            self.call("POST", path.rpartition("/")[0], crd)
+            stored = next(version["name"] for version in spec["versions"] if version["storage"])
+            kind, api_version = spec["names"]["kind"], f"{spec['group']}/{stored}"
+            wait_for(lambda k=kind, v=api_version: self._serves(k, v), f"{kind} to be served")
+            self._custom_kinds[crd["metadata"]["name"]] = kind, api_version
+
+    def uninstall(self, *crds):
+        for crd in crds:
+            self._custom_kinds.pop(crd["metadata"]["name"], None)
+            self.delete(crd)
+            wait_for(lambda c=crd: self.call("GET", path_to(c), missing_ok=True)["kind"] == "Status", "a CRD to go")
+
+    def _serves(self, kind, api_version):
+        found = self.call("GET", f"/apis/{api_version}", missing_ok=True)
+        listed = isinstance(found, dict) and kind in [each["kind"] for each in found.get("resources", [])]
+        page = listed and self.call("GET", path_of(kind, api_version=api_version), missing_ok=True)
+        return isinstance(page, dict) and "items" in page
+
+    def get(self, obj):
+        """Its current state, or None."""
+        found = self.call("GET", path_to(obj), missing_ok=True)
+        return found if isinstance(found, dict) and found["kind"] != "Status" else None
+
+    def list(self, kind, namespace="", api_version=None):
+        page = self.call("GET", path_of(kind, namespace=namespace, api_version=api_version))
         return [{"apiVersion": page["apiVersion"], "kind": kind, **item} for item in page["items"]]
 
     def create(self, *objects, parallel=False):
@@ -128,8 +164,15 @@ class Admin:
         def is_empty():
             found = False
             with ThreadPoolExecutor(8) as pool:
-                for kind in KINDS:
-                    found |= bool(list(pool.map(remove, self.list(kind))))
+                for kind, api_version in (*self._custom_kinds.values(), *KINDS.items()):
+                    found |= bool(list(pool.map(remove, self.list(kind, api_version=api_version))))
             return not found
 
         wait_for(is_empty, "an empty cluster")
+        self.call("DELETE", path_of("PriorityClass", api_version="scheduling.k8s.io/v1") + f"?{_NOT_SYSTEM}")
+        for namespace in {"default", *self._namespaces}:
+            self.call("DELETE", path_of("Event", namespace=namespace))
+        for kind, api_version in (("Lease", "coordination.k8s.io/v1"), ("ConfigMap", "v1")):
+            for obj in self.list(kind, api_version=api_version):
+                if not obj["metadata"]["name"].startswith(("kube-", "extension-apiserver-", "apiserver-")):
+                    self.delete(obj)

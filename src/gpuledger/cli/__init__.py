@@ -1,7 +1,7 @@
 """The command line: options in, tables out. Each command has a module, which is imported only when it is needed."""
 
 import gc
-import importlib
+import importlib.util
 import io
 import os
 import sys
@@ -13,7 +13,13 @@ import click
 from gpuledger.cli.terminal import say
 from gpuledger.errors import ClusterError, GpuledgerError
 
-_COMMANDS = ("report", "who", "check", "size", "why", "fit", "snapshot", "serve", "usage", "completion")
+_LOOKING = ("report", "who", "check", "size", "why", "fit", "snapshot", "serve", "usage")
+_ACTING = ("schedule", "scale-nodes", "scale-replicas", "route", "train")
+_COMMANDS = (
+    *_LOOKING,
+    *(each for each in _ACTING if importlib.util.find_spec(f"gpuledger.cli.{each.replace('-', '_')}")),
+    "completion",
+)
 _EXIT_BAD_INPUT = 2
 _EXIT_UNREADABLE = 3
 _EXIT_BUG = 70
@@ -28,7 +34,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"gpuledger.cli.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"gpuledger.cli.{cmd_name.replace('-', '_')}").command
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -36,7 +42,7 @@ class _Commands(click.Group):
         at = 0
         while at < len(args) and args[at].startswith("-") and args[at] not in ("-h", "--help", "--version"):
             takes_value = (
-                args[at] not in ("--demo", "--exporters", "-A")
+                args[at] not in ("--demo", "--exporters", "--apply", "--once", "-A")
                 and "=" not in args[at]
                 and (args[at][:2] == "--" or len(args[at]) == 2)
             )

@@ -3,14 +3,12 @@
 import click
 
 from gpuledger.api import load_catalog
-from gpuledger.cli.options import FILE, Options, seconds, shared_options
+from gpuledger.cli.control import listener_options
+from gpuledger.cli.options import Options, seconds, shared_options
 
 
 @click.command("serve", short_help="Keep the ledger running: metrics, JSON and a web page.")
-@click.option("--listen", default="127.0.0.1:9477", show_default=True, metavar="HOST:PORT", help="Where to listen.")
-@click.option("--token-file", type=FILE, help="Require the bearer token in this file.")
-@click.option("--tls-cert", type=FILE, help="Serve HTTPS with this PEM certificate.")
-@click.option("--tls-key", type=FILE, help="Its key, unless that is in the same file.")
+@listener_options(9477)
 @click.option("--scrape-interval", default="30s", metavar="TIME", callback=seconds, help="How often to read telemetry.")
 @shared_options
 def command(

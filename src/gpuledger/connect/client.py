@@ -1,11 +1,11 @@
-"""GET requests to an API server: retries, time-outs, fresh credentials, and errors that say what happened."""
+"""Requests to an API server: retries, time-outs, fresh credentials, and errors that say what happened."""
 
 import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import msgspec
@@ -19,6 +19,7 @@ from gpuledger.errors import ClusterError, InputError
 
 JSON = "application/json"
 PARALLEL_REQUESTS = 8
+_KEPT_CONNECTIONS = 64
 _CONNECT_SECONDS = 10
 _MAX_RETRY_AFTER_SECONDS = 30
 _MAX_EVENT_BYTES = 64 * 2**20
@@ -30,6 +31,12 @@ class StatusError(ClusterError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _Write(NamedTuple):
+    method: str
+    body: bytes
+    content_type: str
 
 
 class Client:
@@ -49,6 +56,15 @@ class Client:
         with self._translated():
             return self._request(path, query or {}, accept, self._timeout_seconds, stream=False).data
 
+    def send(
+        self, method: str, path: str, body: bytes, content_type: str, query: Mapping[str, object], seconds: float
+    ) -> bytes:
+        """A write is tried once: whether it is still right a moment later is for the next pass to decide."""
+        with self._translated():
+            seconds = min(seconds, self._timeout_seconds)
+            write = _Write(method, body, content_type)
+            return self._request(path, query, JSON, seconds, stream=False, retry=False, write=write).data
+
     @contextmanager
     def stream(
         self, path: str, query: Mapping[str, object], *, accept: str, silence_seconds: float, retry: bool = True
@@ -62,7 +78,15 @@ class Client:
                 response.close()
 
     def _request(
-        self, path: str, query: Mapping[str, object], accept: str, seconds: float, *, stream: bool, retry: bool = True
+        self,
+        path: str,
+        query: Mapping[str, object],
+        accept: str,
+        seconds: float,
+        *,
+        stream: bool,
+        retry: bool = True,
+        write: _Write | None = None,
     ) -> urllib3.BaseHTTPResponse:
         retries = urllib3.Retry(
             total=6 if retry else 0,
@@ -80,16 +104,19 @@ class Client:
             headers = urllib3.HTTPHeaderDict([("Accept", accept), ("User-Agent", "gpuledger"), *access.headers])
             if not stream and not self._target.cluster.get("disable-compression"):
                 headers["Accept-Encoding"] = "gzip"
-            response = pools.request(
-                "GET",
+            if write:
+                headers["Content-Type"] = write.content_type
+            response = pools.urlopen(
+                write.method if write else "GET",
                 f"{self._url}{path}?{urlencode(query)}" if query else self._url + path,
+                body=write and write.body,
                 headers=headers,
                 timeout=urllib3.Timeout(connect=min(seconds, _CONNECT_SECONDS), read=seconds),
                 retries=retries,
                 redirect=False,
                 preload_content=not stream,
             )
-            if response.status == 200:
+            if response.status == 200 or (write and response.status in (201, 202)):
                 return response
             # Behind the proxy is any pod, whose answer may have no end.
             body = response.read(2**16) if stream else response.data
@@ -108,7 +135,7 @@ class Client:
             return self._session
 
     def _new_pools(self, access: Access) -> urllib3.PoolManager:
-        options: dict[str, Any] = {"maxsize": PARALLEL_REQUESTS}
+        options: dict[str, Any] = {"maxsize": _KEPT_CONNECTIONS}
         if self._url.startswith("https"):
             options |= {"ssl_context": access.tls, "server_hostname": self._target.cluster.get("tls-server-name")}
             if access.tls.verify_mode == ssl.CERT_NONE:

@@ -19,12 +19,15 @@ class Resource(NamedTuple):
     namespaced: bool
     # Owners are read for their own owners alone.
     metadata_only: bool = False
+    # Set where only one namespace is of interest.
+    scope: str = ""
 
     def __str__(self) -> str:
         """As a role names it."""
         return ".".join(filter(None, (self.plural, self.api_version.rpartition("/")[0])))
 
     def path(self, namespace: str = "") -> str:
+        namespace = (namespace or self.scope) if self.namespaced else ""
         scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
         return f"{_root(self.api_version)}{scope}/{quote(self.plural, safe='')}"
 

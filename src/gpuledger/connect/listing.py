@@ -67,7 +67,7 @@ class Lister:
         if (listing := self._if_allowed(resource, EVERYWHERE)) is not None:
             return listing
         listing = Listing()
-        if resource.namespaced:
+        if resource.namespaced and not resource.scope:
             found = self._if_allowed(_NAMESPACES, EVERYWHERE)
             names = [each.metadata.name for each in found.objects] if found else self._hinted
             with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
@@ -78,7 +78,8 @@ class Lister:
             if found and len(listing.versions) == len(names):
                 return listing
         read = sorted(listing.versions)
-        message = f"no permission to list {resource}{' in all namespaces' if resource.namespaced else ''}"
+        where = f" in {resource.scope or 'all namespaces'}" if resource.namespaced else ""
+        message = f"no permission to list {resource}{where}"
         if read:
             message += f"; read only in {', '.join(read[:5])}{' and more' if len(read) > 5 else ''}"
         listing.gaps.append(Gap(message, resource.kind, except_namespaces=tuple(read)))

@@ -1,7 +1,8 @@
 """Read a cluster from its API server."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
@@ -35,6 +36,7 @@ class Reading(NamedTuple):
     # All that were looked for, served or not.
     kinds: tuple[type[Object], ...]
     with_owners: bool
+    scopes: Mapping[type[Object], str]
 
 
 def discover(client: Client, kinds: Iterable[type[Object]]) -> dict[str, Resource]:
@@ -52,48 +54,70 @@ def discover(client: Client, kinds: Iterable[type[Object]]) -> dict[str, Resourc
             version for version in served if version.rpartition("/")[0] == kind.VERSIONS[0].rpartition("/")[0]
         ]
         for version in (*kind.VERSIONS, *same_group):
-            if resource := served[version].get(kind.__name__):
-                found[kind.__name__] = resource
+            if resource := served[version].get(kind.api_kind()):
+                found[kind.__name__] = resource._replace(kind=kind.__name__)
                 break
     return found
 
 
-def read_cluster(lister: Lister, *, for_placement: bool = False, owners: bool = False) -> Reading:
-    extra_kinds = PLACEMENT_KINDS if for_placement else ()
-    resources = discover(lister.client, (*LEDGER_KINDS, *extra_kinds))
+def read_cluster(
+    lister: Lister, *, for_placement: bool = False, owners: bool = False, also: Iterable[type[Object]] = ()
+) -> Reading:
+    """What the ledger needs, and the kinds in `also`."""
+    extra = [kind for kind in (*(PLACEMENT_KINDS if for_placement else ()), *also) if kind not in LEDGER_KINDS]
+    return read_kinds(lister, (*LEDGER_KINDS, *extra), owners=owners)
+
+
+def read_kinds(
+    lister: Lister, kinds: Iterable[type[Object]], *, owners: bool = False, scopes: Mapping[type[Object], str] = {}
+) -> Reading:
+    """`scopes` confines some of the kinds to one namespace each."""
+    kinds = tuple(dict.fromkeys(kinds))
+    resources = discover(lister.client, kinds)
+    for kind, namespace in scopes.items():
+        if resource := resources.get(kind.__name__):
+            resources[kind.__name__] = resource._replace(scope=namespace)
+    early = [kind for stage in _STAGES[:-1] for kind in stage]
     listings: dict[Resource, Listing] = {}
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-        for stage in (*_STAGES[:-1], (*_STAGES[-1], *extra_kinds)):
+        for stage in (*_STAGES[:-1], [kind for kind in kinds if kind not in early]):
             wanted = [resources[kind.__name__] for kind in stage if kind.__name__ in resources]
             listings |= zip(wanted, pool.map(lister.list_all, wanted), strict=True)
     gaps: list[Gap] = [gap for listing in listings.values() for gap in listing.gaps]
-    if not any(listing.versions for listing in listings.values()):
+    if listings and not any(listing.versions for listing in listings.values()):
         raise ClusterError(f"{lister.client.server} lets this user list none of {', '.join(map(str, listings))}")
     snapshot = Snapshot((obj for listing in listings.values() for obj in listing.objects), gaps)
     settle(snapshot, lister, resources)
     if owners:
-        listings |= _read_owners(lister, snapshot)
-    return Reading(snapshot, listings, (*LEDGER_KINDS, *extra_kinds), owners)
+        listings |= _read_owners(lister, snapshot, kinds)
+    return Reading(snapshot, listings, kinds, owners, scopes)
 
 
-def _read_owners(lister: Lister, snapshot: Snapshot) -> dict[Resource, Listing]:
-    """The metadata of whatever kinds own pods with devices. Owners only name rows, so what is refused is no gap."""
+def owner_matters(obj: Object) -> bool:
+    """Of a pod, claim or owner. Owners name rows, and say which queue and gang a second scheduler's pod is in."""
+    if isinstance(obj, Pod):
+        return obj.spec.may_use_devices() or obj.spec.scheduler_name not in ("", "default-scheduler")
+    return True
+
+
+def _read_owners(lister: Lister, snapshot: Snapshot, read: Iterable[type[Object]]) -> dict[Resource, Listing]:
+    """The metadata of whatever kinds own pods that matter. Labels stand in for owners, so a refusal is no gap."""
     listings: dict[Resource, Listing] = {}
+    in_full = {(version, kind.api_kind()): kind for kind in read for version in kind.VERSIONS}
     seen = {("v1", "Node"), ("v1", "Pod"), *((version, "PodGroup") for version in PodGroup.VERSIONS)}
-    owned: list[Object] = [pod for pod in snapshot.pods.values() if pod.spec.may_use_devices()]
-    owned += snapshot.claims.values()
+    owned: list[Object] = [*filter(owner_matters, snapshot.pods.values()), *snapshot.claims.values()]
     for _ in range(_MAX_OWNER_LEVELS):
         kinds = {(owner.api_version, owner.kind) for obj in owned if (owner := obj.metadata.owner)} - seen
         seen |= kinds
         owned = []
         for api_version, kind in sorted(kinds):
-            try:
-                if resource := resources_in(lister.client, api_version).get(kind):
+            with suppress(StatusError):
+                if known := in_full.get((api_version, kind)):
+                    owned += snapshot.table(known).values()
+                elif resource := resources_in(lister.client, api_version).get(kind):
                     resource = resource._replace(metadata_only=True)
                     listings[resource] = lister.list_all(resource)
                     owned += listings[resource].objects
-            except StatusError:
-                continue
         for obj in owned:
             snapshot.put(obj)
     return listings

@@ -1,78 +1,36 @@
 """Keep a snapshot current. A thread watches each list; whoever owns the snapshot applies what they have queued."""
 
 import queue
-import random
 import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
-
-import msgspec
 
 from gpuledger.cluster.claims import ResourceClaim
+from gpuledger.cluster.controllers import Job, JobSet, Replicated
 from gpuledger.cluster.decode import KINDS
 from gpuledger.cluster.gaps import Gap
-from gpuledger.cluster.meta import Object, Other
+from gpuledger.cluster.meta import Object, Other, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Event
-from gpuledger.connect.client import StatusError
-from gpuledger.connect.discovery import Resource, resources_in
-from gpuledger.connect.listing import EVERYWHERE, Lister, Listing, base_query, decode_item
-from gpuledger.connect.live import Reading, discover
+from gpuledger.connect.discovery import Resource
+from gpuledger.connect.listing import EVERYWHERE, Lister
+from gpuledger.connect.live import Reading, owner_matters
 from gpuledger.connect.settling import Suspect, settle
+from gpuledger.connect.watcher import Changed, Message, Relisted, Stale, Watcher
 from gpuledger.errors import GpuledgerError
 
-# The server ends a watch after this long, so a longer silence means that the connection is dead.
-_WATCH_SECONDS = 60
-_SILENCE_SECONDS = _WATCH_SECONDS + 15
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.25, 8
 # How often to list a kind that cannot be watched, and to look for one that is not served.
 POLL_SECONDS = 15.0
 # Each takes a thread, and whoever makes a pod can name any kind as its owner.
 _MAX_KINDS = 64
 
 
-class _Changed(NamedTuple):
-    kind: str
-    found: Object | Gap
-    deleted: bool
-
-
-class _Relisted(NamedTuple):
-    kind: str
-    resource: Resource | None
-    listing: Listing
-
-
-class _Stale(NamedTuple):
-    kind: str
-    gap: Gap
-
-
-_Message: TypeAlias = _Changed | _Relisted | _Stale
-
-
-class _WatchEvent(msgspec.Struct):
-    type: str
-    object: msgspec.Raw
-
-
-class _Version(msgspec.Struct, rename="camel"):
-    resource_version: str = ""
-
-
-class _Header(msgspec.Struct):
-    metadata: _Version = msgspec.field(default_factory=_Version)
-    # Set where the object is the Status of an ERROR event.
-    code: int = 0
-    message: str = ""
-
-
 class Follower:
     def __init__(self, lister: Lister, reading: Reading, *, poll_seconds: float = POLL_SECONDS) -> None:
         self.snapshot = reading.snapshot
         self._lister = lister
-        self._messages: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._stopped = threading.Event()
         self._resources = {resource.kind: resource for resource in reading.listings if not resource.metadata_only}
         self._gaps = {r.kind: listing.gaps for r, listing in reading.listings.items() if not r.metadata_only}
@@ -82,6 +40,12 @@ class Follower:
         self._poll_seconds = poll_seconds
         self._with_owners = reading.with_owners
         self._followed: set[str] = set()
+        self._scopes = {kind.__name__: namespace for kind, namespace in reading.scopes.items()}
+        # By kind: the newest resourceVersion that the snapshot has reached, and when its last list was begun.
+        self._reached: dict[str, int] = {}
+        self._listed_at: dict[str, float] = {}
+        # When we were told of each object that no watch has shown yet.
+        self._taken: dict[tuple[str, Ref], float] = {}
         starts: dict[str, tuple[Resource | None, dict[str, str]]] = {
             kind.__name__: (None, {}) for kind in reading.kinds
         }
@@ -95,7 +59,9 @@ class Follower:
 
     def _follow(self, kind: str, resource: Resource | None, versions: dict[str, str], pause: float) -> None:
         self._followed.add(kind)
-        watcher = _Watcher(kind, resource, self._lister, self._messages, self._stopped, self._poll_seconds)
+        watcher = Watcher(
+            kind, resource, self._lister, self._messages, self._stopped, self._poll_seconds, self._scopes.get(kind, "")
+        )
         threading.Thread(target=watcher.run, args=(versions, pause), name=f"watch {kind}", daemon=True).start()
 
     def _follow_owners_of(self, objects: Iterable[Object]) -> None:
@@ -104,7 +70,9 @@ class Follower:
             owner = obj.metadata.owner
             if owner and owner.kind not in self._followed and len(self._followed) < _MAX_KINDS:
                 is_owner = obj.kind in self._followed and obj.kind not in self._gaps
-                if is_owner or isinstance(obj, ResourceClaim) or (isinstance(obj, Pod) and obj.spec.may_use_devices()):
+                if (is_owner or isinstance(obj, Pod | ResourceClaim | Replicated | Job | JobSet)) and owner_matters(
+                    obj
+                ):
                     unlocated = Resource(owner.kind, owner.api_version, "", namespaced=True, metadata_only=True)
                     self._follow(owner.kind, unlocated, {}, 0)
 
@@ -115,6 +83,24 @@ class Follower:
 
     def stop(self) -> None:
         self._stopped.set()
+
+    def serves(self, kind: type[Object]) -> Resource | None:
+        """Where the server offers a kind that was asked for. None while its CRD is not installed."""
+        return self._resources.get(kind.__name__)
+
+    def take(self, obj: Object) -> None:
+        """Take in the server's answer to a write, so that the next decision need not wait for the watch to show it."""
+        if _number(obj.metadata.resource_version) > self._reached.get(obj.kind, -1) and not self._has_newer(obj):
+            self.snapshot.put(obj)
+            self._taken[obj.kind, obj.ref] = time.monotonic()
+
+    def catch_up(self) -> None:
+        """List everything again. A watch may lag, and a new leader must see all that the last one wrote."""
+        for kind, resource in list(self._resources.items()):
+            if not resource.metadata_only:
+                begun_at = time.monotonic()
+                self._messages.put(Relisted(kind, resource, self._lister.list_all(resource), begun_at))
+        self.update(wait_seconds=0)
 
     def update(self, wait_seconds: float) -> bool:
         """Apply what has happened, waiting for up to `wait_seconds` if nothing has. Returns whether anything had."""
@@ -133,10 +119,17 @@ class Follower:
                 self._confirmed = settle(self.snapshot, self._lister, self._resources, self._confirmed, near=touched)
         return True
 
-    def _apply(self, message: _Message) -> None:
+    def _apply(self, message: Message) -> None:
         kind = message.kind
         match message:
-            case _Changed(found=found, deleted=deleted):
+            case Changed(found=found, deleted=deleted, version=version):
+                if 0 < _number(version) < self._reached.get(kind, 0):
+                    return
+                self._reached[kind] = _number(version)
+                if isinstance(found, Object):
+                    if self._has_newer(found):
+                        return
+                    self._taken.pop((kind, found.ref), None)
                 name = found.object if isinstance(found, Gap) else str(found.ref)
                 if self._gaps.get(kind):
                     self._gaps[kind] = [gap for gap in self._gaps[kind] if gap.object != name]
@@ -146,19 +139,29 @@ class Follower:
                     self._remove(obj for obj in self._stored(kind) if str(obj.ref) == name)
                     if kind in self._gaps and not deleted:
                         self._gaps[kind].append(found)
-            case _Relisted(resource=resource, listing=listing):
+            case Relisted(resource=resource, listing=listing, begun_at=begun_at):
+                if begun_at < self._listed_at.get(kind, begun_at):
+                    self._stale.pop(kind, None)
+                    return
+                self._listed_at[kind], self._reached[kind] = begun_at, _number(listing.versions.get(EVERYWHERE, ""))
+                self._taken = {key: at for key, at in self._taken.items() if key[0] != kind or at > begun_at}
                 listed = {obj.ref for obj in listing.objects}
-                self._remove(obj for obj in self._stored(kind) if obj.ref not in listed)
+                ahead = {ref for of_kind, ref in self._taken if of_kind == kind}
+                self._remove(obj for obj in self._stored(kind) if obj.ref not in listed and obj.ref not in ahead)
                 for obj in listing.objects:
-                    if self.snapshot.stored(obj) != obj:
+                    if self.snapshot.stored(obj) != obj and not (obj.ref in ahead and self._has_newer(obj)):
                         self._touched += filter(None, (self.snapshot.put(obj), obj))
                 self._resources.pop(kind, None)
                 self._resources |= {kind: resource} if resource else {}
                 if not (resource and resource.metadata_only):
                     self._gaps[kind] = list(listing.gaps)
                 self._stale.pop(kind, None)
-            case _Stale(gap=gap):
+            case Stale(gap=gap):
                 self._stale[kind] = gap
+
+    def _has_newer(self, obj: Object) -> bool:
+        stored = self.snapshot.stored(obj)
+        return bool(stored and _number(stored.metadata.resource_version) > _number(obj.metadata.resource_version) > 0)
 
     def _stored(self, kind: str) -> list[Object]:
         others = [obj for obj in self.snapshot.table(Other).values() if obj.kind == kind]
@@ -170,79 +173,6 @@ class Follower:
             self._touched.append(obj)
 
 
-class _Watcher:
-    """Follows one kind until it is stopped."""
-
-    def __init__(
-        self,
-        kind: str,
-        resource: Resource | None,
-        lister: Lister,
-        messages: queue.SimpleQueue[_Message],
-        stopped: threading.Event,
-        poll_seconds: float,
-    ) -> None:
-        self._kind = kind
-        self._resource = resource
-        self._lister = lister
-        self._post = messages.put
-        self._stopped = stopped
-        self._poll_seconds = poll_seconds
-        self._retry_seconds = 0.0
-
-    def run(self, versions: dict[str, str], pause: float) -> None:
-        version = versions.get(EVERYWHERE)
-        while not self._stopped.wait(pause):
-            try:
-                if version and self._resource:
-                    version, pause = self._watch(self._resource, version)
-                else:
-                    version = self._list()
-                    # A user who may read only some namespaces is served by listing them again and again.
-                    pause = 0 if version else self._poll_seconds
-            except (GpuledgerError, msgspec.DecodeError) as error:
-                version = None
-                if not (self._resource and self._resource.metadata_only):
-                    self._post(_Stale(self._kind, Gap(f"the list of {self._kind}s is stale: {error}", self._kind)))
-                self._retry_seconds = min(2 * self._retry_seconds or _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
-                pause = self._retry_seconds * random.uniform(0.5, 1)
-
-    def _list(self) -> str | None:
-        # A cluster may be upgraded, or gain an API, while we run.
-        if self._resource and self._resource.metadata_only:
-            if (served := resources_in(self._lister.client, self._resource.api_version).get(self._kind)) is None:
-                self._post(_Relisted(self._kind, self._resource, Listing()))
-                return None
-            self._resource = served._replace(metadata_only=True)
-        else:
-            self._resource = discover(self._lister.client, [KINDS[self._kind]]).get(self._kind)
-        listing = self._lister.list_all(self._resource) if self._resource else Listing()
-        self._post(_Relisted(self._kind, self._resource, listing))
-        return listing.versions.get(EVERYWHERE)
-
-    def _watch(self, resource: Resource, version: str) -> tuple[str | None, float]:
-        """Returns the version to go on from, or None to list again, and how long to wait first."""
-        options = {"watch": 1, "allowWatchBookmarks": "true", "timeoutSeconds": _WATCH_SECONDS}
-        query = base_query(resource) | options | {"resourceVersion": version}
-        accept = resource.accept(as_list=False)
-        try:
-            with self._lister.client.stream(
-                resource.path(), query, accept=accept, silence_seconds=_SILENCE_SECONDS
-            ) as lines:
-                for line in lines:
-                    event = msgspec.json.decode(line, type=_WatchEvent)
-                    header = msgspec.json.decode(event.object, type=_Header)
-                    if event.type == "ERROR":
-                        raise StatusError(header.code, header.message)
-                    if self._stopped.is_set():
-                        break
-                    version, self._retry_seconds = header.metadata.resource_version, 0
-                    if event.type != "BOOKMARK" and (found := decode_item(event.object, resource)) is not None:
-                        self._post(_Changed(self._kind, found, event.type == "DELETED"))
-        except StatusError as error:
-            if error.status in (404, 410):
-                return None, _FIRST_RETRY_SECONDS
-            if error.status in (403, 405):
-                return None, self._poll_seconds
-            raise
-        return version, _FIRST_RETRY_SECONDS
+def _number(resource_version: str) -> int:
+    """Within a kind, resourceVersions are numbers that grow. 0 for a server whose versions are not."""
+    return int(resource_version) if resource_version.isdecimal() else 0

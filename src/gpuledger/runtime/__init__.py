@@ -1,1 +1,1 @@
-"""What long-running commands share: the worker that owns the snapshot, the HTTP listener, probes, logs and shutdown."""
+"""What long-running commands share: the worker, the control loop, leader election, the listener, events and logs."""

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,9 +18,10 @@ _TICK_SECONDS = 0.1
 
 
 class Worker:
-    def __init__(self, follower: "Follower | None") -> None:
-        """With no follower the snapshot came from files, and never changes."""
+    def __init__(self, follower: "Follower | None", between: Callable[[], None] = lambda: None) -> None:
+        """With no follower the snapshot came from files. `between` runs after each job, and several times a second."""
         self._follower = follower
+        self._between = between
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._stopped = threading.Event()
         self._failure: Exception | None = None
@@ -56,11 +58,13 @@ class Worker:
             self._failure = error
 
     def _work(self) -> None:
+        starved_at = 0.0
         while not self._stopped.is_set():
             try:
                 job, future = self._jobs.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 self._update()
+                self._between()
                 continue
             self._update()
             if future.set_running_or_notify_cancel():
@@ -68,6 +72,9 @@ class Worker:
                     future.set_result(job())
                 except Exception as error:
                     future.set_exception(error)
+            if self._jobs.empty() or time.monotonic() > starved_at:
+                self._between()
+                starved_at = time.monotonic() + _TICK_SECONDS
 
     def _update(self) -> None:
         if self._follower and self._follower.update(wait_seconds=0):

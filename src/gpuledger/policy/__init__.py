@@ -1,0 +1,1 @@
+"""Rules that several controllers need: disruption budgets, queues and node groups."""
