@@ -1,4 +1,4 @@
-"""The series that `serve` exports and `usage` reads back. Their names and labels are a public interface."""
+"""The series that one command exports and another reads back. Their names and labels are a public interface."""
 
 GPUS = "gpuledger_gpus"
 ALLOCATED = "gpuledger_allocated_gpus"
@@ -13,3 +13,10 @@ STATES = ("allocated", "free", "unavailable", "unknown")
 GPU_LABELS = ("vendor", "model", "state")
 # Prometheus gives the label `namespace` to the pod that it scraped.
 HOLDER_LABELS = ("workload_namespace", "workload_kind", "workload", "model")
+
+# From `route`: requests that found no ready endpoint, which is how `scale-replicas` learns to wake a model from zero.
+# A model's series begins with its first such request, so a query must also count a series that has just appeared.
+NO_ENDPOINT = "gpuledger_router_no_endpoint_requests_total"
+NO_ENDPOINT_LABELS = ("pool_namespace", "pool", "model_name")
+# Clients choose the names of models, so the router keeps only so many. The rest are counted under this one.
+OTHER_MODELS = "(other)"
