@@ -17,7 +17,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUNS = [
     pytest.param(command, output, id=command)
     for page in PAGES
-    for command, output in re.findall(r"^\$ gpuledger (.*--demo.*)\n((?:(?!\$ |```).*\n)*)", page.read_text(), re.M)
+    for command, output in re.findall(
+        r"^\$ gpuledger (.*(?:--demo|-f examples/).*)\n((?:(?!\$ |```).*\n)*)", page.read_text(), re.M
+    )
 ]
 
 

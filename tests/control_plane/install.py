@@ -1,4 +1,4 @@
-"""Fetch the control plane's programs, and Prometheus, from conda-forge into .cache, once."""
+"""Fetch the control plane's programs, Prometheus and Helm from conda-forge into .cache, once."""
 
 import asyncio
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 PACKAGES = {
     "control-plane": ("kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16"),
     "prometheus": ("prometheus=2.34.0",),
+    "helm": ("kubernetes-helm=3.19.0",),
 }
 CACHE = Path(__file__).parents[2] / ".cache"
 

@@ -98,10 +98,10 @@ class ControlPlane:
                     "user": name,
                     "resourceAttributes": {"verb": "list", "resource": resource, "namespace": namespace},
                 }
-                wait_for(lambda spec=review: self._is_allowed(spec), "the role to take effect")
+                wait_for(lambda spec=review: self.is_allowed(spec), "the role to take effect")
         return {"token": self.tokens[name]}
 
-    def _is_allowed(self, spec):
+    def is_allowed(self, spec):
         return self.admin.call("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec})["status"][
             "allowed"
         ]

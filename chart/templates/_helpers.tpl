@@ -1,0 +1,38 @@
+{{- define "gpuledger.name" -}}
+{{- if contains .Chart.Name .Release.Name }}{{ .Release.Name | trunc 40 | trimSuffix "-" }}
+{{- else }}{{ printf "%s-%s" .Release.Name .Chart.Name | trunc 40 | trimSuffix "-" }}{{ end }}
+{{- end }}
+
+{{- define "gpuledger.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "gpuledger.labels" -}}
+{{ include "gpuledger.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "gpuledger.tokenSecret" -}}
+{{ .Values.token.existingSecret | default (printf "%s-token" (include "gpuledger.name" .)) }}
+{{- end }}
+
+{{/* By command, the values of each component that is switched on, with its name and port. */}}
+{{- define "gpuledger.components" -}}
+{{- $found := dict }}
+{{- $ports := dict "serve" 9477 "schedule" 9478 "scaleNodes" 9479 "scaleReplicas" 9480 "train" 9481 "route" 9090 }}
+{{- range $key, $port := $ports }}
+  {{- $values := get $.Values $key }}
+  {{- if $values.enabled }}
+    {{- $command := kebabcase $key }}
+    {{- $each := deepCopy $.Values.defaults }}
+    {{- range $name, $value := $values }}{{ $_ := set $each $name $value }}{{ end }}
+    {{- $_ := set $each "args" (concat $.Values.defaults.args ($values.args | default list)) }}
+    {{- $_ := set $each "port" $port }}
+    {{- $_ := set $each "name" (printf "%s-%s" (include "gpuledger.name" $) $command) }}
+    {{- $_ := set $found $command $each }}
+  {{- end }}
+{{- end }}
+{{- toJson $found }}
+{{- end }}

@@ -1,0 +1,135 @@
+{{- $repository := required "Set image.repository to your build of the Containerfile; no image is published." .Values.image.repository }}
+{{- range $command, $each := include "gpuledger.components" . | fromJson }}
+{{- $hasWebhook := and (eq $command "train") $each.apply }}
+{{- $hasConfig := or $.Values.catalog $each.config }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $each.name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "gpuledger.labels" $ | nindent 4 }}
+    app.kubernetes.io/component: {{ $command }}
+spec:
+  {{- /* Advice elects no leader, so a second replica would only repeat it. */}}
+  replicas: {{ if and (hasKey $each "apply") (not $each.apply) }}{{ min 1 $each.replicas }}{{ else }}{{ $each.replicas }}{{ end }}
+  selector:
+    matchLabels: {{- include "gpuledger.selector" $ | nindent 6 }}
+      app.kubernetes.io/component: {{ $command }}
+  template:
+    metadata:
+      labels: {{- include "gpuledger.labels" $ | nindent 8 }}
+        app.kubernetes.io/component: {{ $command }}
+      annotations:
+        {{- /* These files are read at start-up. */}}
+        gpuledger/config-digest: {{ toJson (list $.Values.catalog $each.config) | sha256sum | quote }}
+        {{- with $each.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ $each.name }}
+      enableServiceLinks: false
+      # The router drains for 30 seconds.
+      terminationGracePeriodSeconds: 45
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      {{- with pick $each "nodeSelector" "tolerations" "priorityClassName" }}{{ toYaml . | nindent 6 }}{{ end }}
+      imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels: {{- include "gpuledger.selector" $ | nindent 12 }}
+            app.kubernetes.io/component: {{ $command }}
+      containers:
+      - name: {{ $command }}
+        image: {{ printf "%s:%s" $repository (toString ($.Values.image.tag | default $.Chart.AppVersion)) | quote }}
+        imagePullPolicy: {{ $.Values.image.pullPolicy }}
+        args:
+        - {{ $command }}
+        - --listen=0.0.0.0:{{ $each.port }}
+        {{- if $.Values.token.required }}
+        - --token-file=/etc/gpuledger/token/token
+        {{- end }}
+        {{- if $.Values.catalog }}
+        - --catalog=/etc/gpuledger/config/catalog.yaml
+        {{- end }}
+        {{- if $each.exporterNamespaces }}
+        - --exporters
+        {{- end }}
+        {{- if $each.apply }}
+        - --apply
+        - --leader-elect-resource-namespace={{ $.Values.leaseNamespace }}
+        {{- end }}
+        {{- if $hasWebhook }}
+        - --webhook-listen=0.0.0.0:9443
+        - --webhook-cert=/etc/gpuledger/webhook/tls.crt
+        - --webhook-key=/etc/gpuledger/webhook/tls.key
+        {{- end }}
+        {{- if eq $command "route" }}
+        - {{ printf "--pool=%s" (required "Set route.pool to NAMESPACE/NAME of an InferencePool." $each.pool) | quote }}
+        {{- if $each.config }}
+        - --config=/etc/gpuledger/config/route.yaml
+        {{- end }}
+        {{- end }}
+        {{- range $each.args }}
+        - {{ quote . }}
+        {{- end }}
+        env: {{ toJson $each.env }}
+        ports:
+        - {name: http, containerPort: {{ $each.port }}}
+        {{- if $hasWebhook }}
+        - {name: webhook, containerPort: 9443}
+        {{- end }}
+        {{- if eq $command "route" }}
+        - {name: grpc, containerPort: 9002}
+        {{- end }}
+        # The port opens after the first list, which takes minutes on the largest clusters.
+        startupProbe:
+          httpGet: {path: /healthz, port: http}
+          periodSeconds: 2
+          failureThreshold: 300
+        livenessProbe:
+          httpGet: {path: /healthz, port: http}
+          timeoutSeconds: 5
+          failureThreshold: 6
+        readinessProbe:
+          httpGet: {path: /readyz, port: http}
+          timeoutSeconds: 5
+        resources: {{ toJson $each.resources }}
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+        volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+        {{- if $.Values.token.required }}
+        - {name: token, mountPath: /etc/gpuledger/token, readOnly: true}
+        {{- end }}
+        {{- if $hasConfig }}
+        - {name: config, mountPath: /etc/gpuledger/config, readOnly: true}
+        {{- end }}
+        {{- if $hasWebhook }}
+        - {name: webhook, mountPath: /etc/gpuledger/webhook, readOnly: true}
+        {{- end }}
+        {{- range $at, $secret := $each.secrets }}
+        - {name: secret-{{ $at }}, mountPath: {{ printf "/etc/gpuledger/secrets/%s" $secret | quote }}, readOnly: true}
+        {{- end }}
+      volumes:
+      # In memory, so that it does not keep an autoscaler from draining the node.
+      - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
+      {{- if $.Values.token.required }}
+      - {name: token, secret: {secretName: {{ include "gpuledger.tokenSecret" $ | quote }}}}
+      {{- end }}
+      {{- if $hasConfig }}
+      - {name: config, configMap: {name: {{ include "gpuledger.name" $ }}-config}}
+      {{- end }}
+      {{- if $hasWebhook }}
+      - {name: webhook, secret: {secretName: {{ $each.name }}-webhook}}
+      {{- end }}
+      {{- range $at, $secret := $each.secrets }}
+      - {name: secret-{{ $at }}, secret: {secretName: {{ quote $secret }}}}
+      {{- end }}
+{{- end }}

@@ -1,0 +1,58 @@
+{{- /* A rule with the key `namespace` goes into a Role there, and any other into the ClusterRole. */}}
+{{- range $command, $each := include "gpuledger.components" . | fromJson }}
+{{- $rules := list }}
+{{- range $file := ternary (list $command) (list "common" $command) (eq $command "route") }}
+  {{- $found := $.Files.Get (printf "files/rules/%s.yaml" $file) | fromYaml }}
+  {{- $rules = concat $rules ($found.read | default list) (ternary ($found.write | default list) list ($each.apply | default false)) }}
+{{- end }}
+{{- if ne $command "route" }}
+  {{- range $.Values.owners }}{{ $rules = append $rules (merge (dict "verbs" (list "list" "watch")) .) }}{{ end }}
+{{- end }}
+{{- range $each.exporterNamespaces }}
+  {{- $rules = append $rules (dict "namespace" . "apiGroups" (list "") "resources" (list "pods/proxy") "verbs" (list "get")) }}
+{{- end }}
+{{- if $each.apply }}
+  {{- $leases := dict "namespace" $.Values.leaseNamespace "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
+  {{- $rules = append $rules (merge (dict "verbs" (list "create")) $leases) }}
+  {{- $rules = append $rules (merge (dict "verbs" (list "get" "patch") "resourceNames" (list (printf "gpuledger-%s" $command))) $leases) }}
+{{- end }}
+{{- $byNamespace := dict }}
+{{- range concat $rules ($each.rules | default list) }}
+  {{- $namespace := .namespace | default "" | replace "RELEASE" $.Release.Namespace }}
+  {{- $_ := set $byNamespace $namespace (append (get $byNamespace $namespace | default list) (omit . "namespace")) }}
+{{- end }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $each.name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "gpuledger.labels" $ | nindent 4 }}
+{{- range $namespace, $granted := $byNamespace }}
+{{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
+{{- /* Two releases of one name, in different namespaces, must not share these. */}}
+{{- $name := printf "%s:%s" $.Release.Namespace $each.name }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $name | quote }}
+  {{- with $namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "gpuledger.labels" $ | nindent 4 }}
+rules: {{- toYaml $granted | nindent 0 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $name | quote }}
+  {{- with $namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "gpuledger.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name | quote }}}
+subjects:
+- {kind: ServiceAccount, name: {{ $each.name }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,97 @@
+# No image is published. Build the Containerfile, push it, and name it here.
+image:
+  repository: ""
+  # By default, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Whoever can read a component's port sees every namespace, so all but the probes need a bearer token.
+token:
+  required: true
+  # A Secret with the key `token`. By default one is generated, and kept across upgrades.
+  existingSecret: ""
+
+# The contents of a catalog file (docs/catalog.md), for every component.
+catalog: {}
+
+# Further kinds that own your GPU pods, so that rows are named after them. For example:
+# - {apiGroups: [ray.io], resources: [rayclusters, rayjobs]}
+owners: []
+
+# Where controllers elect their leaders. It is also their default, so one that is run by hand joins the same election.
+leaseNamespace: kube-system
+
+# Every component takes these keys too, and its own values win.
+defaults:
+  # Further flags of its command.
+  args: []
+  env: []
+  # Enough for about 1,000 nodes and 30,000 pods. For 5,000 nodes, ask for 1Gi and allow 2Gi.
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  podAnnotations: {}
+  # Further Secrets, each mounted at /etc/gpuledger/secrets/NAME, for flags that name a file.
+  secrets: []
+
+serve:
+  enabled: true
+  replicas: 1
+  # Namespaces of GPU exporters. It reads them through pods/proxy, which reaches any port of any pod there.
+  exporterNamespaces: []
+
+# A controller only advises, and its role cannot write, until `apply` is set.
+schedule:
+  enabled: false
+  apply: false
+  replicas: 2
+
+scaleNodes:
+  enabled: false
+  apply: false
+  replicas: 2
+
+scaleReplicas:
+  enabled: false
+  apply: false
+  replicas: 2
+
+train:
+  enabled: false
+  # Also registers the webhook, which can refuse a TrainJob.
+  apply: false
+  replicas: 2
+  webhook:
+    # Without cert-manager, Helm makes a certificate for ten years, and keeps it across upgrades.
+    certManager: false
+
+# It writes nothing, and picks endpoints only once an InferencePool names its Service.
+route:
+  enabled: false
+  replicas: 2
+  # The InferencePool, as NAMESPACE/NAME. Install the chart in that namespace: a pool can name only a Service beside it.
+  pool: ""
+  # An EndpointPickerConfig.
+  config: {}
+
+# Compact CRDs of our own. One that exists already, and is not from this release, is left alone.
+crds:
+  # Queue and PodGroup.
+  scheduling: false
+  # TrainJob, TrainingRuntime and ClusterTrainingRuntime.
+  trainer: false
+  # InferencePool.
+  inference: false
+
+monitoring:
+  # The first two need the Prometheus operator.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap with the label that Grafana's sidecar looks for.
+  dashboard: false
+  # Labels by which your Prometheus selects monitors and rules.
+  labels: {}
