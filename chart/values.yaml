@@ -37,6 +37,8 @@ defaults:
   podAnnotations: {}
   # Further Secrets, each mounted at /etc/gpuledger/secrets/NAME, for flags that name a file.
   secrets: []
+  # Further rules for its role. One with the key `namespace` holds only there.
+  rules: []
 
 serve:
   enabled: true

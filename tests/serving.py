@@ -14,10 +14,11 @@ from tests.terminal import BIN
 
 
 class Server:
-    def __init__(self, process, log_file, ca_file):
+    def __init__(self, process, log_file, ca_file, token=None):
         self.process = process
         self._log_file = log_file
-        self._pools = urllib3.PoolManager(ca_certs=ca_file, retries=False, timeout=60)
+        headers = {"Authorization": f"Bearer {token}"} if token else None
+        self._pools = urllib3.PoolManager(headers=headers, ca_certs=ca_file, retries=False, timeout=60)
         wait_for(lambda: "listening on" in self.log or process.poll() is not None, "serve to listen")
         found = re.search(r"listening on (\S+)", self.log)
         self.url = found and found[1]
@@ -41,13 +42,13 @@ class Server:
 
 
 @contextmanager
-def serving(*words, command="serve", listen="127.0.0.1:0", ca_file=None, program=(BIN / "gpuledger",)):
+def serving(*words, command="serve", listen="127.0.0.1:0", ca_file=None, token=None, program=(BIN / "gpuledger",)):
     """Its standard output goes to the log too."""
     command = [*program, command, *(["--listen", listen] if listen else []), *words]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
-            yield Server(process, Path(log.name), ca_file)
+            yield Server(process, Path(log.name), ca_file, token)
         finally:
             process.kill()
             process.wait()

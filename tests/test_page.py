@@ -1,9 +1,6 @@
 """The web page, in a real Chromium."""
 
 import json
-import os
-import shutil
-import warnings
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -11,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests import builders as b
 from tests.builders import GPU, node, pod
 from tests.control_plane.admin import wait_for
+from tests.needs import on_path
 from tests.serving import serving
 
 # No name resolves, so neither a page nor the browser itself can reach anything but our own server.
@@ -25,12 +23,7 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        if os.environ.get("CI"):
-            pytest.fail("there is no chromium on PATH")
-        warnings.warn("NOT TESTED: the web page. There is no chromium on PATH.", stacklevel=1)
-        pytest.skip("NO CHROMIUM")
+    program = on_path("chromium", "chromium-browser")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
 

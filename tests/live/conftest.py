@@ -1,24 +1,15 @@
 import json
-import os
-import warnings
 
 import pytest
 
-from tests.control_plane.install import UnavailableError, programs
 from tests.control_plane.kubelet import Kubelet
 from tests.control_plane.processes import ControlPlane
+from tests.needs import fetched
 
 
 @pytest.fixture(scope="session")
 def plane(tmp_path_factory):
-    try:
-        folder = programs()
-    except UnavailableError as error:
-        if os.environ.get("CI"):
-            raise
-        warnings.warn(f"NOT TESTED: everything that needs a real control plane. {error}", stacklevel=1)
-        pytest.skip("NO CONTROL PLANE FOR THIS PLATFORM")
-    with ControlPlane(folder, tmp_path_factory.mktemp("plane")) as running:
+    with ControlPlane(fetched(), tmp_path_factory.mktemp("plane")) as running:
         yield running
 
 

@@ -3,11 +3,9 @@
 import csv
 import io
 import json
-import os
 import subprocess
 import sys
 import time
-import warnings
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from itertools import count
@@ -19,9 +17,9 @@ import urllib3
 from tests import builders as b
 from tests.builders import GPU, H100, gpus, node, pod, resource_slice, user
 from tests.control_plane.admin import wait_for
-from tests.control_plane.install import UnavailableError, programs
 from tests.control_plane.processes import free_port
 from tests.control_plane.prometheus import prometheus
+from tests.needs import fetched
 
 START = datetime(2026, 3, 2, 8, tzinfo=UTC).timestamp()
 L4 = "NVIDIA L4"
@@ -55,13 +53,7 @@ def column(result, name):
 
 @pytest.fixture(scope="module")
 def program():
-    try:
-        return programs("prometheus")
-    except UnavailableError as error:
-        if os.environ.get("CI"):
-            raise
-        warnings.warn(f"NOT TESTED: everything that needs a real Prometheus. {error}", stacklevel=1)
-        pytest.skip("NO PROMETHEUS FOR THIS PLATFORM")
+    return fetched("prometheus")
 
 
 @pytest.fixture

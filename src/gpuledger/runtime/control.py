@@ -167,6 +167,7 @@ class Loop:
         failures = Counter(f"{name}_failed_passes", "Passes that ended in an error.", **options).labels(self._name)
         leading = Gauge(f"{name}_leading", "1 while this process may write.", **options)
         stale = Gauge(f"{name}_stale", "1 while its view of the cluster is out of date.", **options)
+        Gauge(f"{name}_applies", "1 with --apply, 0 while it advises.", **options).labels(self._name).set(self.applies)
         leading.labels(self._name).set_function(lambda: self.leading)
         stale.labels(self._name).set_function(lambda: bool(self.worker.stale))
 
