@@ -196,3 +196,8 @@ def test_no_kubeconfig_at_all(run, save):
     result = run("size", save([b.deployment(2, {b.GPU: 1})]), "-o", "json")
     assert json.loads(result.stdout)["workloads"][0]["totalGpus"] == 2
     assert "only FILE is read" in result.stderr
+
+
+def test_an_empty_token_file_is_named_and_not_taken_for_no_user(plane, run, save):
+    result = run("report", "--kubeconfig", plane.kubeconfig({"tokenFile": str(save("\n", "token"))}))
+    assert (result.exit_code, result.stderr.endswith("token is empty\n")) == (3, True)

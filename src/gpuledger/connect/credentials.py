@@ -89,9 +89,12 @@ def _load(cluster: dict[str, Any], user: dict[str, Any]) -> tuple[ssl.SSLContext
 
 def _read_token(path: str) -> str:
     try:
-        return Path(path).read_text(errors="replace").strip()
+        token = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
     except OSError as error:
         raise ClusterError(f"the token file {path} cannot be read: {error.strerror}") from error
+    if not token:
+        raise ClusterError(f"the token file {path} is empty")
+    return token
 
 
 def _provider_token(provider: Any) -> str:
