@@ -15,6 +15,7 @@ from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog, load_m
 from gpuledger.cli.formats import as_csv, as_json, as_yaml
 from gpuledger.cli.progress import progress_bar
 from gpuledger.cli.terminal import say
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.connect.files import DEMO, DEMO_METRICS, STDIN, AnyPath, Progress, read_snapshot
@@ -80,10 +81,12 @@ class Options:
         owners: bool = False,
         for_placement: bool = False,
         cluster_optional: bool = False,
+        also: Iterable[type[Object]] = (),
     ) -> Books:
         """On a live cluster, `namespace` is tried if not all may be read, and other kinds are read only if needed."""
         catalog = load_catalog(self.catalog)
-        snapshot = self._saved() if self.paths else self._live(namespace, owners, for_placement, cluster_optional)
+        wanted = {"owners": owners, "for_placement": for_placement, "also": also}
+        snapshot = self._saved() if self.paths else self._live(namespace, cluster_optional, wanted)
         books = Books(snapshot, catalog)
         click.get_current_context().ensure_object(list).append(books)
         return books
@@ -127,7 +130,7 @@ class Options:
         with progress_bar() as progress:
             return read_snapshot(self.paths, progress)
 
-    def _live(self, namespace: str | None, owners: bool, for_placement: bool, cluster_optional: bool) -> Snapshot:
+    def _live(self, namespace: str | None, cluster_optional: bool, wanted: Mapping[str, Any]) -> Snapshot:
         with progress_bar("objects", 1) as progress:
             try:
                 lister = self.lister(namespace, progress)
@@ -138,7 +141,7 @@ class Options:
                 return Snapshot()
             from gpuledger.connect.live import read_cluster
 
-            return read_cluster(lister, owners=owners, for_placement=for_placement).snapshot
+            return read_cluster(lister, **wanted).snapshot
 
     def lister(self, namespace: str | None, progress: Progress | None = None) -> "Lister":
         return connect(self.kubeconfig, self.context, self.request_timeout, namespace, progress)

@@ -3,13 +3,19 @@
 from msgspec import field
 
 from gpuledger.cluster.meta import Part
-from gpuledger.cluster.selectors import LabelSelector, NodeSelector
+from gpuledger.cluster.selectors import LabelSelector, NodeSelector, NodeSelectorTerm
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
+class Preference(Part, frozen=True):
+    weight: int = 0
+    preference: NodeSelectorTerm = NodeSelectorTerm()
+
+
 class NodeAffinity(Part, frozen=True):
     required: NodeSelector | None = field(default=None, name=_REQUIRED)
+    preferred: tuple[Preference, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
 
 
 class AffinityTerm(Part, frozen=True):

@@ -173,8 +173,27 @@ class PodTemplate(Part, frozen=True):
     metadata: Metadata = Metadata()
 
 
+class GangPolicy(Part, frozen=True):
+    min_count: int = 0
+
+
+class GroupPolicy(Part, frozen=True):
+    gang: GangPolicy = GangPolicy()
+
+
+class TopologyKey(Part, frozen=True):
+    key: str = ""
+
+
+class GroupConstraints(Part, frozen=True):
+    topology: tuple[TopologyKey, ...] = ()
+
+
 class PodGroupSpec(Part, frozen=True):
     resource_claims: tuple[PodClaim, ...] = ()
+    scheduling_policy: GroupPolicy = GroupPolicy()
+    scheduling_constraints: GroupConstraints = GroupConstraints()
+    priority_class_name: str = ""
 
 
 class PodGroupStatus(Part, frozen=True):

@@ -18,7 +18,7 @@ from gpuledger.cluster.devices import Attribute, CelSelector, Device, DeviceClas
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Metadata, Object
 from gpuledger.cluster.nodes import Node
-from gpuledger.cluster.pods import Pod, PodSpec, Port
+from gpuledger.cluster.pods import Pod, PodSpec, Port, TopologyKey
 from gpuledger.cluster.selectors import LabelSelector, Requirement
 from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, NodeDriver, TopologyValues
 from gpuledger.cluster.taints import Taint, Toleration
@@ -159,6 +159,8 @@ class Anonymizer:
                 names = [name for name in part.__struct_fields__ if name.endswith("label_keys")]
                 keys = {name: tuple(map(self._label_key, getattr(part, name))) for name in names}
                 return {"topology_key": self._label_key(part.topology_key), **keys}
+            case TopologyKey():
+                return {"key": self._label_key(part.key)}
             case Port():
                 return {"host_ip": part.host_ip if part.host_ip == "0.0.0.0" else self._alias(part.host_ip)}
             case Device() | NodeDriver():
