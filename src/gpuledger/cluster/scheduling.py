@@ -1,5 +1,148 @@
 """Queues, other projects' PodGroups, and priority classes."""
 
-from gpuledger.cluster.meta import Object
+import re
+from collections.abc import Mapping
 
-KINDS: tuple[type[Object], ...] = ()
+from typing import ClassVar
+
+from gpuledger.cluster.meta import EMPTY, Object, Part
+from gpuledger.cluster.quantity import Exact, parse_quantity
+
+
+def exact(number: float | str) -> Exact:
+    """A number as it was written: 0.1 is a tenth."""
+    return parse_quantity(number if isinstance(number, str) else repr(number))
+
+
+class Entitlement(Part, frozen=True):
+    """An omitted number is 0, and a negative one has no bound. From YAML they come as text."""
+
+    quota: float | str = 0
+    limit: float | str = 0
+    over_quota_weight: float | str = 0
+
+    def __post_init__(self) -> None:
+        for number in (self.quota, self.limit, self.over_quota_weight):
+            exact(number)
+
+
+class QueueResources(Part, frozen=True):
+    gpu: Entitlement = Entitlement()
+    # In millicores.
+    cpu: Entitlement = Entitlement()
+    # In megabytes.
+    memory: Entitlement = Entitlement()
+
+
+class QueueSpec(Part, frozen=True):
+    parent_queue: str = ""
+    priority: int = 100
+    preempt_min_runtime: str = ""
+    reclaim_min_runtime: str = ""
+    resources: QueueResources = QueueResources()
+
+
+class Queue(Object, frozen=True, kw_only=True):
+    VERSIONS: ClassVar[tuple[str, ...]] = ("scheduling.run.ai/v2",)
+    NAMESPACED: ClassVar[bool] = False
+
+    spec: QueueSpec = QueueSpec()
+
+
+class TopologyConstraint(Part, frozen=True):
+    topology: str = ""
+    required_topology_level: str = ""
+    preferred_topology_level: str = ""
+
+
+class SubGroupSpec(Part, frozen=True):
+    name: str = ""
+    parent: str = ""
+    min_member: int | None = None
+    min_sub_group: int | None = None
+    topology_constraint: TopologyConstraint = TopologyConstraint()
+
+
+class KaiGroupSpec(SubGroupSpec, frozen=True):
+    queue: str = ""
+    priority_class_name: str = ""
+    preemptibility: str = ""
+    preemption_delay: str = ""
+    staleness_grace_period: str = ""
+    mark_unschedulable: bool = True
+    sub_groups: tuple[SubGroupSpec, ...] = ()
+
+
+class KaiPodGroup(Object, frozen=True, kw_only=True, tag="PodGroup"):
+    VERSIONS: ClassVar[tuple[str, ...]] = ("scheduling.run.ai/v2alpha2",)
+
+    spec: KaiGroupSpec = KaiGroupSpec()
+
+
+class PlainGroupSpec(Part, frozen=True):
+    min_member: int = 1
+    # These three are Volcano's alone.
+    min_task_member: Mapping[str, int] = EMPTY
+    queue: str = ""
+    priority_class_name: str = ""
+
+
+class CoschedulingPodGroup(Object, frozen=True, kw_only=True, tag="PodGroup"):
+    """That of scheduler-plugins."""
+
+    VERSIONS: ClassVar[tuple[str, ...]] = ("scheduling.x-k8s.io/v1alpha1",)
+
+    spec: PlainGroupSpec = PlainGroupSpec()
+
+
+class VolcanoPodGroup(Object, frozen=True, kw_only=True, tag="PodGroup"):
+    VERSIONS: ClassVar[tuple[str, ...]] = ("scheduling.volcano.sh/v1beta1",)
+
+    spec: PlainGroupSpec = PlainGroupSpec()
+
+
+class Level(Part, frozen=True):
+    node_label: str = ""
+    alias: str = ""
+
+
+class TopologySpec(Part, frozen=True):
+    # Widest first.
+    levels: tuple[Level, ...] = ()
+
+
+class Topology(Object, frozen=True, kw_only=True):
+    VERSIONS: ClassVar[tuple[str, ...]] = ("kai.scheduler/v1alpha1",)
+    NAMESPACED: ClassVar[bool] = False
+
+    spec: TopologySpec = TopologySpec()
+
+
+class PriorityClass(Object, frozen=True, kw_only=True):
+    VERSIONS: ClassVar[tuple[str, ...]] = ("scheduling.k8s.io/v1",)
+    NAMESPACED: ClassVar[bool] = False
+
+    value: int = 0
+    global_default: bool = False
+    preemption_policy: str = ""
+
+
+def seconds_of(duration: str) -> float | None:
+    """A duration as Go writes it, such as `1m30s`. None where it is absent or is no duration."""
+    if duration != "0" and not _DURATION.fullmatch(duration):
+        return None
+    total = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_TERM, duration))
+    return -total if duration.startswith("-") else total
+
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_TERM = rf"(\d{{1,19}}(?:\.\d{{0,19}})?|\.\d{{1,19}})({'|'.join(_UNITS)})"
+_DURATION = re.compile(rf"[+-]?(?:{_TERM}){{1,8}}", re.A)
+
+KINDS: tuple[type[Object], ...] = (Queue, KaiPodGroup, CoschedulingPodGroup, VolcanoPodGroup, Topology, PriorityClass)
+ANNOTATIONS = (
+    *("kai.scheduler/", "pod-group-name", "gpu-fraction", "gpu-fraction-", "gpu-memory", "gpuledger/model-"),
+    *("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name", "volcano.sh/task-spec"),
+    "leaderworkerset.sigs.k8s.io/size",
+)
+CONFIG_MAPS: tuple[str, ...] = ()

@@ -1,0 +1,190 @@
+"""The tree of queues: what each may have, and what it has."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.quantity import Exact, ratio, to_milli
+from gpuledger.cluster.scheduling import Queue, exact, seconds_of
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.ledger.charges import Cards
+from gpuledger.ledger.wording import number, plural
+
+GPU, CPU, MEMORY = RESOURCES = ("gpu", "cpu", "memory")
+# What a Queue's figures are counted in: cards, millicores, and megabytes.
+UNITS = {GPU: 1, CPU: 1, MEMORY: 10**6}
+OVER_LIMIT, OVER_QUOTA, NO_QUEUE = "OverLimit", "NonPreemptibleOverQuota", "QueueDoesNotExist"
+_MODEL = "model "
+
+# Cards, millicores and bytes; and cards again under each model that some queue names.
+Amounts: TypeAlias = Mapping[str, Exact]
+Bound: TypeAlias = Exact | float
+
+
+class Hold(NamedTuple):
+    """Why a pod waits. The code is the reason of its PodScheduled condition."""
+
+    code: str
+    message: str
+
+
+def _zeros() -> dict[str, Exact]:
+    return defaultdict(int)
+
+
+@dataclass(eq=False)
+class QueueState:
+    """A parent's figures cover its children."""
+
+    name: str
+    priority: int = 100
+    created: str = ""
+    # What is absent has no bound.
+    quota: dict[str, Exact] = field(default_factory=dict)
+    limit: dict[str, Exact] = field(default_factory=dict)
+    weight: dict[str, Exact] = field(default_factory=lambda: dict.fromkeys(RESOURCES, 1))
+    preempt_after_seconds: float = 0
+    reclaim_after_seconds: float = 0
+    children: list["QueueState"] = field(default_factory=list)
+    # Itself first, then its ancestors.
+    path: tuple["QueueState", ...] = ()
+    used: dict[str, Exact] = field(default_factory=_zeros)
+    # The part of `used` that cannot be evicted.
+    kept: dict[str, Exact] = field(default_factory=_zeros)
+    asked: dict[str, Exact] = field(default_factory=_zeros)
+    fair_share: dict[str, Exact] = field(default_factory=_zeros)
+
+    def quota_of(self, resource: str) -> Bound:
+        return self.quota.get(resource, math.inf)
+
+    def charge(self, amounts: Amounts, sign: int, *, preemptible: bool) -> None:
+        for queue in self.path:
+            for resource, amount in amounts.items():
+                queue.used[resource] += sign * amount
+                if not preemptible:
+                    queue.kept[resource] += sign * amount
+
+    def refusal(self, amounts: Amounts, *, preemptible: bool, charged: bool = False) -> Hold | None:
+        """Why it cannot take these amounts. With `charged`, they are in its figures already."""
+        for code in (OVER_LIMIT,) if preemptible else (OVER_QUOTA, OVER_LIMIT):
+            for queue in self.path:
+                bounds, totals = (queue.limit, queue.used) if code == OVER_LIMIT else (queue.quota, queue.kept)
+                for resource, bound in bounds.items():
+                    amount = amounts.get(resource, 0)
+                    if amount > 0 and (before := totals[resource] - amount * charged) + amount > bound:
+                        return _hold(code, queue.name, resource, bound, before, amount)
+        return None
+
+
+class Queues:
+    """With no Queue in the cluster, all work is in one queue that has no name and no bounds."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        objects = snapshot.table(Queue)
+        self._unread = snapshot.lacks("Queue")
+        self._faults: dict[str, str] = {}
+        self.by_name: dict[str, QueueState] = {}
+        self.roots: list[QueueState] = []
+        below = defaultdict(list)
+        for _, queue in sorted(objects.items()):
+            below[queue.spec.parent_queue].append(queue)
+        todo: list[tuple[Queue, QueueState | None]] = [(queue, None) for queue in below[""]]
+        for queue, parent in todo:
+            try:
+                state = self.by_name[queue.metadata.name] = _state(queue, parent)
+            except ValueError as error:
+                self._faults[queue.metadata.name] = f"cannot be used: {error}"
+                continue
+            (parent.children if parent else self.roots).append(state)
+            todo += [(child, state) for child in below[state.name]]
+        for name in objects.keys() - self.by_name.keys() - self._faults.keys():
+            self._faults[name] = f"cannot be used: its parent {objects[name].spec.parent_queue} is missing or unusable"
+        self._only = None
+        if not (objects or self._unread):
+            self._only = QueueState("")
+            self._only.path = (self._only,)
+            self.roots.append(self._only)
+        bounded = {each for state in self.by_name.values() for each in (*state.quota, *state.limit)}
+        self.models = sorted(bounded - set(RESOURCES))
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"Queue {name} {fault}" for name, fault in sorted(self._faults.items())]
+
+    def leaf(self, name: str) -> QueueState | Hold:
+        state = self._only or self.by_name.get(name)
+        if state and not state.children:
+            return state
+        fault = self._faults.get(name) or ("could not be read" if self._unread else "does not exist")
+        return Hold(NO_QUEUE, f"Its queue {name} {'has children, so it takes no jobs' if state else fault}.")
+
+    def of_cards(self, cards: Cards) -> dict[str, Exact]:
+        amounts = {GPU: sum(cards.values())}
+        for resource in self.models:
+            if held := sum([share for model, share in cards.items() if _words(resource) <= _words(_MODEL + model)]):
+                amounts[resource] = held
+        return amounts
+
+
+def cpu_and_memory(pod: Pod) -> dict[str, Exact]:
+    requests = pod.spec.effective_requests()
+    return {CPU: to_milli(requests.get(CPU, 0)), MEMORY: math.ceil(requests.get(MEMORY, 0))}
+
+
+def total(many: Iterable[Amounts]) -> dict[str, Exact]:
+    summed = _zeros()
+    for amounts in many:
+        for resource, amount in amounts.items():
+            summed[resource] += amount
+    return summed
+
+
+def _state(queue: Queue, parent: QueueState | None) -> QueueState:
+    spec, metadata = queue.spec, queue.metadata
+    state = QueueState(metadata.name, spec.priority, metadata.creation_timestamp)
+    state.path = (state, *(parent.path if parent else ()))
+    for resource, unit in UNITS.items():
+        stated = getattr(spec.resources, resource)
+        state.weight[resource] = max(0, exact(stated.over_quota_weight))
+        for bounds, bound in ((state.quota, exact(stated.quota)), (state.limit, exact(stated.limit))):
+            bounds.update({resource: bound * unit} if bound >= 0 else {})
+    for bounds, key in ((state.quota, "gpuledger/model-quota"), (state.limit, "gpuledger/model-limit")):
+        for entry in filter(str.strip, metadata.annotations.get(key, "").split(",")):
+            if not (match := re.fullmatch(r"\s*(\w[^=]*)=\s*(\d{1,9}(?:\.\d{1,9})?)\s*", entry, re.A)):
+                raise ValueError(f"its annotation {key} must look like H100=8,L40S=4")
+            bounds[_MODEL + match[1].strip().upper()] = exact(match[2])
+    state.preempt_after_seconds = _runtime(spec.preempt_min_runtime, parent.preempt_after_seconds if parent else 0)
+    state.reclaim_after_seconds = _runtime(spec.reclaim_min_runtime, parent.reclaim_after_seconds if parent else 0)
+    return state
+
+
+def _runtime(text: str, inherited: float) -> float:
+    seconds = seconds_of(text)
+    if text and seconds is None:
+        raise ValueError(f"its minimum runtime {text[:40]!r} is not a duration such as 90s")
+    return inherited if seconds is None else seconds
+
+
+@lru_cache(maxsize=1024)
+def _words(name: str) -> frozenset[str]:
+    """A name stands for the models that have all its words, so A10 is not an A100."""
+    return frozenset(re.findall(r"[a-z0-9]+", name.lower()))
+
+
+def _hold(code: str, queue: str, resource: str, bound: Exact, before: Exact, amount: Exact) -> Hold:
+    def words(value: Exact) -> str:
+        if resource == MEMORY:
+            return f"{number(ratio(value, UNITS[MEMORY]), 0)} MB of memory"
+        if resource == CPU:
+            return plural(ratio(value, 1000), "CPU")
+        return plural(value, "GPU" if resource == GPU else f"{resource.removeprefix(_MODEL)} GPU")
+
+    more = f"{words(before)} in use, and it needs {words(amount)}"
+    if code == OVER_LIMIT:
+        return Hold(code, f"Queue {queue} has a limit of {words(bound)}, with {more}.")
+    return Hold(code, f"Work that is not preemptible must fit in queue {queue}'s quota of {words(bound)}, with {more}.")

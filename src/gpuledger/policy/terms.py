@@ -1,0 +1,85 @@
+"""The terms on which a gang runs: its queue, its priority, and whether it may be evicted."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from gpuledger.cluster.meta import Object
+from gpuledger.cluster.pods import PodGroup
+from gpuledger.cluster.scheduling import (
+    KaiGroupSpec,
+    KaiPodGroup,
+    PriorityClass,
+    Queue,
+    TopologyConstraint,
+    VolcanoPodGroup,
+    seconds_of,
+)
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.workloads.gangs import Gang
+
+QUEUE_LABEL = "kai.scheduler/queue"
+DEFAULT_QUEUE = "default-queue"
+_DEFAULT_PRIORITY = 50
+_NOT_PREEMPTIBLE_FROM = 100
+_NO_GROUP = KaiGroupSpec()
+
+
+class Terms(NamedTuple):
+    queue: str
+    priority: int
+    preemptible: bool
+    may_evict: bool
+    preemption_delay_seconds: float
+    # None leaves it to the scheduler's flag.
+    staleness_grace_seconds: float | None
+    topology: TopologyConstraint
+    marks_unschedulable: bool
+    created: str
+
+
+def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
+    """A PodGroup's own fields win, then the labels and annotations of the top owner, and so on down to the pod."""
+    pod, group = gang.pods[0], gang.group
+    owners = [owner for _, owner in reversed(gang.owners) if owner]
+    sources: list[Object] = [*owners, *([group] if group else []), pod]
+    labels: dict[str, str] = {}
+    notes: dict[str, str] = {}
+    for source in reversed(sources):
+        labels |= source.metadata.labels
+        notes |= source.metadata.annotations
+    spec = group.spec if isinstance(group, KaiPodGroup) else _NO_GROUP
+
+    queue = spec.queue or labels.get(QUEUE_LABEL)
+    # Volcano fills in a queue of its own where none is given.
+    if not queue and isinstance(group, VolcanoPodGroup) and group.spec.queue in snapshot.table(Queue):
+        queue = group.spec.queue
+    of_group = group.spec.priority_class_name if isinstance(group, KaiPodGroup | VolcanoPodGroup | PodGroup) else ""
+    classes = snapshot.table(PriorityClass)
+    of_class = _first_class(classes, (of_group, labels.get("priorityClassName", ""), pod.spec.priority_class_name))
+    if of_class is None and pod.spec.priority_class_name and pod.spec.priority is not None:
+        priority = pod.spec.priority
+    else:
+        serves = any(workload.kind == "Deployment" for workload, _ in gang.owners)
+        defaults = (name for name, each in classes.items() if each.global_default)
+        of_class = of_class or _first_class(classes, ("inference" if serves else "train", *defaults))
+        priority = of_class.value if of_class else _DEFAULT_PRIORITY
+    stated = spec.preemptibility or labels.get("kai.scheduler/preemptibility")
+    topology = gang.root.topology
+    if not (topology.required_topology_level or topology.preferred_topology_level):
+        keys = ("topology", "topology-required-placement", "topology-preferred-placement")
+        topology = TopologyConstraint(*(notes.get(f"kai.scheduler/{key}", "") for key in keys))
+    return Terms(
+        queue or labels.get("project") or DEFAULT_QUEUE,
+        priority,
+        stated == "preemptible" or (stated != "non-preemptible" and priority < _NOT_PREEMPTIBLE_FROM),
+        "Never" not in (pod.spec.preemption_policy, of_class and of_class.preemption_policy),
+        seconds_of(spec.preemption_delay or notes.get("kai.scheduler/preemption-delay", "")) or 0,
+        seconds_of(spec.staleness_grace_period or notes.get("kai.scheduler/staleness-grace-period", "")),
+        topology,
+        spec.mark_unschedulable,
+        (group and group.metadata.creation_timestamp) or pod.metadata.creation_timestamp,
+    )
+
+
+def _first_class(classes: Mapping[str, PriorityClass], names: Iterable[str]) -> PriorityClass | None:
+    return next((classes[name] for name in names if name in classes), None)
