@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-
 from typing import ClassVar
 
 from gpuledger.cluster.meta import EMPTY, Object, Part

@@ -206,14 +206,16 @@ def _read_leader_and_workers(snapshot: Snapshot, gang: Gang) -> None:
     found = snapshot.table(LeaderWorkerSet).get(gang.key.ref)
     # During a rolling update the pods know their own group's size.
     size = _count(gang.pods[0].metadata.annotations.get(f"{_LWS}size", ""))
-    if size := size or (found and found.spec.leader_worker_template.size):
+    if size := size or (found.spec.leader_worker_template.size if found else 0):
         gang.root.min_pods = {"leader": 1, "workers": size - 1}.get(gang.key.stage, size) - gang.succeeded
     else:
         gang.problem = f"its LeaderWorkerSet {gang.key.ref} was not found"
 
 
 def _read_group(snapshot: Snapshot, gang: Gang, succeeded: list[Pod]) -> None:
-    kind = next(k for k in (KaiPodGroup, CoschedulingPodGroup, VolcanoPodGroup, PodGroup) if k.__name__ == gang.key.kind)
+    kind = next(
+        k for k in (KaiPodGroup, CoschedulingPodGroup, VolcanoPodGroup, PodGroup) if k.__name__ == gang.key.kind
+    )
     gang.group = group = snapshot.table(kind).get(gang.key.ref)
     if isinstance(group, KaiPodGroup):
         label = "kai.scheduler/subgroup-name" if group.spec.sub_groups else ""
