@@ -1,0 +1,44 @@
+"""Divide what there is among queues: by quota, then priority, then weight, level by level."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from gpuledger.cluster.quantity import Exact, ratio
+from gpuledger.policy.queues import UNITS, Amounts, QueueState
+
+
+def divide(roots: Sequence[QueueState], pool: Amounts) -> None:
+    """Fills in each queue's `fair_share`."""
+    levels = [(roots, pool)]
+    for siblings, amounts in levels:
+        for resource in UNITS:
+            for queue, share in _shares(siblings, resource, max(0, amounts[resource])).items():
+                queue.fair_share[resource] = share
+        levels += [(queue.children, queue.fair_share) for queue in siblings if queue.children]
+
+
+def _shares(queues: Sequence[QueueState], resource: str, pool: Exact) -> dict[QueueState, Exact]:
+    unit = UNITS[resource]
+    demand = {queue: queue.used[resource] + queue.asked[resource] for queue in queues}
+    demand = {queue: min(amount, queue.limit.get(resource, amount)) for queue, amount in demand.items()}
+    shares = {queue: min(queue.quota.get(resource, pool), demand[queue]) for queue in queues}
+    surplus = pool - sum(shares.values())
+    # What rounding took from the last offer to each queue that is still hungry.
+    discarded: dict[QueueState, Exact] = {}
+    for _, level in groupby(sorted(queues, key=lambda queue: -queue.priority), lambda queue: queue.priority):
+        hungry = [queue for queue in level if queue.weight[resource] and shares[queue] < demand[queue]]
+        while hungry and surplus > 0:
+            on_offer, weights, is_left_over = surplus, sum(queue.weight[resource] for queue in hungry), False
+            for queue in hungry:
+                offer, wanted = ratio(on_offer * queue.weight[resource], weights), demand[queue] - shares[queue]
+                taken = wanted if wanted <= offer else offer // unit * unit
+                is_left_over |= wanted < offer
+                shares[queue] += taken
+                surplus -= taken
+                discarded[queue] = offer - taken
+            hungry = [queue for queue in hungry if is_left_over and shares[queue] < demand[queue]]
+    for queue in sorted(discarded, key=lambda each: (-each.priority, -discarded[each], each.created, each.name)):
+        taken = max(0, min(unit, surplus, demand[queue] - shares[queue]))
+        shares[queue] += taken
+        surplus -= taken
+    return shares
