@@ -49,7 +49,14 @@ spec:
         imagePullPolicy: {{ $.Values.image.pullPolicy }}
         args:
         - {{ $command }}
+        {{- if eq $command "route" }}
+        - --host=0.0.0.0
+        - --grpc-port=9002
+        - --grpc-health-port=9003
+        - --metrics-port={{ $each.port }}
+        {{- else }}
         - --listen=0.0.0.0:{{ $each.port }}
+        {{- end }}
         {{- if $.Values.token.required }}
         - --token-file=/etc/gpuledger/token/token
         {{- end }}
@@ -63,7 +70,11 @@ spec:
         - --apply
         - --leader-elect-resource-namespace={{ $.Values.leaseNamespace }}
         {{- end }}
+        {{- if eq $command "scale-replicas" }}
+        - --config-namespace={{ $.Release.Namespace }}
+        {{- end }}
         {{- if $hasWebhook }}
+        - --own-namespace={{ $.Release.Namespace }}
         - --webhook-listen=0.0.0.0:9443
         - --webhook-cert=/etc/gpuledger/webhook/tls.crt
         - --webhook-key=/etc/gpuledger/webhook/tls.key

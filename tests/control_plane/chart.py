@@ -125,8 +125,10 @@ class Release:
                     (folder / name).write_bytes(content)
 
         def on_loopback(word):
-            word = word.replace("=/etc/", f"={root}/etc/")
-            return re.sub(r"0\.0\.0\.0:(\d+)", lambda m: f"127.0.0.1:{self.port(command, m[1], replica)}", word)
+            word = word.replace("=/etc/", f"={root}/etc/").replace("=0.0.0.0", "=127.0.0.1")
+            return re.sub(
+                r"(listen=127.0.0.1:|-port=)(\d+)", lambda m: f"{m[1]}{self.port(command, m[2], replica)}", word
+            )
 
         name, *words = map(on_loopback, container["args"])
         kubeconfig = kubeconfig_of(self._plane, command)

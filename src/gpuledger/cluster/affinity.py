@@ -1,4 +1,4 @@
-"""The parts of a pod that say where it must go. Preferences do not decide whether it fits, so they are not read."""
+"""The parts of a pod that say where it must go. Of preferences, only those for nodes are read."""
 
 from msgspec import field
 

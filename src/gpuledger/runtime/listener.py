@@ -48,19 +48,19 @@ class Listener(NamedTuple):
 
     def serve(self, app: web.Application, worker: Worker) -> None:
         """Ends on a signal, or with the worker's error if it fails."""
-        app.middlewares.insert(0, self._guard())
-        app.router.add_get("/healthz", _probe(lambda: "" if worker.alive else "the worker has stopped"))
-        app.router.add_get("/readyz", _probe(lambda: worker.stale))
         worker.start()
         try:
             asyncio.run(self._serve(app, worker))
         finally:
             worker.stop()
 
-    async def _serve(self, app: web.Application, worker: Worker) -> None:
-        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+    async def start(
+        self, app: web.Application, *, dead: Callable[[], str], unready: Callable[[], str]
+    ) -> web.AppRunner:
+        """For a caller with an event loop of its own. Each probe fails while its function names a trouble."""
+        app.middlewares.insert(0, self._guard())
+        app.router.add_get("/healthz", _probe(dead))
+        app.router.add_get("/readyz", _probe(unready))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=_DRAIN_SECONDS, handler_cancellation=True)
         await runner.setup()
         try:
@@ -72,6 +72,15 @@ class Listener(NamedTuple):
         log.info(f"listening on {'https' if self.tls else 'http'}://{host}:{runner.addresses[0][1]}")
         if not (self.token_file or _is_loopback(self.host)):
             log.warning("anyone who can reach this address can read it; see --token-file")
+        return runner
+
+    async def _serve(self, app: web.Application, worker: Worker) -> None:
+        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+        runner = await self.start(
+            app, dead=lambda: "" if worker.alive else "the worker has stopped", unready=lambda: worker.stale
+        )
         while worker.alive and not stopping.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopping.wait(), _CHECK_SECONDS)
