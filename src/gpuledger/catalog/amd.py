@@ -34,6 +34,7 @@ class Amd(Vendor):
     brand = "AMD"
     drivers = ("gpu.amd.com",)
     resources = (GPU,)
+    card_type = "amdgpu"
     public_labels = ("amd.com/gpu.", "beta.amd.com/gpu.", "feature.node.kubernetes.io/amd-gpu")
     public_attributes = ("type", "productName", "partitionProfile", "pciAddr", "parentPciAddr", "family", "isVF")
 

@@ -72,6 +72,8 @@ class Vendor:
     fallback_model = "(unknown model)"
     drivers: tuple[str, ...] = ()
     resources: tuple[str, ...] = ()
+    # The `type` attribute that its driver gives to a whole card.
+    card_type = "gpu"
     # The annotations of nodes and pods that it reads, each with a way to rename the cards in it.
     annotations: Mapping[str, Renamer] = EMPTY
     # What describes a kind of hardware and not whose it is, and so stays in an anonymized snapshot: how the keys of
