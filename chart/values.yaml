@@ -19,7 +19,8 @@ catalog: {}
 # - {apiGroups: [ray.io], resources: [rayclusters, rayjobs]}
 owners: []
 
-# Where controllers elect their leaders. It is also their default, so one that is run by hand joins the same election.
+# Where controllers elect their leaders, and scale-nodes keeps its state. It is also their default, so one that is run by
+# hand joins the same election.
 leaseNamespace: kube-system
 
 # Every component takes these keys too, and its own values win.

@@ -66,9 +66,11 @@ spec:
         {{- if $each.exporterNamespaces }}
         - --exporters
         {{- end }}
+        {{- if hasKey $each "apply" }}
+        - --leader-elect-resource-namespace={{ $.Values.leaseNamespace }}
+        {{- end }}
         {{- if $each.apply }}
         - --apply
-        - --leader-elect-resource-namespace={{ $.Values.leaseNamespace }}
         {{- end }}
         {{- if eq $command "scale-replicas" }}
         - --config-namespace={{ $.Release.Namespace }}

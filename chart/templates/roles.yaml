@@ -1,4 +1,4 @@
-{{- /* A rule with the key `namespace` goes into a Role there, and any other into the ClusterRole. */}}
+{{- /* A rule with the key `namespace` goes into a Role there, and any other into the ClusterRole. RELEASE and LEASE stand for those namespaces. */}}
 {{- range $command, $each := include "gpuledger.components" . | fromJson }}
 {{- $rules := list }}
 {{- range $file := ternary (list $command) (list "common" $command) (eq $command "route") }}
@@ -18,7 +18,7 @@
 {{- end }}
 {{- $byNamespace := dict }}
 {{- range concat $rules ($each.rules | default list) }}
-  {{- $namespace := .namespace | default "" | replace "RELEASE" $.Release.Namespace }}
+  {{- $namespace := .namespace | default "" | replace "RELEASE" $.Release.Namespace | replace "LEASE" $.Values.leaseNamespace }}
   {{- $_ := set $byNamespace $namespace (append (get $byNamespace $namespace | default list) (omit . "namespace")) }}
 {{- end }}
 ---

@@ -113,6 +113,8 @@ def convert(data: dict[str, Any], *, kind: str, api_version: str, place: str) ->
     """The object that `data` describes, however loosely it was written; None if it is of no use to us."""
     if (api_version, kind) == (GAP_API_VERSION, "Gap"):
         return _stored_gap(data, place)
+    if as_type := machines.as_machine_type(data, kind, api_version):
+        data, kind, api_version = as_type, "MachineType", machines.MachineType.VERSIONS[0]
     if (wanted := type_of(kind, api_version)) is None:
         return _other(data, kind, api_version)
     written, kind = kind, wanted.__name__
