@@ -71,7 +71,7 @@ class Sources(NamedTuple):
         now, steps = clock(), []
         if self.prometheus:
             self.prometheus.warnings.clear()
-            pages.append(("", samples := _current_samples(self.prometheus, now)))
+            pages.append(("", samples := current_samples(self.prometheus, now)))
             steps = self._history(self.prometheus, {each.name for each in samples}, now) if samples else []
             warnings += [*self.prometheus.warnings, *[f"{self.prometheus.name} has no GPU metrics"] * (not samples)]
         gauges = gauges_from(pages, now)
@@ -106,10 +106,15 @@ def _samples(name: str, text: str, warnings: list[str]) -> list[Sample]:
     return samples
 
 
-def _current_samples(prometheus: Prometheus, now: float) -> list[Sample]:
+def current_samples(
+    prometheus: Prometheus,
+    now: float,
+    selector: str = f'{{__name__=~"{NAME_PATTERN}"}}',
+    is_wanted: Callable[[str], object] = metric_called,
+) -> list[Sample]:
     """An instant query leaves out series that have ended, but does not say how old its values are."""
-    series = prometheus.query(f'{{__name__=~"{NAME_PATTERN}"}}', now)
-    names = sorted({name for labels, _ in series if metric_called(name := labels.get("__name__", ""))})
+    series = prometheus.query(selector, now)
+    names = sorted({name for labels, _ in series if is_wanted(name := labels.get("__name__", ""))})
     times = {
         (name, frozenset(labels.items())): points[0][1]
         for name in names
