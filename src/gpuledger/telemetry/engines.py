@@ -78,3 +78,18 @@ TRTLLM = Engine(
     block_count=("trtllm_kv_cache_max_blocks",),
 )
 ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TRTLLM)}
+
+# Triton tells its measures apart by a label, so its names are written `name{label=value}`.
+_REQUESTS, _BLOCKS = "nv_trt_llm_request_metrics", "nv_trt_llm_kv_cache_block_metrics"
+TRITON_ENGINES = (
+    Engine(
+        "triton-tensorrt-llm",
+        waiting=(_REQUESTS + "{request_type=waiting}",),
+        running=(_REQUESTS + "{request_type=scheduled}",),
+        kv_usage=(_BLOCKS + "{kv_cache_block_type=fraction}",),
+        block_size=(_BLOCKS + "{kv_cache_block_type=tokens_per}",),
+        block_count=(_BLOCKS + "{kv_cache_block_type=max}",),
+    ),
+    # Its count of executions only ever grows, so it says nothing of what is running.
+    Engine("triton", waiting=("nv_inference_pending_request_count",), running=(), kv_usage=()),
+)

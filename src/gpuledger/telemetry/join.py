@@ -1,7 +1,7 @@
 """Join readings to cards by identity, and then to holders through the ledger."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -30,16 +30,18 @@ class Telemetry(NamedTuple):
 
 
 class Measurements:
-    def __init__(self, books: Books, gauges: Sequence[Gauge]) -> None:
+    def __init__(self, books: Books, gauges: Sequence[Gauge], *, sites: Iterable[str] | None = None) -> None:
+        """`sites` saves looking through the whole cluster for the cards of one node's page."""
         self._books = books
         self._at_site: dict[str, list[Gauge]] = defaultdict(list)
         self._of_device: dict[DeviceId, list[Gauge]] = defaultdict(list)
         self._of_pod: dict[Ref, list[Gauge]] = defaultdict(list)
         self._unnamed: dict[tuple[str, str], list[Gauge]] = defaultdict(list)
         self.unjoined = 0
+        sites = books.snapshot.slices_by_site if sites is None else sites
         by_uuid = {
             card_id: (site, card)
-            for site in (books.snapshot.slices_by_site if any(gauge.identity.uuid for gauge in gauges) else ())
+            for site in (sites if any(gauge.identity.uuid for gauge in gauges) else ())
             for card in books.inventory.dra_cards(site)
             for entry in card.entries
             for card_id in entry.about.card_ids

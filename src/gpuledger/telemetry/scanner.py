@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 _NAME = re.compile(r"^[ \t]*([a-zA-Z_:][\w:]*)(.*)", re.M | re.A)
@@ -16,6 +17,8 @@ _REST = re.compile(
     r"[ \t]*+(?P<value>[^\s_]++)(?:[ \t]++(?P<at>[^\s#_]++))?\s*+(?:#.*)?"
 )
 _ESCAPE = re.compile(r'\\([\\"n])')
+_TYPE = re.compile(r"#[ \t]*TYPE[ \t]+(\S+)[ \t]+(\w+)")
+_MAX_REMEMBERED_BYTES = 4096
 # No time in seconds is this late, and none in milliseconds this early.
 _MILLISECONDS_FROM = 1e11
 
@@ -37,6 +40,35 @@ def scan(text: str, is_wanted: Callable[[str], object]) -> Iterator[Sample]:
                 yield _sample(line[1], line[2])
             except ValueError:
                 raise ValueError(f"line {text.count(chr(10), 0, line.start()) + 1}: {line[1]} is malformed") from None
+
+
+def find(page: bytes, name: str) -> list[Sample]:
+    """One metric's series, for a page that is read many times a second. No other line is looked at."""
+    start, found = b"\n" + name.encode(), []
+    at = 0 if page.startswith(start[1:]) else page.find(start) + 1 or -1
+    while at >= 0:
+        end = page.find(b"\n", at)
+        end = len(page) if end < 0 else end
+        if page[(after := at + len(start) - 1) : after + 1] in (b"{", b" ", b"\t"):
+            rest = page[after:end]
+            try:
+                found.append((_remembered if len(rest) < _MAX_REMEMBERED_BYTES else _decoded)(name, rest))
+            except ValueError:
+                raise ValueError(f"{name} is malformed") from None
+        at = page.find(start, end) + 1 or -1
+    return found
+
+
+def declared_types(text: str) -> dict[str, str]:
+    return dict(_TYPE.findall(text))
+
+
+def _decoded(name: str, rest: bytes) -> Sample:
+    return _sample(name, rest.decode(errors="replace"))
+
+
+# Most lines are the same from one scrape to the next.
+_remembered = lru_cache(maxsize=4096)(_decoded)
 
 
 def _unquoted(text: str) -> str:

@@ -1,0 +1,56 @@
+"""The data sources of a config: where an endpoint's pages are, and how often to read them."""
+
+import re
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta
+
+from gpuledger.router.endpoints import Member, joined
+from gpuledger.router.plugins import Plugin, duration_seconds
+
+_Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
+
+
+class Source(Plugin, frozen=True):
+    scheme: Literal["http", "https"] = "http"
+    path: str = "/metrics"
+    insecure_skip_verify: bool = True
+    ca_cert_path: str = ""
+    client_cert_path: str = ""
+    client_key_path: str = ""
+    interval: str = "0"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"/[!\"$-~]*", self.path):
+            raise ValueError(f"path {self.path!r} must start with a slash, and have no space or # in it")
+        try:
+            duration_seconds(self.interval)
+        except ValueError as error:
+            raise ValueError(f"interval {error}") from error
+
+    def period_seconds(self, tick_seconds: float) -> float:
+        return max(1, round(duration_seconds(self.interval) / tick_seconds)) * tick_seconds
+
+    def url_at(self, ip: str, port: int) -> str:
+        return f"{self.scheme}://{joined(ip, port)}{self.path}"
+
+
+class MetricsSource(Source, frozen=True):
+    port: _Port | None = None
+
+    def url_of(self, member: Member) -> str:
+        return self.url_at(member.ip, self.port or member.port)
+
+
+class GpuSource(Source, frozen=True):
+    port: _Port = 9400
+    use_node_address: bool = False
+
+    def url_of(self, member: Member) -> str:
+        """Empty for a pod whose node has no known address. A listed address is its own node."""
+        ip = member.node_ip if self.use_node_address and member.pod.namespace else member.ip
+        return ip and self.url_at(ip, self.port)
+
+    def is_sidecar_of(self, member: Member) -> bool:
+        """A pod on the host's network has its node's address, where the exporter shows everyone's GPUs."""
+        return not member.pod.namespace or not (self.use_node_address or member.ip == member.node_ip)

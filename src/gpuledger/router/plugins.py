@@ -1,0 +1,102 @@
+"""What the plugins of a config have in common. A plugin is its own parameters, and has no state."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from random import Random
+from typing import Annotated, NamedTuple, TypeAlias
+
+from msgspec import Meta, Struct
+
+from gpuledger.cluster.meta import CheckedPart
+from gpuledger.router.endpoints import Endpoint, Load
+
+# The bounds keep out NaN and infinity.
+Number: TypeAlias = Annotated[float, Meta(ge=-1e100, le=1e100)]
+Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=10**9)]
+Positive: TypeAlias = Annotated[int, Meta(ge=1, le=10**9)]
+Name: TypeAlias = Annotated[str, Meta(min_length=1)]
+
+LOAD_PRODUCER, GPU_PRODUCER = "core-metrics-extractor", "dcgm-extractor"
+_DURATION = r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)"
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+
+
+class Attribute(NamedTuple):
+    """With no name, whatever the producer always gives."""
+
+    producer: str
+    name: str = ""
+
+
+SERVER_LOAD = Attribute(LOAD_PRODUCER)
+GPU_UTILIZATION = Attribute(GPU_PRODUCER, "GPUUtilization")
+
+
+class Request(NamedTuple):
+    model: str = ""
+    # What the model reads, as it stands in the body.
+    prompt: bytes = b""
+    cache_salt: bytes = b""
+    priority: int = 0
+    # The addresses that the gateway allows, each with a port or with none. None allows all.
+    subset: frozenset[str] | None = None
+
+
+class Candidate(Struct, gc=False):
+    """An endpoint as one decision sees it. Readings that have expired are not here."""
+
+    endpoint: Endpoint
+    load: Load
+    load_age_seconds: float
+    gpu_utilization: float | None
+    # How much of the prompt it is thought to have in its cache.
+    matched_share: float = 0
+    matched_tokens: int = 0
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.endpoint.member.labels
+
+    def value_of(self, attribute: Attribute) -> float | None:
+        return self.gpu_utilization if attribute.producer == GPU_PRODUCER else self.load.custom.get(attribute.name)
+
+
+class Plugin(CheckedPart, frozen=True):
+    @property
+    def needs(self) -> Attribute | None:
+        return None
+
+
+class Filter(Plugin, frozen=True):
+    def keep(self, candidates: list[Candidate]) -> list[Candidate]:
+        raise NotImplementedError
+
+
+class Scorer(Plugin, frozen=True):
+    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+        """Each from 0 to 1. A candidate that lacks the reading gets 0."""
+        raise NotImplementedError
+
+
+class Picker(Plugin, frozen=True):
+    max_num_of_endpoints: Count = 1
+
+    def rank(self, score: float, chance: Random) -> tuple[float, float]:
+        """The highest is picked."""
+        raise NotImplementedError
+
+
+@lru_cache(maxsize=64)
+def duration_seconds(text: str) -> float:
+    """As Go writes them: 1s, 250ms, 1m30s."""
+    if text != "0" and not (len(text) < 40 and re.fullmatch(f"(?:{_DURATION})+", text, re.A)):
+        raise ValueError(f"{text!r} is not a length of time, such as 1s or 250ms")
+    return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_DURATION, text))
+
+
+def attribute_of(name: str, producer: str) -> Attribute:
+    if "/" in name and not producer:
+        raise ValueError(f"the attribute {name} has a slash; give its producer in `producer`")
+    return Attribute(producer or LOAD_PRODUCER, name)
