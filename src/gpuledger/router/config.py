@@ -9,6 +9,7 @@ import msgspec
 
 from gpuledger.cluster.meta import EMPTY, CheckedPart
 from gpuledger.cluster.tidy import explain, tidy
+from gpuledger.connect.yaml_files import documents
 from gpuledger.errors import InputError
 from gpuledger.router import filters, prompts, scorers
 from gpuledger.router.pages import GpuSource, MetricsSource, Source
@@ -154,6 +155,12 @@ def parse_config(data: Any, source: str) -> Config:
         return _Builder(_converted(data, _File)).config()
 
 
+def parse_config_text(text: str, source: str) -> Config:
+    with _about(source):
+        found = [each.data for each in documents(iter([text.encode(errors="replace")])) if each.data is not None]
+    return parse_config(found[0] if len(found) == 1 else None, source)
+
+
 @contextmanager
 def _about(place: str) -> Iterator[None]:
     try:
@@ -197,7 +204,7 @@ class _Builder:
             raise ValueError("a profile can have only one picker")
         metrics_source, extractor, gpu_sources = self._feeds()
         with _about(f"plugin {LOAD_PRODUCER}"):
-            reader = extractor and LoadReader(extractor)
+            reader = LoadReader(extractor) if extractor else None
         produced = {GPU_UTILIZATION} if gpu_sources else set()
         produced |= {SERVER_LOAD, *(Attribute(LOAD_PRODUCER, name) for name in reader.attributes)} if reader else set()
         for name, plugin, _ in steps:
@@ -258,7 +265,9 @@ class _Builder:
         if len(feeds) > 1:
             raise ValueError("only one metrics-data-source is supported")
         if not feeds and layer.inject_defaults:
-            feeds = [(self._declared(MetricsSource) or MetricsSource(), self._declared(CoreExtractor) or CoreExtractor())]
+            feeds = [
+                (self._declared(MetricsSource) or MetricsSource(), self._declared(CoreExtractor) or CoreExtractor())
+            ]
         return (*feeds[0], gpu_sources) if feeds else (None, None, gpu_sources)
 
     def _prefix(self, users: Sequence[scorers.PrefixScorer]) -> PrefixProducer | None:

@@ -44,11 +44,16 @@ def candidate_of(endpoint: Endpoint, now: float) -> Candidate:
 
 
 def decide(
-    config: Config, endpoints: Sequence[Endpoint], request: Request, index: PrefixIndex | None, now: float, chance: Random
+    config: Config,
+    endpoints: Sequence[Endpoint],
+    request: Request,
+    index: PrefixIndex | None,
+    now: float,
+    chance: Random,
 ) -> Decision:
     decision, candidates = Decision(), []
     for endpoint in endpoints:
-        if trouble := _trouble(endpoint, request.subset, now):
+        if trouble := trouble_of(endpoint, now, request.subset):
             decision.left_out[endpoint] = trouble
         else:
             candidates.append(candidate_of(endpoint, now))
@@ -81,7 +86,7 @@ def decide(
     return decision
 
 
-def _trouble(endpoint: Endpoint, subset: frozenset[str] | None, now: float) -> str:
+def trouble_of(endpoint: Endpoint, now: float, subset: frozenset[str] | None = None) -> str:
     if endpoint.gpu.failed and now <= endpoint.gpu.good_until:
         return FAILED_GPU
     if subset is not None and endpoint.address not in subset and endpoint.member.ip not in subset:

@@ -59,7 +59,9 @@ class AttributeFilter(Filter, frozen=True):
     def keep(self, candidates: list[Candidate]) -> list[Candidate]:
         attribute, threshold = self.needs, self.algorithm.threshold
         holds, passes = _COMPARISONS[threshold.operator], self.on_missing == "Pass"
-        kept = [c for c in candidates if (passes if (v := c.value_of(attribute)) is None else holds(v, threshold.value))]
+        kept = [
+            c for c in candidates if (passes if (v := c.value_of(attribute)) is None else holds(v, threshold.value))
+        ]
         return kept or (candidates if self.fallback_on_empty else [])
 
 
@@ -144,4 +146,6 @@ class SaturationDetector(Filter, frozen=True):
         is_stale = candidate.load_age_seconds > duration_seconds(self.metrics_staleness_threshold)
         if is_stale or (load.waiting is None and load.kv_usage is None):
             return None
-        return max((load.waiting or 0) / self.queue_depth_threshold, (load.kv_usage or 0) / self.kv_cache_util_threshold)
+        return max(
+            (load.waiting or 0) / self.queue_depth_threshold, (load.kv_usage or 0) / self.kv_cache_util_threshold
+        )

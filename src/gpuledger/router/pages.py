@@ -1,7 +1,7 @@
 """The data sources of a config: where an endpoint's pages are, and how often to read them."""
 
 import re
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from msgspec import Meta
 
@@ -28,9 +28,6 @@ class Source(Plugin, frozen=True):
         except ValueError as error:
             raise ValueError(f"interval {error}") from error
 
-    def period_seconds(self, tick_seconds: float) -> float:
-        return max(1, round(duration_seconds(self.interval) / tick_seconds)) * tick_seconds
-
     def url_at(self, ip: str, port: int) -> str:
         return f"{self.scheme}://{joined(ip, port)}{self.path}"
 
@@ -54,3 +51,15 @@ class GpuSource(Source, frozen=True):
     def is_sidecar_of(self, member: Member) -> bool:
         """A pod on the host's network has its node's address, where the exporter shows everyone's GPUs."""
         return not member.pod.namespace or not (self.use_node_address or member.ip == member.node_ip)
+
+
+class Timing(NamedTuple):
+    tick_seconds: float = 0.05
+    # How long a reading outlasts the scrape that should have replaced it.
+    stale_seconds: float = 2
+
+    def period_seconds(self, source: Source) -> float:
+        return max(1, round(duration_seconds(source.interval) / self.tick_seconds)) * self.tick_seconds
+
+    def lifetime_seconds(self, source: Source) -> float:
+        return self.period_seconds(source) + self.stale_seconds

@@ -11,6 +11,7 @@ from gpuledger.router.config import Config
 from gpuledger.router.decide import candidate_of, decide
 from gpuledger.router.endpoints import NO_GPU_LOAD, NO_LOAD, Endpoint, Load, Member, Roster
 from gpuledger.router.gpu_load import Gpus
+from gpuledger.router.pages import GpuSource, Timing
 from gpuledger.router.plugins import Request
 from gpuledger.router.server_load import LoadReader
 from gpuledger.telemetry.metrics import pod_named
@@ -35,7 +36,8 @@ class EndpointRow(View, frozen=True, kw_only=True):
 
 
 class Plan(Result, frozen=True, kw_only=True):
-    pool: str
+    # None for a selector or a list.
+    pool: str | None
     endpoints: list[EndpointRow]
     pick: str | None
     # The value of the destination header.
@@ -43,7 +45,7 @@ class Plan(Result, frozen=True, kw_only=True):
 
 
 def plan_of(
-    pool: str, config: Config, endpoints: Sequence[Endpoint], model: str, now: float, troubles: Sequence[str]
+    pool: Ref, config: Config, endpoints: Sequence[Endpoint], model: str, now: float, troubles: Sequence[str]
 ) -> Plan:
     # The same input gives the same plan, ties and random pickers included.
     decision = decide(config, endpoints, Request(model), None, now, Random(0))
@@ -78,7 +80,7 @@ def plan_of(
     return Plan(
         complete=not troubles,
         warnings=[*troubles, *warnings],
-        pool=pool,
+        pool=str(pool) if pool.name else None,
         endpoints=rows,
         pick=str(decision.picks[0].member.pod) if decision.picks else None,
         destination=",".join(each.address for each in decision.picks) or None,
@@ -91,25 +93,23 @@ def endpoints_from(
     config: Config,
     samples: Sequence[Sample],
     now: float,
-    *,
-    tick_seconds: float,
-    stale_seconds: float,
+    timing: Timing,
 ) -> list[Endpoint]:
     """With their readings from series that name their pods, in place of scrapes."""
     gpus = Gpus(books)
     members = gpus.without_failed(roster).members
-    gpu_period = max((each.period_seconds(tick_seconds) for each in config.gpu_sources), default=tick_seconds)
+    gpu_lifetime = max(map(timing.lifetime_seconds, config.gpu_sources or [GpuSource()]))
     of_pod: dict[Ref | None, list[Sample]] = defaultdict(list)
     for sample in samples:
         of_pod[pod_named(sample.labels)].append(sample)
     endpoints = []
-    for member, gpu in zip(members, gpus.loads(samples, members, now, gpu_period + stale_seconds), strict=True):
+    for member, gpu in zip(members, gpus.loads(samples, members, now, gpu_lifetime), strict=True):
         endpoints.append(endpoint := Endpoint(member))
         endpoint.gpu = gpu or NO_GPU_LOAD
         if config.metrics_source and config.load_reader:
             others = tuple(f":{each.port}" for each in members if each.pod == member.pod and each.port != member.port)
             own = [each for each in of_pod[member.pod] if not each.labels.get("instance", "").endswith(others)]
-            lifetime = config.metrics_source.period_seconds(tick_seconds) + stale_seconds
+            lifetime = timing.lifetime_seconds(config.metrics_source)
             endpoint.load = _load(config.load_reader, own, member, now, lifetime)
     return endpoints
 

@@ -25,7 +25,7 @@ class PassthroughParser(BodyParser, frozen=True):
 
 
 class _Body(msgspec.Struct, gc=False):
-    """From `tools` on, in the order in which a model reads them. They are kept as JSON text, which is enough to hash."""
+    """From `tools` on, in the order in which a model reads them. They stay JSON text, which is enough to hash."""
 
     model: str | None = None
     cache_salt: msgspec.Raw = msgspec.Raw()

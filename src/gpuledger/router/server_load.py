@@ -87,7 +87,7 @@ class LoadReader:
         self.names = frozenset(_parsed(spec)[0] for spec in specs)
 
     def read(self, page: Page, pod_labels: Mapping[str, str], now: float, lifetime_seconds: float) -> Load:
-        """Raises ValueError where the page says nothing. A pod that names no engine is tried as each, the default first."""
+        """Raises ValueError where the page says nothing. A pod that names no engine is tried as each in turn."""
         named = self._engines.get(pod_labels.get(self._label) or pod_labels.get(_OLD_ENGINE_LABEL, ""))
         for engine in [named] if named else self._unlabelled:
             if load := _Reading(page, now, lifetime_seconds).load(engine, self._custom.get(engine.name, ())):
@@ -113,7 +113,8 @@ class _Reading:
             return None
         caches = self._series(engine.cache_info)
         size = _number(caches, engine.block_size_label) or max(_by_engine(self._series(engine.block_size)), default=0)
-        count = _number(caches, engine.block_count_label) * len(_by_engine(caches))
+        blocks: float = _number(caches, engine.block_count_label) * len(_by_engine(caches))
+        blocks = blocks or sum(_by_engine(self._series(engine.block_count)))
         # The value of this one is the time at which it was true.
         lora = max(self._series(engine.lora), key=lambda sample: sample.value, default=None)
         return Load(
@@ -121,7 +122,7 @@ class _Reading:
             running=sum(running) if running else None,
             kv_usage=sum(used) / len(used) if used else None,
             block_tokens=int(size),
-            cache_tokens=int(size * (count or sum(_by_engine(self._series(engine.block_count))))),
+            cache_tokens=int(size * blocks),
             running_adapters=_names(lora.labels.get("running_lora_adapters", "") if lora else ""),
             waiting_adapters=_names(lora.labels.get("waiting_lora_adapters", "") if lora else ""),
             max_adapters=_number([lora], "max_lora") if lora else 0,

@@ -1,0 +1,89 @@
+"""The router's `/metrics` page. The only label that a client can choose is bounded in `state.Unserved`."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpuledger.cluster.meta import Ref
+from gpuledger.router.decide import candidate_of, trouble_of
+from gpuledger.router.endpoints import NO_GPU_LOAD, NO_LOAD, Endpoint
+from gpuledger.router.gpu_load import FAILED_GPU
+from gpuledger.router.polling import Poller
+from gpuledger.router.state import Router
+from gpuledger.router.watch import Watch
+from gpuledger.telemetry import series
+
+_PREFIX = "gpuledger_router_"
+_PICK_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 1)
+_POOL_LABELS = series.NO_ENDPOINT_LABELS[:2]
+
+_Rows = Mapping[tuple[str, ...], float | None]
+
+
+class Metrics(Collector):
+    def __init__(self, pool: Ref, router: Router, poller: Poller, watch: Watch) -> None:
+        self._pool, self._router, self._poller, self._watch = pool, router, poller, watch
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        about = "From a whole request to its destination: parsing, hashing, filters and scorers."
+        picks = Histogram(f"{_PREFIX}pick_seconds", about, _POOL_LABELS, registry=self._registry, buckets=_PICK_BUCKETS)
+        self.observe_pick = picks.labels(*pool).observe
+
+    def page(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        router, family, now = self._router, self._family, time.time()
+        outcomes: _Rows = {("routed",): router.routed, **{(r.name.lower(),): n for r, n in router.refusals.items()}}
+        yield family("requests_total", "Requests, by what became of them.", ["outcome"], outcomes)
+        unserved: _Rows = {(model,): count for model, count in router.unserved.counts.items()}
+        yield family(series.NO_ENDPOINT, "Requests that found no endpoint.", series.NO_ENDPOINT_LABELS[2:], unserved)
+        yield family("in_flight_requests", "Routed, and not yet ended.", [], {(): router.in_flight})
+        yield family(series.ROUTER_UP, "1 while the router knows its pool.", [], {(): router.has_pool})
+        yield family(
+            "stale", "1 while its view of the cluster is out of date.", [], {(): bool(self._watch.worker.stale)}
+        )
+        scrapes: _Rows = {(kind, "ok" if ok else "error"): n for (kind, ok), n in self._poller.scrapes.items()}
+        yield family("scrapes_total", "Pages asked for.", ["source", "outcome"], scrapes)
+
+        states = [_state(each, now, scraped=router.config.load_reader is not None) for each in router.endpoints]
+        by_state: _Rows = {(state,): states.count(state) for state in ("ready", "stale", "failed_gpu", "unready")}
+        yield family("endpoints", "Endpoints, by state. A stale one has no fresh reading.", ["state"], by_state)
+
+        def of_each(name: str, about: str, value: Callable[[Endpoint], float | None]) -> Metric:
+            rows: _Rows = {(each.member.pod.name, str(each.member.port)): value(each) for each in router.endpoints}
+            return family(f"endpoint_{name}", about, ["target_pod", "target_port"], rows)
+
+        yield of_each("picks_total", "Times that it was the first choice.", lambda e: e.picks)
+        yield of_each("in_flight_requests", "Its requests from this router.", lambda e: e.in_flight)
+        yield of_each(
+            "gpu_utilization", "Of its busiest GPU, while fresh.", lambda e: candidate_of(e, now).gpu_utilization
+        )
+        yield of_each(
+            "load_age_seconds",
+            "The age of its model server's last reading.",
+            lambda e: None if e.load is NO_LOAD else now - e.load.read_at,
+        )
+        yield of_each(
+            "gpu_age_seconds",
+            "The age of its GPUs' last reading.",
+            lambda e: None if e.gpu is NO_GPU_LOAD else now - e.gpu.read_at,
+        )
+
+    def _family(self, name: str, about: str, labels: Iterable[str], rows: _Rows) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(_PREFIX + name.removeprefix(_PREFIX), about, labels=[*_POOL_LABELS, *labels])
+        for key, value in rows.items():
+            if value is not None:
+                family.add_metric([*self._pool, *key], value)
+        return family
+
+
+def _state(endpoint: Endpoint, now: float, *, scraped: bool) -> str:
+    if trouble := trouble_of(endpoint, now):
+        return "failed_gpu" if trouble == FAILED_GPU else "unready"
+    return "stale" if scraped and now > endpoint.load.good_until else "ready"

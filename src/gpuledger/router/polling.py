@@ -1,0 +1,197 @@
+"""Keep every endpoint's readings fresh. Each page has a task of its own, so a slow one holds up no other."""
+
+import asyncio
+import errno
+import math
+import os
+import random
+import ssl
+import time
+from collections import Counter, defaultdict
+from functools import partial
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from gpuledger.connect.scraping import MAX_POD_PAGE_BYTES
+from gpuledger.errors import InputError
+from gpuledger.router.endpoints import NO_LOAD, Endpoint
+from gpuledger.router.pages import GpuSource, MetricsSource, Source, Timing
+from gpuledger.router.state import Router
+from gpuledger.router.watch import Watch
+from gpuledger.runtime.logs import log
+from gpuledger.telemetry.scanner import find
+
+_FETCH_SECONDS = 1
+_QUIET_SECONDS = 30
+# An exporter repeats one page for many seconds. It is joined to the ledger again after this long at the most.
+_REJOIN_SECONDS = 1
+
+
+class _Key(NamedTuple):
+    source: MetricsSource | GpuSource
+    url: str
+
+
+class _Target:
+    """One page, and all the endpoints that it tells about."""
+
+    def __init__(self, key: _Key) -> None:
+        self.source, self.url = key.source, URL(key.url, encoded=True)
+        self.endpoints: list[Endpoint] = []
+        self.was_tried = asyncio.Event()
+        self.trouble = self.logged_trouble = ""
+        self.logged_at = self.joined_at = -math.inf
+        self.joined_page = b""
+
+
+class Poller:
+    def __init__(self, router: Router, watch: Watch, timing: Timing) -> None:
+        self._router, self._watch, self._timing = router, watch, timing
+        config = router.config
+        self._sources: list[MetricsSource | GpuSource] = [config.metrics_source] if config.metrics_source else []
+        self._sources += config.gpu_sources
+        self._tls = {source: _tls_for(source) for source in self._sources}
+        self._targets: dict[_Key, tuple[_Target, asyncio.Task[None]]] = {}
+        # By kind of source, and whether it worked.
+        self.scrapes: Counter[tuple[str, bool]] = Counter()
+        # A model server would spend its time compressing, and we ours on undoing it.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Accept": "text/plain", "Accept-Encoding": "identity", "User-Agent": "gpuledger"},
+            timeout=aiohttp.ClientTimeout(total=_FETCH_SECONDS),
+        )
+
+    @property
+    def troubles(self) -> list[str]:
+        return [f"{each.url}: {each.trouble}" for each, _ in self._targets.values() if each.trouble]
+
+    def follow(self) -> None:
+        """Call it whenever the router's endpoints have changed."""
+        wanted: dict[_Key, list[Endpoint]] = defaultdict(list)
+        for source in self._sources:
+            for endpoint in self._router.endpoints:
+                if not endpoint.member.trouble and (url := source.url_of(endpoint.member)):
+                    wanted[_Key(source, url)].append(endpoint)
+        for key in self._targets.keys() - wanted.keys():
+            self._targets.pop(key)[1].cancel()
+        for key, endpoints in wanted.items():
+            if key not in self._targets:
+                target = _Target(key)
+                self._targets[key] = target, asyncio.create_task(self._poll(target))
+            target = self._targets[key][0]
+            if target.endpoints != endpoints:
+                target.endpoints, target.joined_at = endpoints, -math.inf
+
+    async def first_round(self) -> None:
+        for target, _ in list(self._targets.values()):
+            await target.was_tried.wait()
+
+    async def close(self) -> None:
+        tasks = [task for _, task in self._targets.values()]
+        self._sources = []
+        self.follow()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._session.close()
+
+    async def _poll(self, target: _Target) -> None:
+        period = self._timing.period_seconds(target.source)
+        # The first is read at once. After it, pages are spread over the period, so that no pick waits behind them all.
+        due = time.monotonic() - period * random.random()
+        try:
+            while True:
+                await self._scrape(target)
+                target.was_tried.set()
+                due = max(due + period, now := time.monotonic())
+                await asyncio.sleep(due - now)
+        finally:
+            target.was_tried.set()
+
+    async def _scrape(self, target: _Target) -> None:
+        is_gpu, refuses, trouble = isinstance(target.source, GpuSource), False, ""
+        try:
+            page = await self._fetch(target)
+            if isinstance(target.source, GpuSource):
+                await self._read_gpus(target, target.source, page)
+            else:
+                self._read_load(target, page)
+        except TimeoutError:
+            trouble = f"no answer within {_FETCH_SECONDS} s"
+        except aiohttp.ClientConnectorError as error:
+            cause = error.os_error
+            refuses = cause.errno == errno.ECONNREFUSED
+            trouble = str(cause) if isinstance(cause, ssl.SSLError) or not cause.errno else os.strerror(cause.errno)
+        except Exception as error:
+            # Whatever a page holds, its task must live to try again.
+            trouble = str(error)[:200] or type(error).__name__
+        for endpoint in () if is_gpu else target.endpoints:
+            endpoint.refuses = refuses and target.url.port == endpoint.member.port
+            endpoint.load = NO_LOAD if endpoint.refuses else endpoint.load
+        self.scrapes["gpu" if is_gpu else "model_server", not trouble] += 1
+        target.trouble = trouble
+        if bool(trouble) != bool(target.logged_trouble):
+            _report(target)
+
+    async def _fetch(self, target: _Target) -> bytes:
+        async with self._session.get(target.url, allow_redirects=False, ssl=self._tls[target.source]) as response:
+            if response.status != 200:
+                raise ValueError(f"it answered {response.status}")
+            blocks, size = [], 0
+            while block := await response.content.readany():
+                blocks.append(block)
+                if (size := size + len(block)) > MAX_POD_PAGE_BYTES:
+                    raise ValueError(f"it is larger than the limit of {MAX_POD_PAGE_BYTES // 2**20} MiB")
+            return b"".join(blocks)
+
+    def _read_load(self, target: _Target, page: bytes) -> None:
+        if reader := self._router.config.load_reader:
+            lifetime = self._timing.lifetime_seconds(target.source)
+            for endpoint in target.endpoints:
+                load = reader.read(partial(find, page), endpoint.member.labels, time.time(), lifetime)
+                if load.models != endpoint.load.models:
+                    self._router.unserved.trust(load.models)
+                endpoint.load = load
+
+    async def _read_gpus(self, target: _Target, source: GpuSource, page: bytes) -> None:
+        now, endpoints = time.time(), target.endpoints
+        if page == target.joined_page and 0 <= now - target.joined_at < min(
+            _REJOIN_SECONDS, self._timing.stale_seconds / 2
+        ):
+            return
+        members, lifetime = [each.member for each in endpoints], self._timing.lifetime_seconds(source)
+        text, is_sidecar = page.decode(errors="replace"), all(map(source.is_sidecar_of, members))
+        loads = await self._watch.ask(lambda gpus: gpus.on_page(text, members, now, lifetime, is_sidecar=is_sidecar))
+        if not any(loads):
+            raise ValueError(f"no sample is known to be of a GPU of {members[0].pod}")
+        for endpoint, load in zip(endpoints, loads, strict=True):
+            endpoint.gpu = load or endpoint.gpu
+        if endpoints is target.endpoints:
+            target.joined_page, target.joined_at = page, now
+
+
+def _report(target: _Target) -> None:
+    """A page that keeps coming and going is reported only now and then."""
+    if target.trouble and time.monotonic() < target.logged_at + _QUIET_SECONDS:
+        return
+    target.logged_trouble, target.logged_at = target.trouble, time.monotonic()
+    if target.trouble:
+        log.warning(f"{target.url} gives no readings: {target.trouble}")
+    else:
+        log.info(f"{target.url} gives readings again")
+
+
+def _tls_for(source: Source) -> ssl.SSLContext | bool:
+    if source.scheme == "http":
+        return False
+    try:
+        context = ssl.create_default_context(cafile=source.ca_cert_path or None)
+        if source.client_cert_path or source.client_key_path:
+            context.load_cert_chain(source.client_cert_path, source.client_key_path or None, password="")
+    except OSError as error:
+        paths = ", ".join(filter(None, (source.ca_cert_path, source.client_cert_path, source.client_key_path)))
+        raise InputError(f"a data source's certificates are not readable PEM files: {paths}") from error
+    if source.insecure_skip_verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

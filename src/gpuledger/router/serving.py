@@ -1,0 +1,222 @@
+"""Serve ext_proc, gRPC health and metrics until a signal comes, and then drain."""
+
+import asyncio
+import os
+import signal
+import sys
+import time
+from contextlib import AsyncExitStack
+from typing import Any, NamedTuple
+
+# gRPC's own lines would not be ours in form, and it writes one for every failed handshake. It reads this on import.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+from aiohttp import web
+from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingRequest, ProcessingResponse
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from gpuledger.errors import InputError
+from gpuledger.router.certificates import pair_in, self_signed
+from gpuledger.router.endpoints import joined
+from gpuledger.router.metrics import Metrics
+from gpuledger.router.polling import Poller
+from gpuledger.router.protocol import BODY_MODES, Exchange, Wire
+from gpuledger.router.running import Setup
+from gpuledger.runtime.listener import Listener
+from gpuledger.runtime.logs import log
+from gpuledger.runtime.memory import collect_from_now_on
+
+SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+_CHECK_SECONDS = 0.1
+# New streams are still taken for this long after SIGTERM, while the gateway learns that we are going.
+_LINGER_SECONDS = 5
+_OPTIONS = {
+    # Otherwise a second router would share the port in silence.
+    "grpc.so_reuseport": 0,
+    # Past 1,000 streams that wait for their turn, gRPC would cancel some, and Envoy answer 500.
+    "grpc.server.max_pending_requests": 100_000,
+    "grpc.server.max_pending_requests_hard_limit": 100_000,
+    # A gateway may ping as often as it likes. We ping too, so that a dead one's requests stop counting.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_ping_strikes": 0,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.keepalive_time_ms": 30_000,
+}
+
+
+class Service(NamedTuple):
+    # Its host is that of all three ports.
+    listener: Listener
+    grpc_port: int
+    health_port: int
+    health_checking: bool
+    secure: bool
+    cert_path: str | None
+    drain_seconds: float
+    max_body_bytes: int
+    body_mode: str
+
+
+def serve(setup: Setup, service: Service) -> None:
+    # While the worker counts, a pick waits this long for its turn.
+    sys.setswitchinterval(0.0005)
+    if sys.platform == "win32":
+        asyncio.run(_Server(setup, service).run())
+    else:
+        import uvloop
+
+        uvloop.run(_Server(setup, service).run())
+
+
+class _Server:
+    def __init__(self, setup: Setup, service: Service) -> None:
+        self._setup, self._service = setup, service
+        self._wire = Wire(setup.router, service.max_body_bytes, BODY_MODES[service.body_mode])
+        self._signals: list[int] = []
+        # Streams with nothing to write, which wait for Envoy's next message.
+        self._waiting: dict[asyncio.Task[Any] | None, Exchange] = {}
+        self._dismissed: set[Exchange] = set()
+        self._last_stream_at = -float(_LINGER_SECONDS)
+
+    @property
+    def _is_ready(self) -> bool:
+        """A stale view still routes: an outage of the API server must not become one of the models."""
+        return self._setup.router.has_pool and not self._signals
+
+    async def run(self) -> None:
+        setup, service = self._setup, self._service
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, _: self._signals.append(received))
+        async with AsyncExitStack() as stack:
+            self._health = health.aio.HealthServicer()
+            processor, prober = self._processor(), grpc.aio.server(options=list(_OPTIONS.items()))
+            for server in (prober, processor) if service.health_checking else (prober,):
+                health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            address = self._bind(processor, service.grpc_port, self._credentials())
+            health_address = self._bind(prober, service.health_port, None)
+            await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+            await self._publish_health(ready=False)
+            await prober.start()
+            stack.push_async_callback(prober.stop, None)
+
+            poller = await stack.enter_async_context(setup.polling())
+            application = self._application(poller)
+            collect_from_now_on()
+            await processor.start()
+            stack.push_async_callback(processor.stop, None)
+            await self._publish_health(ready=(was_ready := self._is_ready))
+            log.info(f"ext_proc on {address} ({'TLS' if service.secure else 'no TLS'}), health on {health_address}")
+            runner = await service.listener.start(
+                application,
+                dead=lambda: "" if setup.watch.worker.alive else "the worker has stopped",
+                unready=lambda: "" if self._is_ready else "no pool, or draining",
+            )
+            stack.push_async_callback(runner.cleanup)
+
+            while setup.watch.worker.alive and not self._signals:
+                await asyncio.sleep(_CHECK_SECONDS)
+                if was_ready != self._is_ready:
+                    await self._publish_health(ready=(was_ready := self._is_ready))
+            await self._drain(processor)
+        log.info("stopped")
+
+    async def _process(self, _: object, context: Any) -> None:
+        exchange, task = Exchange(self._wire), asyncio.current_task()
+        self._last_stream_at = time.monotonic()
+        try:
+            while not exchange.refused:
+                self._waiting[task] = exchange
+                try:
+                    message = await context.read()
+                finally:
+                    del self._waiting[task]
+                if message is grpc.aio.EOF:
+                    break
+                for reply in exchange.answer(message):
+                    await context.write(reply)
+        except asyncio.CancelledError:
+            # Returning ends the stream with OK, which tells Envoy to go on without us.
+            if exchange not in self._dismissed:
+                raise
+        finally:
+            # A request's normal end comes as a cancellation too.
+            exchange.close()
+
+    async def _drain(self, processor: Any) -> None:
+        """A second signal cuts it short."""
+        began, seconds = time.monotonic(), self._service.drain_seconds
+        await self._publish_health(ready=False)
+        log.info(f"draining {self._setup.router.in_flight} requests, for up to {seconds:g} s")
+        is_in_use = began - self._last_stream_at < 60
+        linger = min(_LINGER_SECONDS, seconds / 2) if is_in_use and self._signals == [signal.SIGTERM] else 0
+        while time.monotonic() < began + linger and len(self._signals) < 2:
+            await asyncio.sleep(_CHECK_SECONDS)
+        stopping = asyncio.create_task(processor.stop(seconds - linger))
+        while not stopping.done():
+            if len(self._signals) > 1:
+                await processor.stop(None)
+            for task, exchange in self._waiting.items():
+                if task and exchange.only_counts and exchange not in self._dismissed:
+                    self._dismissed.add(exchange)
+                    task.cancel()
+            await asyncio.wait([stopping], timeout=_CHECK_SECONDS)
+
+    async def _publish_health(self, *, ready: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", "readiness", SERVICE):
+            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+
+    def _processor(self) -> Any:
+        # A buffered body comes as one message. The room above the limit lets us refuse it with a 413 of our own.
+        options = _OPTIONS | {
+            "grpc.max_receive_message_length": min(2**31 - 1, 2 * self._service.max_body_bytes + 2**22)
+        }
+        server = grpc.aio.server(options=list(options.items()))
+        handler = grpc.stream_stream_rpc_method_handler(
+            self._process, ProcessingRequest.FromString, ProcessingResponse.SerializeToString
+        )
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, {"Process": handler})])
+        return server
+
+    def _credentials(self) -> Any:
+        if not self._service.secure:
+            return None
+        if not (folder := self._service.cert_path):
+            return grpc.ssl_server_credentials([self_signed()])
+        pair = pair_in(folder)
+
+        def renewed() -> Any:
+            """gRPC asks before each handshake. A pair that is half replaced leaves the last one in use."""
+            nonlocal pair
+            try:
+                before, pair = pair, pair_in(folder, pair)
+            except InputError:
+                return None
+            return None if pair == before else grpc.ssl_server_certificate_configuration([pair])
+
+        return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration([pair]), renewed)
+
+    def _bind(self, server: Any, port: int, credentials: Any) -> str:
+        address = joined(host := self._service.listener.host, port)
+        try:
+            bound = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise InputError(f"cannot listen on {address}; is the port in use?") from error
+        return joined(host, bound)
+
+    def _application(self, poller: Poller) -> web.Application:
+        setup = self._setup
+        metrics = Metrics(setup.pool, setup.router, poller, setup.watch)
+        self._wire.observe_seconds = metrics.observe_pick
+
+        async def page(_: web.Request) -> web.Response:
+            return web.Response(body=metrics.page(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+        async def plan(request: web.Request) -> web.Response:
+            return web.json_response(setup.plan(poller, request.query.get("model", "")).to_data())
+
+        application = web.Application()
+        application.add_routes([web.get("/metrics", page), web.get("/api/v1/route", plan)])
+        return application
