@@ -22,7 +22,7 @@ def command(options: Options, file: str) -> None:
     It also says how many replicas would. The exit status is 1 if they do not fit, and 4 if that cannot be told.
     """
     manifest = options.manifest(file)
-    result = fit(options.books(for_placement=True), manifest)
+    result = fit(options.books(for_placement=True, also=manifest.needs), manifest)
     options.show(result, table=lambda: _table(result, options.wide), csv=_csv)
     exit_with(result.fits)
 

@@ -16,11 +16,11 @@ from gpuledger.views.size import Size, WorkloadSize, size
 def command(options: Options, file: str) -> None:
     """Work out how many GPUs the workloads in FILE need.
 
-    It knows Pod, Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet and LeaderWorkerSet. Claim templates and
-    device classes come from FILE, or else from the cluster.
+    It knows Pod, Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, LeaderWorkerSet and TrainJob. Claim
+    templates, device classes and training runtimes come from FILE, or else from the cluster.
     """
     manifest = options.manifest(file)
-    result = size(options.books(cluster_optional=True), manifest)
+    result = size(options.books(cluster_optional=True, also=manifest.needs), manifest)
     options.show(
         result,
         table=lambda: _table(result, options.wide),

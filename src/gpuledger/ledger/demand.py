@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from gpuledger.catalog.vendor import ListedCard, Vendor
 from gpuledger.cluster.capacity import charges
-from gpuledger.cluster.claims import Ask, ClaimSpec, ResourceClaim
+from gpuledger.cluster.claims import Ask, ClaimSpec, DeviceClaim, Request, ResourceClaim
 from gpuledger.cluster.devices import CLASS_RESOURCE_PREFIX, DeviceId, expressions
 from gpuledger.cluster.links import ClaimKey, Link, claims_of
 from gpuledger.cluster.meta import Ref
-from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.pods import Container, Pod, PodClaim
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.cluster.usage import Use, is_shared
@@ -65,6 +65,33 @@ class Demand:
         ]
         requests = unclaimed_requests(self._snapshot, pod, links)
         return needs + [Need(self._of_resource(name, requests)) for name in requests]
+
+    def warm_up(self) -> None:
+        """Work out now what would otherwise fall on the first question."""
+        for name in self._snapshot.classes:
+            self._per_device(Ask(name))
+        _ = self._unit_shares, self._listed_cards
+
+    def of_container(self, pod: Pod, container: Container) -> Amount:
+        """What one container gets: its own resources and, of each claim that it names, the named request or all."""
+        namespace, entries = pod.metadata.namespace, {each.name: each for each in pod.spec.resource_claims}
+        requests = {name: amount.value for name, amount in container.requests.items() if "/" in name and amount.value}
+        amounts = [self._of_resource(name, requests) for name in requests]
+        # Two entries may name one claim.
+        asked: dict[Hashable, Request] = {}
+        for use in container.resources.claims:
+            entry = entries.get(use.name, PodClaim())
+            claim = self._snapshot.claims.get(Ref(namespace, entry.resource_claim_name))
+            template = self._snapshot.templates.get(Ref(namespace, entry.resource_claim_template_name))
+            if spec := claim.spec if claim else template.spec.spec if template else None:
+                wanted = [each for each in spec.devices.requests if use.request.partition("/")[0] in ("", each.name)]
+                asked |= {(claim.ref if claim else use.name, each.name): each for each in wanted}
+            else:
+                kind = "ResourceClaim" if entry.resource_claim_name else "ResourceClaimTemplate"
+                name = entry.resource_claim_name or entry.resource_claim_template_name
+                amounts.append(_unresolved(f"{kind} {namespace}/{name} was not found"))
+        amounts.append(self._of_spec(ClaimSpec(DeviceClaim(tuple(asked.values())))))
+        return _combine(sum(amount.gpus for amount in amounts), amounts)
 
     def _of_link(self, pod: Pod, link: Link) -> Amount:
         namespace = pod.metadata.namespace

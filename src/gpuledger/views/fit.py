@@ -42,23 +42,22 @@ class Fit(Result, frozen=True, kw_only=True):
 
 
 def fit(books: Books, manifest: Manifest) -> Fit:
-    roles = [(shape, role) for shape in manifest.shapes for role in shape.roles]
-    counts = [shape.replicas * role.pods for shape, role in roles]
-    if sum(counts) > MAX_PODS:
-        raise InputError(f"{manifest.source}: it asks for more than the limit of {MAX_PODS:,} pods")
     world = World(books.snapshot, books.catalog)
     with world.trial():
         manifest.apply_to(world)
+        shapes = manifest.shapes(world.snapshot)
+        roles = [(shape, role) for shape in shapes for role in shape.roles]
+        counts = [shape.replicas * role.pods for shape, role in roles]
+        if sum(counts) > MAX_PODS:
+            raise InputError(f"{manifest.source}: it asks for more than the limit of {MAX_PODS:,} pods")
         gang = Gang(world, [role.pod for _, role in roles])
         outcome = gang.attempt(counts, explain=True)
-        workloads = [
-            _workload(gang, shape, [role.pods * (of is shape) for of, role in roles]) for shape in manifest.shapes
-        ]
+        workloads = [_workload(gang, shape, [role.pods * (of is shape) for of, role in roles]) for shape in shapes]
 
     fits, reasons = outcome.fits, _reasons(outcome, roles, counts)
     doubts = [
         f"{shape.kind} {shape.ref} has a constraint that gpuledger does not implement: {shape.hidden_constraint}"
-        for shape in manifest.shapes
+        for shape in shapes
         if shape.hidden_constraint
     ]
     doubts += ["part of the manifest could not be read"] * bool(manifest.gaps)

@@ -37,7 +37,7 @@ def size(books: Books, manifest: Manifest) -> Size:
     with draft.trial():
         manifest.apply_to(draft)
         changed = Books(draft.snapshot, books.catalog)
-        workloads = [_size(changed, shape) for shape in manifest.shapes]
+        workloads = [_size(changed, shape) for shape in manifest.shapes(draft.snapshot)]
     gaps = [*books.gaps, *manifest.gaps]
     return Size(complete=not gaps, warnings=[gap.message for gap in gaps] + manifest.warnings, workloads=workloads)
 

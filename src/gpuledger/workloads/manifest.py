@@ -8,10 +8,15 @@ from gpuledger.cluster.draft import Draft
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object, Other, Ref
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import PersistentVolumeClaim
+from gpuledger.cluster.trainjobs import RUNTIME_KINDS, TrainJob
 from gpuledger.errors import InputError
-from gpuledger.workloads.shapes import KINDS, shape_of
+from gpuledger.workloads.shapes import KINDS, Shape, shape_of
+from gpuledger.workloads.train_specs import InvalidError
+from gpuledger.workloads.trainjob import Merged, runtime_of
 
+_KINDS = (*KINDS, "TrainJob")
 # Kinds that make pods in a way that we do not work out.
 _OTHER_WORKLOADS = ("DaemonSet", "TrainJob", "PyTorchJob", "MPIJob", "RayCluster", "RayJob", "Rollout", "Job")
 
@@ -21,10 +26,12 @@ class Manifest:
         self._objects = objects = list({(obj.kind, obj.ref): obj for obj in objects}.values())
         self.source = source
         self.gaps = gaps
-        workloads = {(obj.kind, obj.ref) for obj in objects if obj.kind in KINDS}
+        workloads = {(obj.kind, obj.ref) for obj in objects if obj.kind in _KINDS}
+        # In a dump, a Deployment's ReplicaSets and pods are the Deployment over again.
+        tops = [obj for obj in objects if not _is_owned(obj, workloads)]
         try:
-            # In a dump, a Deployment's ReplicaSets and pods are the Deployment over again.
-            self.shapes = [shape for obj in objects if not _is_owned(obj, workloads) and (shape := shape_of(obj))]
+            # A TrainJob has no shape until its runtime is known.
+            self._workloads = [each for obj in tops if (each := obj if isinstance(obj, TrainJob) else shape_of(obj))]
         except InputError as error:
             raise InputError(f"{source}: {error}") from error
         self.warnings = [
@@ -37,9 +44,26 @@ class Manifest:
             for obj in objects
             for path in obj.unread_fields
         ]
-        if not self.shapes:
+        if not self._workloads:
             problems = [gap.message for gap in gaps] + [each for each in self.warnings if "left out" in each]
-            raise InputError(problems[0] if problems else f"{source}: it has no workload: no {', '.join(KINDS)}")
+            raise InputError(problems[0] if problems else f"{source}: it has no workload: no {', '.join(_KINDS)}")
+
+    @property
+    def needs(self) -> tuple[type[Object], ...]:
+        """The kinds to read from a live cluster, beside those that counting and placement always need."""
+        return RUNTIME_KINDS if any(isinstance(each, TrainJob) for each in self._workloads) else ()
+
+    def shapes(self, snapshot: Snapshot) -> list[Shape]:
+        """Call it after `apply_to`, since a TrainJob's runtime may come with it or from the cluster."""
+        return [self._of_job(snapshot, each) if isinstance(each, TrainJob) else each for each in self._workloads]
+
+    def _of_job(self, snapshot: Snapshot, job: TrainJob) -> Shape:
+        try:
+            return Merged(job, runtime_of(snapshot, job), snapshot.templates).shape()
+        except InvalidError as error:
+            unread = [gap.message for gap in (*self.gaps, *snapshot.gaps) if (gap.kind or "").endswith("Runtime")]
+            cause = f"{error} ({unread[0]})" if unread and "not found" in str(error) else error
+            raise InputError(f"{self.source}: TrainJob {job.ref}: {cause}") from error
 
     def apply_to(self, draft: Draft) -> None:
         """Add the objects that come with the workloads. Applying a claim that exists leaves what it was given."""

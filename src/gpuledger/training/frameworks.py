@@ -1,0 +1,138 @@
+"""What each framework needs to find its peers and to know how many processes to start."""
+
+import math
+
+from gpuledger.cluster.quantity import parse_quantity
+from gpuledger.ledger.demand import Amount
+from gpuledger.workloads.json_types import Json
+from gpuledger.workloads.train_patches import named, put_entries
+from gpuledger.workloads.train_specs import Mpi, Problem, Torch, refuse
+from gpuledger.workloads.trainjob import RENDEZVOUS_PORT, Merged, container_of, pod_spec, pods_in
+
+_RANK = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+_TORCH = ("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT")
+_JAX = ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID", "JAX_COORDINATOR_ADDRESS")
+_XGBOOST = ("DMLC_TRACKER_URI", "DMLC_TRACKER_PORT", "DMLC_TASK_ID", "DMLC_NUM_WORKER")
+_MPI = tuple(
+    f"OMPI_MCA_{name}"
+    for name in ("orte_default_hostfile", "orte_keep_fqdn_hostnames", "orte_set_default_slots", "plm_rsh_args")
+)
+_HOSTFILE_FOLDER = "/etc/mpi"
+PRIVATE_KEY, PUBLIC_KEY = "ssh-privatekey", "ssh-publickey"
+
+
+def refuse_reserved(merged: Merged) -> None:
+    policy = merged.policy
+    reserved = _TORCH if policy.torch else _XGBOOST if policy.xgboost else _MPI if policy.mpi else ()
+    refuse(
+        Problem(f"spec.trainer.env[{at}].name", f"{variable.name} is reserved: it is set from the job's size")
+        for at, variable in enumerate(merged.spec.trainer.env)
+        if variable.name in reserved
+    )
+
+
+class Wiring:
+    """It changes the template of `merged`, and adds to its warnings. `gpus` has those of each of `merged.nodes`."""
+
+    def __init__(self, merged: Merged, gpus: list[Amount]) -> None:
+        self._merged = merged
+        self._name = merged.job.metadata.name
+        self._asked = merged.spec.trainer.num_proc_per_node
+        # On each node, as the framework is told.
+        self.processes = ""
+        # Why a number that was written is only a guess, and could be known later.
+        self.unknown = ""
+        self.hostfile = self.hostfile_name = self.ssh_secret_name = ""
+        policy, trainer = merged.policy, merged.trainer
+        if self._asked and not (policy.torch or policy.mpi):
+            merged.warnings.append("spec.trainer.numProcPerNode has no effect: only Torch and MPI runtimes read it")
+        if trainer is None:
+            return
+        if policy.torch:
+            self._torch(policy.torch, trainer, gpus[0])
+        elif policy.mpi:
+            self._mpi(policy.mpi, trainer, gpus)
+        elif policy.jax:
+            self.processes = "1"
+            self._set(container_of(trainer), _JAX, pods_in(trainer), _RANK, f"{self._host(trainer)}:{RENDEZVOUS_PORT}")
+        elif policy.xgboost:
+            each = self._one_per_gpu(gpus[0])
+            self.processes = str(each)
+            values = self._host(trainer), RENDEZVOUS_PORT, _RANK, pods_in(trainer) * each
+            self._set(container_of(trainer), _XGBOOST, *values)
+
+    def _torch(self, torch: Torch, trainer: Json, gpus: Amount) -> None:
+        # With `auto`, torchrun counts the GPUs that it sees, so it is right even where we cannot count them.
+        self.processes = str(self._asked or ("auto" if gpus.gpus or gpus.doubt else _cpus(container_of(trainer))))
+        jobs = {job["name"]: job for job in self._merged.jobs}
+        targets = [(jobs[each.job_name], name) for each in torch.env_injection.targets for name in each.container_names]
+        values = pods_in(trainer), self.processes, _RANK, self._host(trainer), RENDEZVOUS_PORT
+        for container in (container_of(trainer), *(container_of(job, name) for job, name in targets)):
+            self._set(container, _TORCH, *values)
+
+    def _mpi(self, mpi: Mpi, launcher: Json, gpus: list[Amount]) -> None:
+        fixed = self._asked or (mpi.num_proc_per_node if mpi.num_proc_per_node > 1 else 0)
+        slots = [fixed or self._one_per_gpu(each) for each in gpus]
+        hosts = list(zip(self._merged.nodes, slots, strict=True))
+        self.hostfile = "".join(f"{self._host(job, at)} slots={n}\n" for job, n in hosts for at in range(pods_in(job)))
+        self.hostfile_name, self.ssh_secret_name = f"{self._name}-mpi-hostfile", f"{self._name}-mpi-ssh-auth"
+        self.processes = str(min(slots))
+        # ssh accepts a key that its group may read as long as root owns it, and `fsGroup` is how others get at it.
+        keys = [
+            (PRIVATE_KEY, "id_rsa", 0o640),
+            (PUBLIC_KEY, "id_rsa.pub", 0o644),
+            (PUBLIC_KEY, "authorized_keys", 0o644),
+        ]
+        for job in self._merged.jobs:
+            if job is launcher or job in self._merged.nodes:
+                secret = {"secretName": self.ssh_secret_name, "items": _items(*keys)}
+                self._mount(job, {"name": "mpi-ssh-auth", "secret": secret}, mpi.ssh_auth_mount_path)
+        config_map = {"name": self.hostfile_name, "items": _items(("hostfile", "hostfile", 0o444))}
+        self._mount(launcher, {"name": "mpi-hostfile", "configMap": config_map}, _HOSTFILE_FOLDER)
+        values = f"{_HOSTFILE_FOLDER}/hostfile", "true", self.processes, "-o ConnectionAttempts=10"
+        self._set(container_of(launcher), _MPI, *values)
+
+    def _one_per_gpu(self, gpus: Amount) -> int:
+        """A part of a card is worth a process."""
+        count = max(1, math.ceil(gpus.gpus))
+        if gpus.unresolved:
+            self.unknown = gpus.doubt
+        elif gpus.doubt:
+            self._merged.warnings.append(f"the count of {count} process on each node is a guess: {gpus.doubt}")
+        return count
+
+    def _host(self, job: Json, index: int = 0) -> str:
+        subdomain = self._merged.runtime.template.spec.network.subdomain or self._name
+        return f"{self._name}-{job['name']}-0-{index}.{subdomain}"
+
+    def _set(self, container: Json, names: tuple[str, ...], *values: object) -> None:
+        """Ours go first, because `$(NAME)` is filled in only from an earlier variable."""
+        env, by_job = container.get("env", []), {each.name for each in self._merged.spec.trainer.env}
+        ours: list[Json] = [
+            {"name": name, "valueFrom": value} if value is _RANK else {"name": name, "value": str(value)}
+            for name, value in zip(names, values, strict=True)
+            if name not in by_job
+        ]
+        for each in ours:
+            if (old := named(env, each["name"])) and old != each:
+                self._merged.warnings.append(f"the value that {each['name']} had in {container['name']} is replaced")
+        container["env"] = ours + [each for each in env if not named(ours, each["name"])]
+
+    def _mount(self, job: Json, volume: Json, path: str) -> None:
+        container = container_of(job)
+        if named(pod_spec(job).get("volumes", []), volume["name"]) or named(
+            container.get("volumeMounts", []), path, "mountPath"
+        ):
+            self._merged.warnings.append(f"in job {job['name']}, MPI's {volume['name']} replaces what was at {path}")
+        put_entries(pod_spec(job), "volumes", [volume])
+        put_entries(container, "volumeMounts", [{"name": volume["name"], "mountPath": path}], "mountPath")
+
+
+def _items(*items: tuple[str, str, int]) -> list[Json]:
+    return [{"key": key, "path": path, "mode": mode} for key, path, mode in items]
+
+
+def _cpus(container: Json) -> int:
+    resources = container.get("resources", {})
+    amounts = [parse_quantity(resources.get(key, {}).get("cpu", "0")) for key in ("requests", "limits")]
+    return max(1, math.ceil(amounts[0] or amounts[1]))
