@@ -1,6 +1,6 @@
 """A stand-in for JobSet's controller, and a minimal CRD for it. The Jobs that it makes are run by the real controller.
 
-It knows defaults, labels, `dependsOn`, suspension, the success policy and counts. It has no restarts, Service or webhook.
+It knows defaults, labels, `dependsOn`, suspension, the success policy and counts. It has no restarts or Service.
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""`train` as a real process under the chart's role, with its webhook registered and a stand-in for JobSet's controller."""
+"""`train` as a real process under the chart's role, with its webhook and a stand-in for JobSet's controller."""
 
 import base64
 import json
@@ -120,6 +120,11 @@ def events(admin, reason):
     return [each["message"] for each in admin.list("Event", "ml") if each["reason"] == reason]
 
 
+def passes(server):
+    samples = server.metrics()["gpuledger_controller_pass_seconds"]
+    return sum(each.value for each in samples if each.name.endswith("_count"))
+
+
 def running(job_sets, count, name="job"):
     def check():
         pods = job_sets.pods(name)
@@ -145,7 +150,7 @@ def test_a_job_with_claims_runs_to_its_end_and_a_restart_duplicates_nothing(admi
         assert conditions_of(admin) == {}
         before = job_set_of(admin)["metadata"], admin.get(train_job())["metadata"]
     with webhook() as server:
-        wait_for(lambda: server.metrics()["gpuledger_controller_pass_seconds"][-2].value >= 3, "some passes")
+        wait_for(lambda: passes(server) >= 3, "some passes")
         assert (job_set_of(admin)["metadata"], admin.get(train_job())["metadata"]) == before
         assert [each["metadata"]["uid"] for each in job_sets.pods("job")] == [each["metadata"]["uid"] for each in pods]
         job_sets.finish("job")
@@ -211,7 +216,7 @@ def test_suspending_patching_and_resuming_keep_the_frozen_runtime(admin, job_set
         uid = job_set_of(admin)["metadata"]["uid"]
         with pytest.raises(ApiError, match="only while the job is suspended"):
             set_spec(runtimePatches=[steer])
-        with pytest.raises(ApiError, match="spec.trainer.*cannot be changed"):
+        with pytest.raises(ApiError, match=r"spec.trainer.*cannot be changed"):
             set_spec(trainer={"numNodes": 2})
         admin.patch(runtime(), runtime(replicated(containers=[container(image="example.com/edited")])))
         suspend()
