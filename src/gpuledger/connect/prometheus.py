@@ -92,6 +92,11 @@ class Prometheus:
         return read_token(self._token_file) if self._token_file else ""
 
 
+def matcher(label: str, value: str) -> str:
+    """`label="value"` for a selector, in which the value stays text. PromQL knows all of JSON's escapes."""
+    return f"{label}={msgspec.json.encode(value).decode()}"
+
+
 def read_token(path: str) -> str:
     if path == STDIN:
         raise InputError("a token is read again for each request, so it cannot come from standard input")

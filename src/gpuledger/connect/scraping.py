@@ -28,7 +28,9 @@ MAX_POD_PAGE_BYTES = 8 * 2**20
 _PARALLEL_PAGES = 32
 
 
-def fetch(url: str, *, seconds: float, ca_file: str | None = None, token: str = "") -> tuple[int, bytes]:
+def fetch(
+    url: str, *, seconds: float, ca_file: str | None = None, token: str = "", max_bytes: int = MAX_PAGE_BYTES
+) -> tuple[int, bytes]:
     """The status and the body. A user and password in the URL are sent as basic authentication."""
     if not is_valid_url(url):
         raise ClusterError("that is not a valid address")
@@ -46,15 +48,15 @@ def fetch(url: str, *, seconds: float, ca_file: str | None = None, token: str = 
                 "GET", name, headers=headers, timeout=seconds, retries=False, preload_content=False
             )
             try:
-                return response.status, _whole(iter(partial(response.read1, 2**20), b""), deadline, MAX_PAGE_BYTES)
+                return response.status, _whole(iter(partial(response.read1, 2**20), b""), deadline, max_bytes)
             finally:
                 response.close()
     except HTTPError as error:
         raise ClusterError(cause_of(error)) from None
 
 
-def page_at(url: str) -> bytes:
-    status, body = fetch(url, seconds=PAGE_SECONDS)
+def page_at(url: str, *, token: str = "", max_bytes: int = MAX_PAGE_BYTES) -> bytes:
+    status, body = fetch(url, seconds=PAGE_SECONDS, token=token, max_bytes=max_bytes)
     if status != 200:
         raise ClusterError(f"it answered {status}")
     return body

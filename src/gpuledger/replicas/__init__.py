@@ -1,0 +1,1 @@
+"""The replica autoscaler: how many replicas of which variant each model needs, and can really get."""

@@ -1,0 +1,94 @@
+"""What one pass leaves for the next. A new process starts every wait again, and reads back what was learned."""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from gpuledger.cluster.meta import Ref
+
+FORMAT_VERSION = 1
+_REMEMBERED_VALUES = 10
+# Engines and their flags change, and a value is renewed only when a replica is overloaded again.
+_FORGET_SECONDS = 7 * 86400
+
+
+class Traits(NamedTuple):
+    """Replicas with the same traits are taken to have the same capacity."""
+
+    model: str
+    role: str
+    hardware: str
+    # Whether answers are short, middling or long.
+    output_class: int
+
+
+class Learned(NamedTuple):
+    at: float
+    values: tuple[float, ...]
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    limits: list[tuple[Traits, Learned]]
+    capacities: list[tuple[str, Learned]]
+
+
+@dataclass
+class Memory:
+    # The tokens in use when a replica's queue was long.
+    limits: dict[Traits, Learned] = field(default_factory=dict)
+    # By variant, one replica's capacity and the size of its cache, from when it last ran.
+    capacities: dict[str, Learned] = field(default_factory=dict)
+    learned_from: float | None = None
+    last_pass_at: float | None = None
+    # By variant: its last count; its targets, newest last; and since when each replica has not been ready.
+    counts: dict[Ref, int] = field(default_factory=dict)
+    targets: dict[Ref, deque[tuple[float, int]]] = field(default_factory=dict)
+    unready_since: dict[Ref, dict[str, float]] = field(default_factory=dict)
+    # By model: when it last had work, and each pod's count of requests.
+    activity: dict[Ref, tuple[float, dict[str, float]]] = field(default_factory=dict)
+
+    def start_waiting_again(self) -> None:
+        """Nothing is known of a time that was not watched."""
+        self.counts.clear()
+        self.targets.clear()
+        self.activity.clear()
+
+    def learn_limit(self, traits: Traits, tokens: float, now: float) -> None:
+        earlier = self.limits[traits].values if traits in self.limits else ()
+        self.limits[traits] = Learned(now, (*earlier, tokens)[-_REMEMBERED_VALUES:])
+
+    def learn_capacity(self, variant: Ref, capacity: float, kv_tokens: float, now: float) -> None:
+        """Small changes are passed over, so that there is seldom anything new to store."""
+        at, (known, size) = self.capacities.get(str(variant), Learned(now, (0, 0)))
+        if abs(capacity - known) > known / 20 or size != kv_tokens or now - at > _FORGET_SECONDS / 7:
+            self.capacities[str(variant)] = Learned(now, (capacity, kv_tokens))
+
+    def forget_old(self, variants: Collection[Ref], models: Collection[Ref], now: float) -> None:
+        """Of what is no longer there, only the capacity is kept for a while."""
+        for table, kept in ((self.counts, variants), (self.targets, variants), (self.activity, models)):
+            for key in [key for key in table if key not in kept]:
+                del table[key]
+        self.limits = {key: each for key, each in self.limits.items() if now - each.at < _FORGET_SECONDS}
+        self.capacities = {key: each for key, each in self.capacities.items() if now - each.at < _FORGET_SECONDS}
+
+    def stored(self) -> str:
+        parts = _Stored(FORMAT_VERSION, sorted(self.limits.items()), sorted(self.capacities.items()))
+        return msgspec.json.encode(parts).decode()
+
+    def restore(self, text: str) -> None:
+        """A ValueError says why the text cannot be read."""
+        try:
+            if (version := msgspec.json.decode(text, type=dict).get("version")) != FORMAT_VERSION:
+                raise ValueError(f"its format version is {version}, and this gpuledger reads {FORMAT_VERSION}")
+            stored = msgspec.json.decode(text, type=_Stored)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(str(error)) from error
+        figures = [each.values for _, each in (*stored.limits, *stored.capacities)]
+        is_whole = all(figures) and all(len(each.values) == 2 for _, each in stored.capacities)
+        if not (is_whole and all(1 <= value < 2**63 for values in figures for value in values)):
+            raise ValueError("it has a figure that is missing or out of range")
+        self.limits, self.capacities = dict(stored.limits), dict(stored.capacities)

@@ -1,0 +1,159 @@
+"""What model servers report of their load, and routers of the requests that they hold or turn away."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from gpuledger.cluster.meta import EMPTY, Ref
+from gpuledger.telemetry.engines import ENGINES, MODEL_LABEL, Engine
+from gpuledger.telemetry.scanner import Sample
+from gpuledger.telemetry.series import NO_ENDPOINT, NO_ENDPOINT_LABELS
+
+# One server's values, by measure.
+Figures: TypeAlias = Mapping[str, float]
+
+# The measures whose highest recent value counts, and the counters whose recent increase does.
+PEAKS = ("kv_usage", "waiting")
+TOTALS = ("prompt_sum", "prompt_count", "output_sum", "output_count", "prefix_hits", "prefix_queries")
+QUEUES = {
+    f"{prefix}_flow_control_queue_{unit}": unit
+    for prefix in ("inference_extension", "llm_d_epp")
+    for unit in ("size", "bytes")
+}
+# They tell apart two scrapes of one series.
+_SCRAPE_LABELS = ("job", "service", "endpoint", "container", "prometheus", "prometheus_replica", "replica", "__name__")
+
+
+class Meaning(NamedTuple):
+    measure: str
+    # Of two spellings on one page, the lower rank counts.
+    rank: int
+    engine: Engine
+
+
+def _meanings() -> dict[str, Meaning]:
+    found: dict[str, Meaning] = {}
+    for engine in ENGINES.values():
+        plain = (*PEAKS, "running", "cache_info", "kv_tokens", "block_size", "block_count", "requests", *TOTALS[4:])
+        names = {measure: getattr(engine, measure) for measure in plain}
+        for part in ("sum", "count"):
+            names[f"prompt_{part}"] = [f"{name}_{part}" for name in engine.prompt_tokens]
+            names[f"output_{part}"] = [f"{name}_{part}" for name in engine.output_tokens]
+        found |= {name: Meaning(key, rank, engine) for key, each in names.items() for rank, name in enumerate(each)}
+    return found
+
+
+MEANINGS = _meanings()
+WANTED = frozenset((*MEANINGS, *QUEUES, NO_ENDPOINT))
+
+
+class Server(NamedTuple):
+    """None is a figure that was not reported."""
+
+    kv_usage: float | None = None
+    waiting: float | None = None
+    running: float | None = None
+    kv_tokens: float | None = None
+    # Means for one request.
+    prompt_tokens: float | None = None
+    output_tokens: float | None = None
+    hit_rate: float | None = None
+    # Finished since it started.
+    requests: float | None = None
+
+
+class Backlog(NamedTuple):
+    """At the routers, for one model."""
+
+    size: float = 0
+    bytes: float = 0
+    # Above 0 if a request has lately found no endpoint.
+    refused: float = 0
+
+
+class Readings(NamedTuple):
+    # By pod or, with no namespace, by IP address.
+    servers: Mapping[Ref, Server] = EMPTY  # type: ignore[assignment]
+    # By namespace, which is empty where the series names none, and model.
+    backlogs: Mapping[Ref, Backlog] = EMPTY  # type: ignore[assignment]
+    # Whether no source failed that could have shown a model's load to be higher.
+    complete: bool = True
+    warnings: tuple[str, ...] = ()
+    at: float = 0
+
+
+def is_usable(sample: Sample, now: float, max_age_seconds: float) -> bool:
+    return 0 <= sample.value < 2**63 and (sample.at is None or abs(now - sample.at) <= max_age_seconds)
+
+
+def figures_of(samples: Iterable[Sample], origin: Ref | None = None) -> dict[Ref, Figures]:
+    """`origin` is the server whose own page this is. Over a server's engines, counters add up and gauges do not."""
+    found: dict[Ref, dict[str, tuple[int, float]]] = defaultdict(dict)
+    for name, labels, value, _ in samples:
+        if (meaning := MEANINGS.get(name)) is None or (server := origin or _server(labels)) is None:
+            continue
+        (measure, rank, engine), known = meaning, found[server]
+        if measure == "cache_info":
+            value = _whole(labels.get(engine.block_size_label)) * _whole(labels.get(engine.block_count_label))
+        best, earlier = known.get(measure, (rank + 1, 0.0))
+        if rank == best:
+            value = value + earlier if measure in TOTALS or measure == "requests" else max(value, earlier)
+        if rank <= best:
+            known[measure] = rank, value
+    return {server: {measure: value for measure, (_, value) in each.items()} for server, each in found.items()}
+
+
+def server_from(latest: Figures, peak: Figures, increase: Figures) -> Server:
+    """Means are over the recent requests or, where there were none, over all."""
+
+    def mean(part: str, whole: str) -> float | None:
+        return next((each[part] / each[whole] for each in (increase, latest) if part in each and each.get(whole)), None)
+
+    usage, waiting = (max(latest[key], peak.get(key, 0)) if key in latest else None for key in PEAKS)
+    blocks = latest.get("block_size", 0) * latest.get("block_count", 0)
+    hits = mean("prefix_hits", "prefix_queries")
+    return Server(
+        usage and min(1, usage),
+        waiting,
+        latest.get("running"),
+        latest.get("kv_tokens") or latest.get("cache_info") or blocks or None,
+        mean("prompt_sum", "prompt_count"),
+        mean("output_sum", "output_count"),
+        hits and min(1, hits),
+        latest.get("requests"),
+    )
+
+
+def backlogs_of(pages: Iterable[Iterable[Sample]], refusals: Iterable[Sample]) -> dict[Ref, Backlog]:
+    """`refusals` are those of the router's counters that have lately risen."""
+    distinct: dict[tuple[Ref, str, int, frozenset[tuple[str, str]]], float] = {}
+    for number, samples in enumerate(pages):
+        for name, labels, value, _ in samples:
+            if unit := QUEUES.get(name):
+                model = Ref(_namespace(labels), labels.get("target_model_name") or labels.get(MODEL_LABEL, ""))
+                key = model, unit, number, frozenset(each for each in labels.items() if each[0] not in _SCRAPE_LABELS)
+                distinct[key] = max(value, distinct.get(key, 0))
+    sums: dict[Ref, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for (model, unit, _, _), value in distinct.items():
+        sums[model][unit] += value
+    for name, labels, value, _ in refusals:
+        if name == NO_ENDPOINT:
+            sums[Ref(labels.get(NO_ENDPOINT_LABELS[0], ""), labels.get(MODEL_LABEL, ""))]["refused"] += value
+    return {model: Backlog(**each) for model, each in sums.items()}
+
+
+def _server(labels: Mapping[str, str]) -> Ref | None:
+    pod = labels.get("exported_pod") or labels.get("pod") or labels.get("pod_name") or labels.get("kubernetes_pod_name")
+    if pod and (namespace := _namespace(labels)):
+        return Ref(namespace, pod)
+    host = labels.get("instance", "").rpartition(":")[0].strip("[]")
+    return Ref("", host) if host else None
+
+
+def _namespace(labels: Mapping[str, str]) -> str:
+    """Prometheus renames a label that the page has too, and the page is the one that knows."""
+    return labels.get("exported_namespace") or labels.get("namespace") or labels.get("kubernetes_namespace", "")
+
+
+def _whole(text: str | None) -> int:
+    return int(text) if text and text.isdecimal() and len(text) < 10 else 0
