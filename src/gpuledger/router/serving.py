@@ -153,6 +153,7 @@ class _Server:
         linger = min(_LINGER_SECONDS, seconds / 2) if is_in_use and self._signals == [signal.SIGTERM] else 0
         while time.monotonic() < began + linger and len(self._signals) < 2:
             await asyncio.sleep(_CHECK_SECONDS)
+        log.info("taking no more requests")
         stopping = asyncio.create_task(processor.stop(seconds - linger))
         while not stopping.done():
             if len(self._signals) > 1:
