@@ -132,3 +132,7 @@ class Other(Object, frozen=True, kw_only=True):
     @property
     def kind(self) -> str:
         return self.real_kind
+
+
+def api_kind_of(obj: Object) -> str:
+    return obj.real_kind if isinstance(obj, Other) else obj.api_kind()

@@ -15,7 +15,7 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.connect.client import PARALLEL_REQUESTS, Client, StatusError
 from gpuledger.connect.discovery import Resource, resources_in
-from gpuledger.connect.listing import Lister, Listing
+from gpuledger.connect.listing import EVERYWHERE, Lister, Listing
 from gpuledger.connect.settling import settle
 from gpuledger.errors import ClusterError
 
@@ -91,6 +91,19 @@ def read_kinds(
     if owners:
         listings |= _read_owners(lister, snapshot, kinds)
     return Reading(snapshot, listings, kinds, owners, scopes)
+
+
+def read_named(lister: Lister, snapshot: Snapshot, kind: type[Object], names: Iterable[str]) -> None:
+    """Add the objects of these names, from every namespace. The others of their kind are never sent."""
+    resource = discover(lister.client, [kind])[kind.__name__]
+    for name in names:
+        try:
+            for obj in lister.list_in(resource, EVERYWHERE, f"metadata.name={name}").objects:
+                snapshot.put(obj)
+        except StatusError as error:
+            if error.status != 403:
+                raise
+            snapshot.gaps.append(Gap(f"no permission to list the {resource} named {name}", kind.__name__))
 
 
 def owner_matters(obj: Object) -> bool:

@@ -1,37 +1,56 @@
 """`snapshot`: the cluster as a List that `-f` reads and that is safe to hand on.
 
 The allow-list of fields is the narrow types of `cluster` themselves: what no decision reads was never decoded. Only
-annotations, which are a free-form map, need a list of their own.
+annotations, ConfigMaps and the commands of pod templates, which are free-form, need lists of their own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from gpuledger.catalog.catalog import Catalog
+from gpuledger.cluster import inference, machines, scheduling, trainjobs, variants
 from gpuledger.cluster.claims import ENTRY_ANNOTATIONS, EXTENDED_CLAIM_ANNOTATION
 from gpuledger.cluster.decode import CONTROLLER_KINDS, KINDS, WORKLOAD_KINDS
 from gpuledger.cluster.gaps import GAP_API_VERSION, SNAPSHOT_VERSION
-from gpuledger.cluster.meta import EMPTY, Object, Other
+from gpuledger.cluster.meta import EMPTY, Metadata, Object, Other, api_kind_of
 from gpuledger.cluster.owners import owner_chain
-from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.pods import Pod, TemplateContainer
 from gpuledger.cluster.quantity import Quantity
+from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, SELECTED_NODE_ANNOTATION
 from gpuledger.views.anonymize import Anonymizer
+from gpuledger.workloads.engine_flags import only_engine_flags
+
+_CONTROLLERS = (scheduling, machines, variants, inference)
+CONFIG_MAPS = tuple(name for each in _CONTROLLERS for name in each.CONFIG_MAPS)
+# TrainJobs and their runtimes are not among them: they are read whole, with their commands and variables.
+DECISION_KINDS: tuple[type[Object], ...] = (
+    *WORKLOAD_KINDS,
+    *(kind for kind in CONTROLLER_KINDS if kind not in trainjobs.KINDS),
+)
 
 
-def export(snapshot: Snapshot, catalog: Catalog, *, anonymize: bool = False) -> dict[str, Any]:
+def export(
+    snapshot: Snapshot, catalog: Catalog, *, anonymize: bool = False, controllers: bool = False
+) -> dict[str, Any]:
     allowed = {
         EXTENDED_CLAIM_ANNOTATION,
         *ENTRY_ANNOTATIONS,
         SELECTED_NODE_ANNOTATION,
         DEFAULT_CLASS_ANNOTATION,
         *catalog.annotations,
+        *(key for each in _CONTROLLERS if controllers for key in each.ANNOTATIONS),
     }
-    objects = [_with_annotations(obj, allowed) for obj in _objects(snapshot)]
+    prefixes = tuple(key for key in allowed if key.endswith(("/", "-")))
+
+    def is_allowed(key: str) -> bool:
+        return key in allowed or key.startswith(prefixes)
+
+    objects = [_cleaned(obj, is_allowed) for obj in _objects(snapshot, controllers)]
     gaps = snapshot.gaps
     if anonymize:
         anonymizer = Anonymizer(objects, catalog)
@@ -41,33 +60,43 @@ def export(snapshot: Snapshot, catalog: Catalog, *, anonymize: bool = False) -> 
     return {"apiVersion": "v1", "kind": "List", "schemaVersion": SNAPSHOT_VERSION, "items": items}
 
 
-def _objects(snapshot: Snapshot) -> Iterator[Object]:
-    """Of workloads and unknown kinds, only the names of those that own a pod or a claim."""
-    named_only = (*WORKLOAD_KINDS, *CONTROLLER_KINDS)
+def _objects(snapshot: Snapshot, controllers: bool) -> Iterator[Object]:
+    """Of the kinds that are not kept whole, only the metadata of those that own something."""
+    whole = [kind for kind in KINDS.values() if kind not in (*WORKLOAD_KINDS, *CONTROLLER_KINDS)]
+    whole += DECISION_KINDS if controllers else ()
     owners: dict[tuple[str, object], Object] = {}
-    for kind in KINDS.values():
-        if kind not in named_only:
-            for _, obj in sorted(snapshot.table(kind).items()):
-                if not (isinstance(obj, Pod) and obj.finished):
-                    yield obj
-                    for workload, owner in owner_chain(snapshot, obj):
-                        if owner and (type(owner) in named_only or isinstance(owner, Other)):
-                            owners[workload] = owner
+    for kind in whole:
+        for _, obj in sorted(snapshot.table(kind).items()):
+            if (isinstance(obj, Pod) and obj.finished) or (kind is ConfigMap and obj.ref.name not in CONFIG_MAPS):
+                continue
+            yield obj
+            owners |= {key: each for key, each in owner_chain(snapshot, obj) if each and type(each) not in whole}
     for owner in owners.values():
-        metadata = replace(owner.metadata, labels=EMPTY, annotations=EMPTY)
-        yield Other(api_version=owner.api_version, metadata=metadata, real_kind=owner.kind)
+        metadata = owner.metadata if controllers else replace(owner.metadata, labels=EMPTY, annotations=EMPTY)
+        yield Other(api_version=owner.api_version, metadata=metadata, real_kind=api_kind_of(owner))
 
 
-def _with_annotations(obj: Object, allowed: set[str]) -> Object:
-    kept = {key: value for key, value in obj.metadata.annotations.items() if key in allowed}
-    return replace(obj, metadata=replace(obj.metadata, annotations=kept or EMPTY))
+def _cleaned(part: Any, is_allowed: Callable[[str], bool]) -> Any:
+    """Pod templates lie at any depth of a workload."""
+    if isinstance(part, Metadata):
+        return replace(part, annotations={k: v for k, v in part.annotations.items() if is_allowed(k)} or EMPTY)
+    if isinstance(part, TemplateContainer):
+        return only_engine_flags(part)
+    if isinstance(part, tuple):
+        return tuple(_cleaned(each, is_allowed) for each in part)
+    if isinstance(part, Object) and type(part) not in DECISION_KINDS:
+        return replace(part, metadata=_cleaned(part.metadata, is_allowed))
+    if isinstance(part, msgspec.Struct):
+        cleaned = {name: _cleaned(getattr(part, name), is_allowed) for name in part.__struct_fields__}
+        return replace(part, **{name: new for name, new in cleaned.items() if new != getattr(part, name)})
+    return part
 
 
 def _plain(obj: Object) -> dict[str, Any]:
     data: dict[str, Any] = msgspec.to_builtins(obj, enc_hook=_text)
     data.pop("realKind", None)
     # Older shapes were evened out when they were read.
-    head = {"apiVersion": obj.api_version if isinstance(obj, Other) else obj.VERSIONS[0], "kind": obj.kind}
+    head = {"apiVersion": obj.api_version if isinstance(obj, Other) else obj.VERSIONS[0], "kind": api_kind_of(obj)}
     return head | data | head
 
 
