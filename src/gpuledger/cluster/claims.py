@@ -6,11 +6,13 @@ from typing import Annotated, ClassVar
 from msgspec import Meta, field
 
 from gpuledger.cluster.devices import DRA_VERSIONS, DeviceId, Selector
-from gpuledger.cluster.meta import EMPTY, CheckedPart, Object, Part
+from gpuledger.cluster.meta import EMPTY, CheckedPart, Condition, Object, Part
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.selectors import NodeSelector
 from gpuledger.cluster.taints import Toleration
 
+# The controller manager takes an allocation back only from a claim that has this.
+FINALIZER = "resource.kubernetes.io/delete-protection"
 EXTENDED_CLAIM_ANNOTATION = "resource.kubernetes.io/extended-resource-claim"
 # The entry of its owner's `resourceClaims` that a claim was generated for.
 ENTRY_ANNOTATIONS = ("resource.kubernetes.io/pod-claim-name", "resource.kubernetes.io/podgroup-claim-name")
@@ -90,6 +92,8 @@ class Result(Part, frozen=True):
     share_id: str = field(default="", name="shareID")
     consumed_capacity: Mapping[str, Quantity] = EMPTY
     tolerations: tuple[Toleration, ...] = ()
+    binding_conditions: tuple[str, ...] = ()
+    binding_failure_conditions: tuple[str, ...] = ()
 
     @property
     def device_id(self) -> DeviceId:
@@ -109,11 +113,23 @@ class Consumer(Part, frozen=True):
     resource: str = ""
     name: str = ""
     uid: str = ""
+    api_group: str = ""
+
+
+class DeviceStatus(Part, frozen=True):
+    """What a driver says of an allocated device."""
+
+    driver: str = ""
+    pool: str = ""
+    device: str = ""
+    share_id: str = field(default="", name="shareID")
+    conditions: tuple[Condition, ...] = ()
 
 
 class ClaimStatus(Part, frozen=True):
     allocation: Allocation | None = None
     reserved_for: tuple[Consumer, ...] = ()
+    devices: tuple[DeviceStatus, ...] = ()
 
 
 class ResourceClaim(Object, frozen=True, kw_only=True):

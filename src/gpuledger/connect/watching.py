@@ -36,6 +36,8 @@ class Follower:
         self._gaps = {r.kind: listing.gaps for r, listing in reading.listings.items() if not r.metadata_only}
         self._stale: dict[str, Gap] = {}
         self._touched: list[Object] = []
+        # Whether `reach` has applied events that `update` has not yet followed up and reported.
+        self._is_unsettled = False
         self._confirmed: set[Suspect] = set()
         self._poll_seconds = poll_seconds
         self._with_owners = reading.with_owners
@@ -104,6 +106,28 @@ class Follower:
 
     def update(self, wait_seconds: float) -> bool:
         """Apply what has happened, waiting for up to `wait_seconds` if nothing has. Returns whether anything had."""
+        if not (self._drain(0 if self._is_unsettled else wait_seconds) or self._is_unsettled):
+            return False
+        self._is_unsettled = False
+        # Two watches are not in step either. A server that fails here will fail them too, which marks the view stale.
+        touched, self._touched = self._touched, []
+        self._follow_owners_of(touched)
+        with suppress(GpuledgerError):
+            if not self._stale:
+                self._confirmed = settle(self.snapshot, self._lister, self._resources, self._confirmed, near=touched)
+        return True
+
+    def reach(self, kind: type[Object], version: str, seconds: float) -> bool:
+        """Apply events until the watch has shown a write, and so all earlier ones to that kind. False if it fails."""
+        deadline = time.monotonic() + seconds
+        self._is_unsettled |= self._drain(0)
+        while self._reached.get(kind.__name__, 0) < _number(version):
+            if self._stale or (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._is_unsettled |= self._drain(left)
+        return not self._stale
+
+    def _drain(self, wait_seconds: float) -> bool:
         try:
             self._apply(self._messages.get(timeout=wait_seconds))
         except queue.Empty:
@@ -111,12 +135,6 @@ class Follower:
         for _ in range(self._messages.qsize()):
             self._apply(self._messages.get())
         self.snapshot.gaps = [*(gap for gaps in self._gaps.values() for gap in gaps), *self._stale.values()]
-        # Two watches are not in step either. A server that fails here will fail them too, which marks the view stale.
-        touched, self._touched = self._touched, []
-        self._follow_owners_of(touched)
-        with suppress(GpuledgerError):
-            if not self._stale:
-                self._confirmed = settle(self.snapshot, self._lister, self._resources, self._confirmed, near=touched)
         return True
 
     def _apply(self, message: Message) -> None:

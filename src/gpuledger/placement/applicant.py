@@ -1,6 +1,6 @@
 """One pod, tried on nodes. This is where the filters and the allocator come together."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -148,7 +148,7 @@ class Applicant:
         return found
 
     def try_all_but_devices(self, node: Node) -> tuple[Object, ...] | Refusal:
-        served = self._served_by_dra(node)
+        served = self.served_by_dra(node)
         needs = self.needs_milli
         needs = {name: need for name, need in needs.items() if name not in served} if served else needs
         refusal = check_resources(self.world, needs, node) or (self.ports and check_ports(self.world, self.ports, node))
@@ -165,7 +165,7 @@ class Applicant:
         return found if isinstance(found, Refusal) and found.code == "no-device-of-class" else None
 
     def wishes_on(self, node: Node) -> list[Wish] | Refusal:
-        served = self._served_by_dra(node)
+        served = self.served_by_dra(node)
         if not served or self._has_extended_claim:
             return self.wishes
         if served not in self._extended:
@@ -174,7 +174,7 @@ class Applicant:
         wish = self._extended[served]
         return wish if isinstance(wish, Refusal) else [*self.wishes, wish]
 
-    def _served_by_dra(self, node: Node) -> tuple[str, ...]:
+    def served_by_dra(self, node: Node) -> tuple[str, ...]:
         """The choice is made per node: a plugin serves whatever it has any of."""
         return tuple(name for name in self.classes if not node.units(name).healthy) if self.classes else ()
 
@@ -199,17 +199,25 @@ class Applicant:
         return cannot_tell(f"not every {unread} could be read") if unread else None
 
 
-def shape_key(snapshot: Snapshot, pod: Pod) -> Hashable:
-    """Equal for two pods that fit on the same nodes for the same reasons."""
+def _device_key(snapshot: Snapshot, pod: Pod) -> str:
+    """Equal for two pods that would be given the same devices."""
     claims = [
-        (link.claim.spec, link.claim.unread_fields)
+        (link.key.entry, link.claim.spec, link.claim.unread_fields)
         if link.claim and not (link.shared or link.claim.allocated or link.claim.metadata.deletion_timestamp)
-        else link.name
+        else (pod.metadata.namespace, link.name, link.template)
         for link in claims_of(snapshot, pod)
     ]
+    requests = pod.spec.effective_requests() if pod.spec.names_extended_resource() else {}
+    return repr((claims, [(name, amount) for name, amount in requests.items() if "/" in name]))
+
+
+def shape_key(snapshot: Snapshot, pod: Pod) -> tuple[str, str]:
+    """Equal for two pods that fit on the same nodes for the same reasons. Its first part covers devices."""
     volumes = tuple(each for each in pod.spec.volumes if each.persistent_volume_claim or each.ephemeral or each.disk)
     own_name = pod.metadata.name if any(each.ephemeral for each in volumes) else ""
     # Labels such as a Job's index differ between its pods, and matter only to rules that select them.
     rules = pod.spec.affinity != Affinity() or pod.spec.topology_spread_constraints
     labels = pod.metadata.labels if rules or True in snapshot.pods_with_anti_affinity else None
-    return repr((pod.metadata.namespace, own_name, labels, replace(pod.spec, volumes=volumes), claims))
+    return _device_key(snapshot, pod), repr(
+        (pod.metadata.namespace, own_name, labels, replace(pod.spec, volumes=volumes))
+    )

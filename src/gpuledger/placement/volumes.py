@@ -89,6 +89,14 @@ class Volumes:
                 return Refusal("volume-binding", claim.ref)
         return self._check_disks(node) or self._check_limits(claims, node) or tuple(changed)
 
+    @property
+    def has_unbound_shared_claim(self) -> bool:
+        """Whether the node that this pod gets may decide where other pods can go."""
+        names = {
+            each.persistent_volume_claim.claim_name for each in self._pod.spec.volumes if each.persistent_volume_claim
+        }
+        return any(claim and ref.name in names and not claim.spec.volume_name for ref, claim in self._claims.items())
+
     def has_rival_volumes(self, nodes: Iterable[Node]) -> bool:
         """Whether on some node a claim could be bound to either of two volumes that reach different nodes."""
         unbound = [claim for claim in self._claims.values() if claim and not claim.spec.volume_name]

@@ -72,6 +72,11 @@ class World(Draft):
             found = dict(sorted(found.items()))
         return [(self.pool_state(pool_id), offers) for pool_id, offers in found.items() if offers]
 
+    def reaches_far(self, node: str) -> bool:
+        """Whether what happens on other nodes can change which devices this one may use."""
+        pools = self.snapshot.pools_at(node)
+        return node in self._roaming or any(len(pool.sites) > 1 for pool in pools)
+
     def pool_state(self, pool_id: PoolId) -> PoolState:
         state = self._pools.get(pool_id)
         if state is None:

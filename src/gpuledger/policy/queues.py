@@ -58,6 +58,8 @@ class QueueState:
     kept: dict[str, Exact] = field(default_factory=_zeros)
     asked: dict[str, Exact] = field(default_factory=_zeros)
     fair_share: dict[str, Exact] = field(default_factory=_zeros)
+    # Among its own preemptible jobs.
+    lowest_priority: float = math.inf
 
     def quota_of(self, resource: str) -> Bound:
         return self.quota.get(resource, math.inf)
@@ -71,14 +73,27 @@ class QueueState:
 
     def refusal(self, amounts: Amounts, *, preemptible: bool, charged: bool = False) -> Hold | None:
         """Why it cannot take these amounts. With `charged`, they are in its figures already."""
+        breach = self.breach(amounts, preemptible=preemptible, charged=charged)
+        return _hold(breach) if breach else None
+
+    def breach(self, amounts: Amounts, *, preemptible: bool, charged: bool = False) -> "Breach | None":
         for code in (OVER_LIMIT,) if preemptible else (OVER_QUOTA, OVER_LIMIT):
             for queue in self.path:
                 bounds, totals = (queue.limit, queue.used) if code == OVER_LIMIT else (queue.quota, queue.kept)
                 for resource, bound in bounds.items():
                     amount = amounts.get(resource, 0)
                     if amount > 0 and (before := totals[resource] - amount * charged) + amount > bound:
-                        return _hold(code, queue.name, resource, bound, before, amount)
+                        return Breach(code, queue, resource, bound, before, amount)
         return None
+
+
+class Breach(NamedTuple):
+    code: str
+    queue: QueueState
+    resource: str
+    bound: Exact
+    before: Exact
+    amount: Exact
 
 
 class Queues:
@@ -176,7 +191,10 @@ def _words(name: str) -> frozenset[str]:
     return frozenset(re.findall(r"[a-z0-9]+", name.lower()))
 
 
-def _hold(code: str, queue: str, resource: str, bound: Exact, before: Exact, amount: Exact) -> Hold:
+def _hold(breach: Breach) -> Hold:
+    code, state, resource, bound, before, amount = breach
+    queue = state.name
+
     def words(value: Exact) -> str:
         if resource == MEMORY:
             return f"{number(ratio(value, UNITS[MEMORY]), 0)} MB of memory"

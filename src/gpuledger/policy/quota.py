@@ -46,27 +46,34 @@ class Roster:
                 self.without_queue.append((gang, queue))
             else:
                 self.jobs.append(job := Job(gang, terms, queue))
+                if terms.preemptible:
+                    queue.lowest_priority = min(queue.lowest_priority, terms.priority)
                 self.job_of |= {pod.ref: job for pod in gang.pods}
 
         # By site, then by pod: every scheduler's.
-        self.cards = {site: cards_by_pod(account) for site, account in books.accounts.items() if account.holdings}
-        for held in self.cards.values():
-            self.charge_cards(held, 1)
+        self.cards: dict[str, Mapping[Ref, Cards]] = {}
+        for site, account in books.accounts.items():
+            self.recharge(site, cards_by_pod(account))
+        self.sizes = {pod.ref: cpu_and_memory(pod) for job in self.jobs for pod in job.gang.pods}
         pending = [pod for job in self.jobs for pod in job.gang.pending]
         gpus = cards_asked(books, pending)
-        self.asks: dict[Ref, Amounts] = {pod.ref: {GPU: gpus.get(pod.ref, 0), **cpu_and_memory(pod)} for pod in pending}
+        self.asks: dict[Ref, Amounts] = {pod.ref: {GPU: gpus.get(pod.ref, 0), **self.sizes[pod.ref]} for pod in pending}
         for job in self.jobs:
             for pod in job.gang.pods:
                 if pod.spec.node_name:
-                    job.charge(cpu_and_memory(pod))
+                    job.charge(self.sizes[pod.ref])
             for resource, amount in self.asked_by(job.gang.pending).items():
                 for queue in job.queue.path:
                     queue.asked[resource] += amount
 
-    def charge_cards(self, held: Mapping[Ref, Cards], sign: int) -> None:
-        for ref, cards in held.items():
-            if job := self.job_of.get(ref):
-                job.charge(self.queues.of_cards(cards), sign)
+    def recharge(self, site: str, held: Mapping[Ref, Cards]) -> None:
+        """Take in who now holds a site's cards. One more pod on a shared claim changes what the others pay."""
+        before = self.cards.get(site, {})
+        self.cards[site] = held
+        for sign, cards, others in ((-1, before, held), (1, held, before)):
+            for ref, own in cards.items():
+                if own != others.get(ref) and (job := self.job_of.get(ref)):
+                    job.charge(self.queues.of_cards(own), sign)
 
     def asked_by(self, pods: Iterable[Pod]) -> dict[str, Exact]:
         """An estimate: what pending pods cost is known only once their devices are chosen."""

@@ -69,6 +69,22 @@ class Subgroup:
         spare = [pod for pod in members if pod.ref in available and pod.ref not in chosen] if short > 0 else []
         return [*chosen.values(), *spare[:short]] if len(spare) >= short else None
 
+    def growth(self, present: Collection[Ref], available: Collection[Ref]) -> list[Pod]:
+        """The next pods that may join one that is met: a whole child, or a single pod."""
+        for child in self.children:
+            lacking = child.lacking(present, available)
+            if lacking is not None and (found := lacking or child.growth(present, available)):
+                return found
+        return next(([pod] for pod in self.pods if pod.ref in available), [])
+
+    def broken_without(self, ref: Ref, present: Collection[Ref]) -> "Subgroup | None":
+        """The widest subgroup around a pod that is not met without it."""
+        if all(pod.ref != ref for pod in self.members()):
+            return None
+        if self.lacking(set(present) - {ref}, ()) is None:
+            return self
+        return next(filter(None, (child.broken_without(ref, present) for child in self.children)), None)
+
 
 @dataclass(eq=False)
 class Gang:
@@ -114,7 +130,7 @@ def find_gangs(snapshot: Snapshot, takes: Callable[[Pod], bool] = lambda _: True
     succeeded: dict[GangKey, list[Pod]] = defaultdict(list)
     for pod in filter(takes, snapshot.pods.values()):
         if pod.status.phase != "Failed":
-            (succeeded if pod.finished else members)[_key_of(snapshot, pod)].append(pod)
+            (succeeded if pod.finished else members)[key_of(snapshot, pod)].append(pod)
     return [_gang(snapshot, key, pods, succeeded.get(key, [])) for key, pods in members.items()]
 
 
@@ -124,7 +140,7 @@ def gangs_by_pod(snapshot: Snapshot, takes: Callable[[Pod], bool] = lambda _: Tr
     return {pod.ref: gang for gang in real for pod in gang.pods}
 
 
-def _key_of(snapshot: Snapshot, pod: Pod) -> GangKey:
+def key_of(snapshot: Snapshot, pod: Pod) -> GangKey:
     metadata = pod.metadata
     namespace, labels, notes, owner = metadata.namespace, metadata.labels, metadata.annotations, metadata.owner
     job_set = snapshot.table(JobSet).get(Ref(namespace, labels[JOBSET_LABEL])) if JOBSET_LABEL in labels else None
@@ -160,6 +176,10 @@ def _stage(job_set: JobSet, name: str) -> str:
 def _gang(snapshot: Snapshot, key: GangKey, pods: list[Pod], succeeded: list[Pod]) -> Gang:
     # Shorter names first, so that worker-2 comes before worker-10.
     pods.sort(key=lambda pod: (pod.metadata.creation_timestamp, len(pod.metadata.name), pod.metadata.name))
+    if succeeded and not any(pod.spec.node_name for pod in pods):
+        # A PodGroup may outlive a run, whose pods must not make up the numbers of the next.
+        owners = {pod.metadata.owner for pod in pods} - {None}
+        succeeded = [pod for pod in succeeded if pod.metadata.owner in owners]
     gang = Gang(key, pods, Subgroup(1, pods=pods), None, list(owner_chain(snapshot, pods[0])), len(succeeded))
     if key.kind == "Job":
         _read_job(snapshot, gang)

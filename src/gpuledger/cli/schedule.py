@@ -1,0 +1,126 @@
+"""`gpuledger schedule`."""
+
+import re
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpuledger.cli.control import Control, control_options
+from gpuledger.cli.options import Options, seconds, shared_options
+from gpuledger.cli.table import Column, render
+from gpuledger.cli.terminal import paint, paragraph
+from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.selectors import parse_selector
+from gpuledger.errors import InputError
+from gpuledger.ledger.wording import listing, number
+
+if TYPE_CHECKING:
+    from gpuledger.scheduler.plan import Decision, Plan
+
+_STRATEGY: dict[str, Any] = {"type": click.Choice(["binpack", "spread"]), "default": "binpack", "show_default": True}
+
+
+def _time_or_never(context: click.Context, parameter: click.Parameter, text: str) -> float | None:
+    return float("inf") if text == "never" else seconds(context, parameter, text)
+
+
+_TIME: dict[str, Any] = {"show_default": True, "metavar": "TIME|never", "callback": _time_or_never}
+
+
+@click.command("schedule", short_help="Schedule gangs through fair-share queues.")
+@click.option(
+    "--scheduler-name", default="gpuledger", show_default=True, metavar="NAME", help="Take pods that name it."
+)
+@click.option("--node-selector", default="", metavar="SELECTOR", help="Use only the nodes with these labels.")
+@click.option("--allow-shared-nodes", is_flag=True, help="With --apply, also use nodes that no taint fences off.")
+@click.option("--gpu-placement", help="For pods that ask for GPUs.", **_STRATEGY)
+@click.option("--cpu-placement", help="For the others.", **_STRATEGY)
+@click.option("--reserve-after", default="10m", help="Keep room for a large job that has waited this long.", **_TIME)
+@click.option("--staleness-grace-period", default="60s", help="Evict a gang this long below its minimum.", **_TIME)
+@click.option("--bind-timeout", default="10m", help="How long devices and volumes may take to be ready.", **_TIME)
+@shared_options
+@control_options(lease="gpuledger-schedule", port=9478, interval="1s")
+def command(
+    options: Options,
+    control: Control,
+    scheduler_name: str,
+    node_selector: str,
+    allow_shared_nodes: bool,
+    gpu_placement: str,
+    cpu_placement: str,
+    reserve_after: float,
+    staleness_grace_period: float,
+    bind_timeout: float,
+) -> None:
+    """Place the pods whose schedulerName is gpuledger: gangs whole or not at all, queues by their fair share.
+
+    With -f it prints the plan for a saved cluster. On a live one it advises, and with --apply it binds and evicts.
+    """
+    from gpuledger.scheduler.decide import decide
+    from gpuledger.scheduler.plan import Memory, Settings
+
+    if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", scheduler_name):
+        raise InputError(f"--scheduler-name {scheduler_name!r} is not a name that a pod could give")
+    if control.apply and scheduler_name == "default-scheduler":
+        raise InputError("kube-scheduler takes the pods of default-scheduler; give this one a name of its own")
+    settings = Settings(
+        scheduler_name,
+        parse_selector(node_selector),
+        spread_gpus=gpu_placement == "spread",
+        spread_cpus=cpu_placement == "spread",
+        reserve_after_seconds=reserve_after,
+        staleness_grace_seconds=staleness_grace_period,
+        only_fenced_nodes=control.apply and not allow_shared_nodes,
+    )
+
+    def show(decision: "Decision") -> None:
+        options.show(decision.plan, table=lambda: _table(decision.plan, options.wide), csv=_csv)
+
+    if control.reads_files(options):
+        show(decide(options.books(), settings, Memory(), options.clock()))
+        return
+    from gpuledger.scheduler.controller import KINDS, Scheduler
+
+    control.run(options, KINDS, lambda loop: Scheduler(loop, settings, bind_timeout), show)
+
+
+def _csv(data: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
+    actions = {"bindings": "bind", "evictions": "evict", "waiting": "wait"}
+    blank: dict[str, Any] = {"node": None, "devices": [], "reason": None}
+    rows = [{"action": action, **blank, **row} for key, action in actions.items() for row in data[key]]
+    return ["action", "pod", *blank], rows
+
+
+def _table(plan: "Plan", wide: bool) -> str:
+    blocks = []
+    if queues := plan.queues:
+        depths: dict[str | None, int] = {None: -1}
+        for queue in queues:
+            depths[queue.name] = depths[queue.parent] + 1
+        figures = ("quota", "limit", "fair_share", "allocated", "pending")
+        columns = [
+            Column(name.replace("_", " ").upper(), [_figure(getattr(each, name)) for each in queues], numeric=True)
+            for name in figures
+        ]
+        blocks.append(
+            render([Column("QUEUE", ["  " * depths[q.name] + q.name for q in queues]), *columns], fit=not wide)
+        )
+    if bindings := plan.bindings:
+        devices = [[each if wide else each.rpartition("/")[2] for each in row.devices] for row in bindings]
+        columns = [Column("BIND", [row.pod for row in bindings]), Column("NODE", [row.node for row in bindings])]
+        columns += [Column("DEVICES", [", ".join(each) for each in devices])] * any(devices)
+        blocks.append(render(columns, fit=not wide))
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for eviction in plan.evictions:
+        groups["Evict", eviction.reason].append(eviction.pod)
+    for waiting in plan.waiting:
+        groups["Waiting:", waiting.reason].append(waiting.pod)
+    for (verb, reason), pods in groups.items():
+        head = paragraph(f"{verb} {listing(pods, most=len(pods) if wide else 4)}")
+        blocks.append(f"{paint(head, bold=True)}\n{paragraph(reason, '  ')}")
+    return "\n\n".join(blocks + ["No pod is waiting for this scheduler."] * (not (bindings or plan.waiting)))
+
+
+def _figure(value: Exact | None) -> str:
+    return "" if value is None else number(value)

@@ -1,0 +1,1 @@
+"""`gpuledger schedule`: a second scheduler, with gangs and fair-share queues."""

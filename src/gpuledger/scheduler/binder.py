@@ -1,0 +1,222 @@
+"""Carry out a plan's bindings.
+
+A binding cannot be undone, so everything that can fail comes first, for all of a gang's pods. Nothing needs to be
+remembered between passes: a pod that is reserved or nominated but not bound is first in the next plan.
+"""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from gpuledger.cluster.links import claims_of
+from gpuledger.cluster.meta import Object, Ref
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.quantity import to_milli
+from gpuledger.cluster.storage import SELECTED_NODE_ANNOTATION, PersistentVolume, PersistentVolumeClaim
+from gpuledger.connect.client import StatusError
+from gpuledger.errors import GpuledgerError
+from gpuledger.ledger.dra import holders_of
+from gpuledger.placement.node_filters import check_taints
+from gpuledger.placement.world import World
+from gpuledger.policy.queues import Hold
+from gpuledger.scheduler.allocations import clashes, unmet_condition
+from gpuledger.scheduler.plan import Seat, Unit, Wait
+from gpuledger.scheduler.readiness import lists
+from gpuledger.scheduler.reserving import Reserver
+from gpuledger.scheduler.writes import ChangedError, Writes, is_definite
+
+PREPARING = "Preparing"
+
+
+class Failure(NamedTuple):
+    unit: Unit
+    node: str
+    error: GpuledgerError
+
+
+class Outcome(NamedTuple):
+    bound: list[Seat]
+    # Pods whose devices or volumes are being made ready.
+    preparing: list[Wait]
+    failures: list[Failure]
+
+
+class Binder:
+    def __init__(self, writes: Writes, timeout_seconds: float) -> None:
+        self._writes = writes
+        self._snapshot = writes.snapshot
+        self._timeout_seconds = timeout_seconds
+        self.reserver = Reserver(writes)
+        # By the pod's UID.
+        self._preparing_since: dict[str, float] = {}
+        self._errors: dict[Ref, GpuledgerError] = {}
+
+    def bind(self, units: Sequence[Unit]) -> Outcome:
+        self._errors = {}
+        # Admission may refuse one pod of a gang, which must be known before any other is bound.
+        gangs = [seat for unit in units if len(unit.seats) > 1 for seat in unit.seats]
+        self._note(self._writes.each(lambda seat: self._post(seat, dry_run=True), gangs))
+        self._errors |= self.reserver.reserve(self._sound(units))
+        self._claim_volumes(self._sound(units))
+        if not self.reserver.sees_earlier_writes():
+            return Outcome([], [], self._fail(units, set()))
+        self._writes.overlay()
+        waits = self._look_again(self._sound(units))
+        bound: list[Seat] = []
+        # A gang's elastic pods follow only once its minimum is bound.
+        for is_minimum in (True, False):
+            blocked = {unit.gang for unit in units if unit.is_minimum and _any_in(unit, waits)}
+            ready = [each for each in units if not (_any_in(each, waits) or each.gang in blocked)]
+            seats = self._sound(ready, only=is_minimum, among=units)
+            for seat, error in self._note(self._writes.each(self._post, seats)):
+                if error:
+                    self._writes.doubt(seat.pod, error)
+                else:
+                    self._writes.expect(self._snapshot.pods[seat.pod.ref], node=seat.node)
+                    bound.append(seat)
+        self._writes.overlay()
+        done = {seat.pod.ref for seat in bound}
+        held = [seat for seat in self._sound(units) if seat.pod.ref not in done]
+        now, since = self._writes.loop.clock(), self._preparing_since
+        self._preparing_since = {seat.pod.metadata.uid: since.get(seat.pod.metadata.uid, now) for seat in held}
+        preparing = [
+            Wait(
+                s.pod,
+                Hold(PREPARING, f"On {s.node} it waits for {waits.get(s.pod.ref, 'the rest of its gang')}."),
+                s.node,
+            )
+            for s in held
+        ]
+        return Outcome(bound, preparing, self._fail(units, done))
+
+    def _sound(self, units: Sequence[Unit], *, only: bool | None = None, among: Sequence[Unit] = ()) -> list[Seat]:
+        """The seats of the units in which nothing has gone wrong, nor in the minimum of their gang."""
+        broken = {unit.gang for unit in among or units if unit.is_minimum and _any_in(unit, self._errors)}
+        sound = (unit for unit in units if not (unit.gang in broken or _any_in(unit, self._errors)))
+        return [seat for unit in sound if only in (None, unit.is_minimum) for seat in unit.seats]
+
+    def _note(self, outcomes: list[tuple[Seat, GpuledgerError | None]]) -> list[tuple[Seat, GpuledgerError | None]]:
+        self._errors |= {seat.pod.ref: error for seat, error in outcomes if error}
+        return outcomes
+
+    def _fail(self, units: Sequence[Unit], bound: set[Ref]) -> list[Failure]:
+        """Roll back, except where a gang is partly bound or may be: the next plan finishes that."""
+        sound = {seat.pod.ref for seat in self._sound(units)}
+        failures, to_release = [], []
+        for unit in (each for each in units if each.seats[0].pod.ref not in sound):
+            errors = [(seat.node, error) for seat in unit.seats if (error := self._errors.get(seat.pod.ref))]
+            failures += [Failure(unit, *each) for each in errors[:1]]
+            if not _any_in(unit, bound) and all(is_definite(error) for _, error in errors):
+                to_release += [seat.pod for seat in unit.seats]
+        self.reserver.release(to_release)
+        return failures
+
+    def _post(self, seat: Seat, *, dry_run: bool = False) -> None:
+        metadata = seat.pod.metadata
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": metadata.name, "namespace": metadata.namespace, "uid": metadata.uid},
+            "target": {"kind": "Node", "name": seat.node},
+        }
+        try:
+            self._writes.writer.post(seat.pod, "binding", binding, dry_run=dry_run)
+        except StatusError as error:
+            if error.status in (404, 409):
+                raise ChangedError(f"{seat.pod.ref} has gone, or has been bound by someone else") from error
+            raise
+
+    def _claim_volumes(self, seats: Sequence[Seat]) -> None:
+        """Tell the volume controller which volume a claim is to have, or a provisioner where to make one."""
+        changes: dict[tuple[str, Ref], tuple[Object, dict[str, object], list[Seat]]] = {}
+        claims = self._snapshot.table(PersistentVolumeClaim)
+        for seat, planned in ((each, obj) for each in seats for obj in each.storage):
+            real = self._snapshot.stored(planned)
+            change: dict[str, object] = {}
+            notes = {}
+            if isinstance(real, PersistentVolume) and isinstance(planned, PersistentVolume):
+                if (named := planned.spec.claim_ref) and real.spec.claim_ref is None:
+                    uid = claims[Ref(named.namespace, named.name)].metadata.uid
+                    reference = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "uid": uid}
+                    change["spec"] = {"claimRef": reference | {"namespace": named.namespace, "name": named.name}}
+                    notes = {"pv.kubernetes.io/bound-by-controller": "yes"}
+            elif isinstance(planned, PersistentVolumeClaim) and real and not planned.spec.volume_name:
+                if SELECTED_NODE_ANNOTATION not in real.metadata.annotations:
+                    notes = {SELECTED_NODE_ANNOTATION: seat.node}
+                if notes and seat.pod.metadata.uid in self._preparing_since:
+                    # This is how a provisioner says that it cannot make the volume there.
+                    self._errors[seat.pod.ref] = _FailedError(f"no volume could be made for {real.ref} on {seat.node}")
+                    continue
+            if real and notes:
+                change["metadata"] = {"resourceVersion": real.metadata.resource_version, "annotations": notes}
+                changes.setdefault((real.kind, real.ref), (real, change, []))[2].append(seat)
+        writer = self._writes.writer
+        for (_, _, users), outcome in self._writes.each(
+            lambda each: writer.patch(each[0], each[1]).typed(type(each[0])), changes.values()
+        ):
+            if isinstance(outcome, GpuledgerError):
+                self._errors |= {seat.pod.ref: outcome for seat in users}
+
+    def _look_again(self, seats: Sequence[Seat]) -> dict[Ref, str]:
+        """On the freshest view there is. Returns what each pod that is not ready waits for."""
+        snapshot, waits = self._snapshot, {}
+        world, taken = World(snapshot, self._writes.loop.books.catalog), Counter[tuple[str, str]]()
+        for seat in seats:
+            ref, pod, node = seat.pod.ref, snapshot.pods.get(seat.pod.ref), snapshot.nodes.get(seat.node)
+            try:
+                if not pod or pod.metadata.uid != seat.pod.metadata.uid or pod.metadata.deletion_timestamp:
+                    raise ChangedError(f"{ref} has been deleted")
+                if node is None or check_taints(pod.spec, node):
+                    raise ChangedError(f"{seat.node} takes it no longer")
+                for name, amount in pod.spec.effective_requests().items():
+                    if "/" in name and amount and name not in seat.classes:
+                        taken[seat.node, name] += to_milli(amount)
+                        if taken[seat.node, name] > world.free_milli(node, name):
+                            raise ChangedError(f"someone else has taken {name} on {seat.node}")
+                if causes := list(self._unready(pod)):
+                    now = self._writes.loop.clock()
+                    if now > self._preparing_since.get(pod.metadata.uid, now) + self._timeout_seconds:
+                        raise _FailedError(f"it waited too long for {causes[0]}")
+                    waits[ref] = causes[0]
+            except ChangedError as error:
+                self._errors[ref] = error
+        return waits
+
+    def _unready(self, pod: Pod) -> Iterator[str]:
+        snapshot = self._snapshot
+        for link in claims_of(snapshot, pod):
+            claim = link.claim
+            if claim is None or not lists(claim, pod):
+                raise ChangedError(f"its claim {link.name} is no longer reserved for it")
+            # To join a claim that is in use gives out nothing new.
+            if holders_of(snapshot, claim) == [claim] and (clash := next(clashes(snapshot, claim), "")):
+                raise ClashError(clash)
+            condition, has_failed = unmet_condition(claim)
+            if has_failed:
+                raise _FailedError(condition)
+            yield from filter(None, [condition])
+        for volume in pod.spec.volumes:
+            source = volume.persistent_volume_claim
+            ref = Ref(pod.metadata.namespace, source.claim_name if source else f"{pod.metadata.name}-{volume.name}")
+            found = snapshot.table(PersistentVolumeClaim).get(ref)
+            if (source or volume.ephemeral) and not (found and found.status.phase == "Bound"):
+                yield f"the volume claim {ref} to be bound"
+
+
+class ClashError(ChangedError):
+    """Someone else gave out the same device."""
+
+
+class _FailedError(ChangedError):
+    """A device or a volume could not be made ready."""
+
+
+def needs_pause(error: GpuledgerError) -> bool:
+    """Whether trying again at once would most likely fail in the same way."""
+    if isinstance(error, StatusError):
+        return error.status not in (404, 409)
+    return isinstance(error, _FailedError | ClashError)
+
+
+def _any_in(unit: Unit, refs: Container[Ref]) -> bool:
+    return any(seat.pod.ref in refs for seat in unit.seats)

@@ -1,0 +1,183 @@
+"""The scheduler on a live cluster."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+import msgspec
+from msgspec.structs import replace as changed
+
+from gpuledger.cluster import scheduling
+from gpuledger.cluster.controllers import Job, JobSet, LeaderWorkerSet
+from gpuledger.cluster.disruption import PodDisruptionBudget
+from gpuledger.cluster.meta import Object, moment_of
+from gpuledger.cluster.pods import Pod
+from gpuledger.connect.api_objects import Reply
+from gpuledger.connect.client import StatusError
+from gpuledger.errors import GpuledgerError, InputError
+from gpuledger.ledger.wording import listing
+from gpuledger.runtime.control import Controller, Loop
+from gpuledger.runtime.logs import log
+from gpuledger.scheduler.binder import Binder, ClashError, Outcome, needs_pause
+from gpuledger.scheduler.decide import decide
+from gpuledger.scheduler.evictor import evict, rehearse
+from gpuledger.scheduler.metrics import Metrics
+from gpuledger.scheduler.plan import Clearance, Decision, Memory, Setback, Settings, is_fenced
+from gpuledger.scheduler.reporter import Reporter
+from gpuledger.scheduler.writes import Writes
+from gpuledger.workloads.gangs import key_of
+
+KINDS: tuple[type[Object], ...] = (*scheduling.KINDS, Job, JobSet, LeaderWorkerSet, PodDisruptionBudget)
+_MOST_BINDINGS = 256
+_LONGEST_PAUSE_SECONDS = 60
+_SPARE_SECONDS = 30
+_FINISHED_PODS_SECONDS = 10
+# When nothing has changed, only a timer can change the plan, and planning takes at most a tenth of the time.
+_IDLE_FACTOR = 10
+
+
+class _PodList(msgspec.Struct):
+    items: list[msgspec.Raw] = []
+
+
+class Scheduler(Controller[Decision]):
+    follows_changes = True
+
+    def __init__(self, loop: Loop, settings: Settings, bind_timeout_seconds: float) -> None:
+        self._loop = loop
+        self._snapshot = loop.books.snapshot
+        self._settings = replace(settings, applies=True, most_bindings=_MOST_BINDINGS) if loop.applies else settings
+        self._memory = Memory()
+        self._metrics = Metrics(loop.metrics)
+        self._writes = Writes(loop)
+        self._binder = Binder(self._writes, bind_timeout_seconds)
+        self._reporter = Reporter(self._writes)
+        self._decision: Decision | None = None
+        self._applied: Decision | None = None
+        self._has_changed = True
+        self._good_until = self._fetched_at = 0.0
+        self._tell_books = self._snapshot.on_change
+        self._snapshot.on_change = self._changed
+
+    def check(self) -> None:
+        settings = self._settings
+        ours = [node for node in self._snapshot.nodes.values() if settings.node_selector.matches(node.metadata.labels)]
+        if settings.only_fenced_nodes and (shared := [node.metadata.name for node in ours if not is_fenced(node)]):
+            raise InputError(
+                f"no taint keeps other schedulers off {listing(sorted(shared))}, and two schedulers can give out the "
+                "same GPU; taint those nodes, leave them out with --node-selector, or pass --allow-shared-nodes"
+            )
+
+    def take_over(self) -> None:
+        # Another leader may have mended in the meantime what we saw as broken.
+        self._memory.short_since.clear()
+        self._has_changed = True
+
+    def decide(self) -> Decision:
+        self._writes.overlay()
+        begun = time.monotonic()
+        if self._decision is None or self._has_changed or begun >= self._good_until:
+            self._decision = self._decide()
+            if self._decision.short_namespaces and begun >= self._fetched_at + _FINISHED_PODS_SECONDS:
+                known = self._memory.succeeded
+                with suppress(GpuledgerError):
+                    self._fetch_succeeded(self._decision.short_namespaces)
+                if any(pods != known.get(name, []) for name, pods in self._memory.succeeded.items()):
+                    self._decision = self._decide()
+            self._has_changed = False
+            self._good_until = begun + max(0.9, _IDLE_FACTOR * (time.monotonic() - begun))
+            self._metrics.show(self._decision.plan)
+        return self._decision
+
+    def apply(self, plan: Decision) -> None:
+        if self._writes.doubts:
+            self._writes.settle_doubts()
+            self._again()
+            return
+        if plan is self._applied:
+            return
+        self._applied = plan
+        paused = {key for key, setback in self._memory.setbacks.items() if self._loop.clock() < setback.until}
+        self._binder.reserver.release(plan.releases)
+        outcome = self._binder.bind([unit for unit in plan.units if unit.gang not in paused])
+        self._note(outcome)
+        clearances = self._rehearsed(plan.clearances) if plan.clearances and not outcome.failures else []
+        # Room is promised only where it is really being made.
+        is_as_planned = len(clearances) == len(plan.clearances)
+        served = {pod.ref for each in clearances for pod in each.claimants}
+        waits = [
+            wait
+            if is_as_planned or wait.pod.ref in served
+            else wait._replace(nominated=wait.nominated and wait.pod.status.nominated_node_name)
+            for wait in plan.waits
+        ]
+        untold = self._reporter.report(waits + outcome.preparing)
+        if untold.isdisjoint(served):
+            for pod in evict(self._writes, clearances):
+                self._memory.evicted_at[key_of(self._snapshot, pod)] = self._loop.clock()
+                self._metrics.evicted.inc()
+        if outcome.bound or self._reporter.is_behind or (clearances and not untold):
+            self._again()
+
+    def _decide(self) -> Decision:
+        decision = decide(self._loop.books, self._settings, self._memory, self._loop.clock())
+        self._memory = decision.memory
+        return decision
+
+    def _again(self) -> None:
+        self._has_changed = True
+        self._loop.wake()
+
+    def _note(self, outcome: Outcome) -> None:
+        now, setbacks, metrics = self._loop.clock(), self._memory.setbacks, self._metrics
+        for seat in outcome.bound:
+            metrics.bound.inc()
+            metrics.wait_seconds.observe(max(0, now - (moment_of(seat.pod.metadata.creation_timestamp) or now)))
+            self._loop.events.record(seat.pod, "Scheduled", f"Successfully assigned {seat.pod.ref} to {seat.node}")
+        for unit, node, error in outcome.failures:
+            metrics.failed.inc()
+            metrics.clashes.inc(isinstance(error, ClashError))
+            log.warning(f"{unit.gang} was not bound: {error}")
+            if needs_pause(error):
+                last = setbacks.get(unit.gang, Setback("", 0, 0, frozenset()))
+                pause = min(2 ** min(last.times, 10), _LONGEST_PAUSE_SECONDS)
+                setbacks[unit.gang] = Setback(str(error), now + pause, last.times + 1, last.nodes | {node})
+                self._has_changed = True
+
+    def _rehearsed(self, clearances: list[Clearance]) -> list[Clearance]:
+        if stale := [each.victims[0] for each in clearances if not each.claimants]:
+            # A gang is also short of pods once the first of them has succeeded, and that may have been a moment ago.
+            self._fetch_succeeded({pod.metadata.namespace for pod in stale} | self._memory.succeeded.keys())
+            done = {key_of(self._snapshot, pod) for pods in self._memory.succeeded.values() for pod in pods}
+            clearances = [e for e in clearances if e.claimants or key_of(self._snapshot, e.victims[0]) not in done]
+        allowed, refused = rehearse(self._writes, clearances)
+        for ref, error in refused.items():
+            if isinstance(error, StatusError) and error.status != 409:
+                log.warning(f"{ref} may not be evicted: {error}")
+                self._memory.spared[ref] = self._loop.clock() + _SPARE_SECONDS
+                self._has_changed = True
+        return allowed
+
+    def _fetch_succeeded(self, namespaces: Iterable[str]) -> None:
+        self._fetched_at = time.monotonic()
+        query = {"fieldSelector": f"status.phase=Succeeded,spec.schedulerName={self._settings.scheduler_name}"}
+        found = {}
+        for name in namespaces:
+            page = msgspec.json.decode(self._loop.client.get(f"/api/v1/namespaces/{name}/pods", query), type=_PodList)
+            found[name] = [Reply(bytes(item)).typed(Pod) for item in page.items]
+        self._memory.succeeded = found
+
+    def _changed(self, old: Object | None, new: Object | None) -> None:
+        if self._tell_books:
+            self._tell_books(old, new)
+        self._has_changed = self._has_changed or old is None or new is None or _essence(old) != _essence(new)
+
+
+def _essence(obj: Object) -> Object:
+    """Without what changes often and changes no plan."""
+    obj = changed(obj, metadata=changed(obj.metadata, resource_version=""))
+    if isinstance(obj, Pod):
+        status = changed(obj.status, conditions=(), pod_ip="", host_ip="", start_time="", phase=str(obj.finished))
+        return changed(obj, status=status)
+    return obj

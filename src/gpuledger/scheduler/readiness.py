@@ -1,0 +1,110 @@
+"""What keeps a pod from being tried at all, and what is on its way out of the cluster."""
+
+from collections.abc import Mapping
+
+from gpuledger.cluster.claims import ResourceClaim
+from gpuledger.cluster.links import claims_of
+from gpuledger.cluster.meta import Ref, moment_of
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.snapshot import UNBOUND, Snapshot
+from gpuledger.cluster.storage import PersistentVolumeClaim
+from gpuledger.ledger.wording import listing, plural
+from gpuledger.policy.queues import Hold
+from gpuledger.scheduler.board import Board, is_held_by_hand
+from gpuledger.scheduler.plan import GATED, NOT_YET, Memory, Settings
+from gpuledger.workloads.gangs import Gang
+
+INCOMPLETE, UNSUPPORTED, FAILED, WAITING = "GangIncomplete", "Unsupported", "SchedulerError", "WaitingForClaims"
+# Watches are not in step, and controllers take a moment, so a new pod may be seen before what belongs to it.
+_SETTLING_SECONDS = 3
+# A pod that outlives its grace period by this much is stuck, and no room is expected from it.
+_STUCK_SECONDS = 60
+_PATIENT_TIMES = 4
+
+
+def hold_of_gang(gang: Gang, settings: Settings, memory: Memory, now: float) -> Hold | None:
+    is_new = settings.applies and _is_new(gang.pods[0], now)
+    if gang.problem:
+        return Hold(NOT_YET if is_new else INCOMPLETE, f"{gang.problem[0].upper()}{gang.problem[1:]}.")
+    if is_new and (unseen := next((workload for workload, owner in gang.owners if owner is None), None)):
+        return Hold(NOT_YET, f"Its {unseen.kind} {unseen.ref}, which may name a queue, has not been seen yet.")
+    setback = memory.setbacks.get(gang.key)
+    # A gang that is partly bound keeps its room through the first few pauses.
+    if setback and now < setback.until and not (gang.is_real and gang.bound and setback.times <= _PATIENT_TIMES):
+        return Hold(FAILED, f"It could not be bound, and will be tried again: {setback.message}")
+    return None
+
+
+def hold_of_pod(snapshot: Snapshot, pod: Pod, settings: Settings, now: float) -> Hold | None:
+    spec, namespace = pod.spec, pod.metadata.namespace
+    if spec.scheduling_gates:
+        return Hold(GATED, f"It is held by the scheduling gate {listing(each.name for each in spec.scheduling_gates)}.")
+    for key in ("gpu-fraction", "gpu-memory"):
+        if key in pod.metadata.annotations:
+            advice = "Ask for a part of a GPU with a ResourceClaim: a MIG slice, a shared claim or a capacity request."
+            return Hold(UNSUPPORTED, f"The annotation {key} is not supported. {advice}")
+    if not settings.applies:
+        return None
+    recorded = {each.name for each in pod.status.resource_claim_statuses}
+    absent = [
+        f"a claim from the template {each.resource_claim_template_name}"
+        for each in spec.resource_claims
+        if not (each.resource_claim_name or each.name in recorded or spec.scheduling_group.pod_group_name)
+    ]
+    links = claims_of(snapshot, pod) if spec.resource_claims and not absent else ()
+    absent += [f"the claim {link.name or link.key.entry}" for link in links if not (link.claim or link.extended)]
+    volumes = (Ref(namespace, f"{pod.metadata.name}-{each.name}") for each in spec.volumes if each.ephemeral)
+    absent += [f"the volume claim {ref.name}" for ref in volumes if ref not in snapshot.table(PersistentVolumeClaim)]
+    return (
+        Hold(NOT_YET if _is_new(pod, now) else WAITING, f"It waits for {absent[0]} to be created.") if absent else None
+    )
+
+
+def hold_of_the_rest(gang: Gang, holds: Mapping[Ref, Hold]) -> Hold:
+    """For those of a gang's pods that never had a turn."""
+    blocked = next((pod for pod in gang.pending if pod.ref in holds), None)
+    if blocked and gang.lacking() != []:
+        hold = holds[blocked.ref]
+        code = INCOMPLETE if hold.code == GATED else hold.code
+        return Hold(code, f"It waits for {blocked.ref} of the same gang. {hold.message}")
+    if len(gang.root.members()) < len(gang.pods) and gang.lacking() is not None:
+        return Hold(INCOMPLETE, f"It is in no subgroup of {gang.key} that can start; see kai.scheduler/subgroup-name.")
+    have = len(gang.bound) + len(gang.pending)
+    counts = f"has {have} of the {plural(gang.minimum, 'pod')}" if have < gang.minimum else "lacks some of the pods"
+    return Hold(INCOMPLETE, f"{gang.key} {counts} that it needs to start.")
+
+
+def is_reserved(snapshot: Snapshot, pod: Pod) -> bool:
+    """Whether an unbound pod is in some claim's `reservedFor`."""
+    claims = (link.claim for link in claims_of(snapshot, pod) if link.claim) if pod.spec.may_use_devices() else ()
+    return any(lists(claim, pod) for claim in claims)
+
+
+def lists(claim: ResourceClaim, pod: Pod) -> bool:
+    metadata = pod.metadata
+    return any((each.name, each.uid) == (metadata.name, metadata.uid) for each in claim.status.reserved_for)
+
+
+def clear_leavers(board: Board, now: float) -> None:
+    """Take off the board what will be gone without our doing anything more."""
+    snapshot = board.snapshot
+    for node in [name for name in snapshot.pods_by_node if name != UNBOUND]:
+        for pod in [each for each in snapshot.pods_by_node[node] if each.metadata.deletion_timestamp]:
+            if now < (moment_of(pod.metadata.deletion_timestamp) or now) + _STUCK_SECONDS:
+                board.remove(pod)
+    # The controller manager releases a claim a moment after its last pod has gone.
+    for claim in [each for each in snapshot.claims.values() if _is_abandoned(snapshot, each)]:
+        board.release(claim)
+
+
+def _is_abandoned(snapshot: Snapshot, claim: ResourceClaim) -> bool:
+    for user in claim.status.reserved_for:
+        pod = snapshot.pods.get(Ref(claim.metadata.namespace, user.name))
+        if user.resource != "pods" or (pod and not pod.finished and user.uid in ("", pod.metadata.uid)):
+            return False
+    return bool(claim.status.reserved_for) and not is_held_by_hand(claim) and not snapshot.lacks("Pod")
+
+
+def _is_new(pod: Pod, now: float) -> bool:
+    """The API server's clock may be ahead of ours."""
+    return abs(now - (moment_of(pod.metadata.creation_timestamp) or 0)) < _SETTLING_SECONDS

@@ -1,0 +1,53 @@
+"""A decision as people and scripts read it."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuledger.policy.queues import GPU, Queues, QueueState
+from gpuledger.scheduler.plan import Binding, Clearance, Eviction, Plan, QueueRow, Seat, Unit, Wait, Waiting
+
+
+def queue_rows(queues: Queues) -> list[QueueRow]:
+    """Each parent is followed by its children."""
+
+    def downwards() -> Iterator[QueueState]:
+        todo = [queue for queue in reversed(queues.roots) if queue.name]
+        while todo:
+            yield (queue := todo.pop())
+            todo += reversed(queue.children)
+
+    return [
+        QueueRow(
+            queue.name,
+            queue.path[1].name if len(queue.path) > 1 else None,
+            queue.quota.get(GPU),
+            queue.limit.get(GPU),
+            queue.fair_share[GPU],
+            queue.used[GPU],
+            queue.asked[GPU],
+        )
+        for queue in downwards()
+    ]
+
+
+def summarize(
+    units: Sequence[Unit],
+    clearances: Sequence[Clearance],
+    waits: Sequence[Wait],
+    queues: list[QueueRow],
+    complete: bool,
+    warnings: list[str],
+) -> Plan:
+    waiting = [Waiting(str(w.pod.ref), w.hold.message, w.hold.code, w.nominated or None) for w in waits]
+    return Plan(
+        complete=complete,
+        warnings=warnings,
+        bindings=[_binding(seat) for unit in units for seat in unit.seats],
+        evictions=[Eviction(str(pod.ref), each.reason) for each in clearances for pod in each.victims],
+        waiting=sorted(waiting, key=lambda each: each.pod),
+        queues=queues,
+    )
+
+
+def _binding(seat: Seat) -> Binding:
+    devices = {str(result.device_id) for claim in seat.all_claims for result in claim.results}
+    return Binding(str(seat.pod.ref), seat.node, sorted(devices))
