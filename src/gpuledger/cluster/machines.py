@@ -30,10 +30,6 @@ class ObjectRef(Part, frozen=True):
     api_group: str = ""
     api_version: str = ""
 
-    @property
-    def group(self) -> str:
-        return self.api_group or self.api_version.rpartition("/")[0]
-
 
 class Bootstrap(Part, frozen=True):
     config_ref: ObjectRef = ObjectRef()
@@ -91,7 +87,6 @@ class ScalableSpec(Part, frozen=True):
 
 class ScalableStatus(Part, frozen=True):
     replicas: int = 0
-    observed_generation: int | None = None
 
 
 class Scalable(Object, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -28,7 +28,8 @@ State: TypeAlias = Literal["ready", "starting", "unready"]
 # What to follow on a live cluster. The ConfigMap named TEMPLATES_CONFIG_MAP is read by name.
 KINDS: tuple[type[Object], ...] = (*machines.SERVED_KINDS, DaemonSet)
 ACCELERATOR_LABEL = "cluster-api/accelerator"
-_SIZE = CAPI_PREFIX + "cluster-api-autoscaler-node-group-{}-size"
+MIN_SIZE_ANNOTATION = f"{CAPI_PREFIX}cluster-api-autoscaler-node-group-min-size"
+MAX_SIZE_ANNOTATION = f"{CAPI_PREFIX}cluster-api-autoscaler-node-group-max-size"
 _OPTION = f"{CAPI_PREFIX}autoscaling-options-"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)"
@@ -114,8 +115,9 @@ class NodeGroup:
         return self.unfilled + sum(member.state == "starting" for member in self.staying)
 
     @property
-    def template_key(self) -> str:
-        return f"{self.object.kind}_{self.object.metadata.namespace}_{self.object.metadata.name}"[-253:]
+    def gpu_type(self) -> str:
+        """The extended resource that its annotation names, which the catalog need not know."""
+        return self.object.metadata.annotations.get(f"{machines.CAPACITY_PREFIX}gpu-type", "").strip()
 
     @property
     def made_from(self) -> str:
@@ -204,7 +206,7 @@ def _managed(family: Family, rules: GroupRules) -> NodeGroup | None:
     if not is_chosen or f"{CAPI_PREFIX}paused" in notes or obj.spec.paused or obj.metadata.deletion_timestamp:
         return None
     sizes = []
-    for key in map(_SIZE.format, ("min", "max")):
+    for key in (MIN_SIZE_ANNOTATION, MAX_SIZE_ANNOTATION):
         if not re.fullmatch(r"\d{1,9}", text := notes.get(key, "0").strip(), re.A):
             raise ValueError(f"{key}: {text[:40]!r} is not a whole number")
         sizes.append(int(text))
@@ -229,8 +231,12 @@ def _overrides(annotations: Mapping[str, str]) -> Iterator[tuple[str, float]]:
             yield name, value
 
 
-def ungrouped_state(snapshot: Snapshot, catalog: Catalog, now: float, rules: GroupRules, node: Node) -> Member:
-    return _Reader(snapshot, catalog, now, rules.taints, []).member(Host(None, node), rules.options, {})
+def ungrouped_members(
+    snapshot: Snapshot, catalog: Catalog, now: float, rules: GroupRules, nodes: Iterable[Node]
+) -> list[Member]:
+    """The state of nodes that are in no group. Only their own labels promise anything."""
+    reader = _Reader(snapshot, catalog, now, rules.taints, [])
+    return [reader.member(Host(None, node), rules.options, {}) for node in nodes]
 
 
 class _Reader:
@@ -251,14 +257,14 @@ class _Reader:
         except ValueError as error:
             self._warnings.append(f"the annotations of {group.name} describe no node: {error}")
         try:
-            if text := stored.get(group.template_key):
+            if text := stored.get(node_templates.key_of(group.object)):
                 remembered = node_templates.decode(text, group.made_from, self._catalog)
         except ValueError as error:
             self._warnings.append(f"the remembered node of {group.name} cannot be read: {error}")
 
         expected = remembered or told
-        own = group.object.metadata.annotations
-        named = {own.get(machines.CAPACITY_PREFIX + key, "").strip() for key in ("gpu-type", "dra-driver")}
+        driver = group.object.metadata.annotations.get(f"{machines.CAPACITY_PREFIX}dra-driver", "").strip()
+        named = {group.gpu_type, driver}
         promise = self._offer(Snapshot(expected.slices), expected.node, named) if expected else {}
         offers = {host.node.ref: self._offer(self._snapshot, host.node, named) for host in hosts if host.node}
         seen = (offers[host.node.ref] for host in hosts if host.node and not host.outdated)

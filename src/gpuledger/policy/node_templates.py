@@ -206,6 +206,11 @@ class _Stored(msgspec.Struct, rename="camel"):
     pods: list[dict[str, Any]]
 
 
+def key_of(group: Object) -> str:
+    """Under which a ConfigMap has the group's template."""
+    return f"{group.kind}_{group.metadata.namespace}_{group.metadata.name}"[-253:]
+
+
 def encode(template: Template, made_from: str) -> str:
     def plain(value: object) -> object:
         return value.text if isinstance(value, Quantity) else dict(value)  # type: ignore[call-overload]

@@ -1,0 +1,56 @@
+read:
+- apiGroups: [cluster.x-k8s.io]
+  resources: [machinedeployments, machinesets, machinepools, machines]
+  verbs: [list, watch]
+# The capacity in a provider's machine template. Each provider has kinds of its own, and some of them describe credentials,
+# so the usual templates are named here. Grant `get` on others, or give those groups capacity annotations.
+- apiGroups: [infrastructure.cluster.x-k8s.io]
+  resources: [awsmachinetemplates, azuremachinetemplates, gcpmachinetemplates, openstackmachinetemplates,
+    vspheremachinetemplates, metal3machinetemplates, kubevirtmachinetemplates, dockermachinetemplates]
+  verbs: [get]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [list, watch]
+# Gangs and quotas.
+- apiGroups: [scheduling.run.ai]
+  resources: [queues, podgroups]
+  verbs: [list, watch]
+- apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh]
+  resources: [podgroups]
+  verbs: [list, watch]
+- apiGroups: [kai.scheduler]
+  resources: [topologies]
+  verbs: [list, watch]
+- apiGroups: [scheduling.k8s.io]
+  resources: [priorityclasses]
+  verbs: [list, watch]
+- namespace: kube-system
+  apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [cluster-autoscaler-status, cluster-autoscaler-priority-expander]
+  verbs: [get]
+- namespace: LEASE
+  apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [gpuledger-node-templates, gpuledger-scale-nodes-status]
+  verbs: [get]
+write:
+- apiGroups: [cluster.x-k8s.io]
+  resources: [machinedeployments/scale, machinesets/scale, machinepools/scale, machines]
+  verbs: [get, patch]
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get, patch]
+- apiGroups: [""]
+  resources: [pods/eviction]
+  verbs: [create]
+- namespace: LEASE
+  apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [gpuledger-node-templates, gpuledger-scale-nodes-status]
+  verbs: [patch]
+# Kubernetes cannot confine `create` to names.
+- namespace: LEASE
+  apiGroups: [""]
+  resources: [configmaps]
+  verbs: [create]

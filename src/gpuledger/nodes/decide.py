@@ -1,0 +1,156 @@
+"""One pass, with no I/O and no clock: from the books, the settings and what was remembered, to a plan."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from gpuledger.cluster.machines import PRIORITIES_CONFIG_MAP, STATUS_CONFIG_MAP
+from gpuledger.cluster.snapshot import UNBOUND
+from gpuledger.ledger.books import Books
+from gpuledger.ledger.wording import listing, plural
+from gpuledger.nodes.expanders import Expanders
+from gpuledger.nodes.limits import Limits
+from gpuledger.nodes.memory import RECORD_KEY, Memory, Record
+from gpuledger.nodes.plan import Decision, GroupRow, NodeRow, Plan, PodRow, RemovalRow, Step, clock_time
+from gpuledger.nodes.removal import Removals
+from gpuledger.nodes.scale_down import ScaleDown
+from gpuledger.nodes.scale_up import ScaleUp
+from gpuledger.nodes.seating import Seating, Shapes
+from gpuledger.nodes.settings import Settings
+from gpuledger.nodes.situation import Situation, Sources, is_leaving, tainted_at
+from gpuledger.nodes.waiting import waiting_pods
+from gpuledger.policy.node_groups import NodeGroup, config_map_named
+from gpuledger.policy.node_templates import DRAIN_TAINT
+from gpuledger.policy.quota import held_back
+
+
+def decide_from_files(books: Books, settings: Settings, now: float) -> Decision:
+    status, record, warnings = config_map_named(books.snapshot, STATUS_CONFIG_MAP), Record(), []
+    try:
+        if status and RECORD_KEY in status.data:
+            record = replace(Record.decode(status.data[RECORD_KEY]), backoffs={})
+    except ValueError as error:
+        warnings.append(f"{STATUS_CONFIG_MAP} cannot be read: {error}")
+    sources = Sources(priorities=config_map_named(books.snapshot, PRIORITIES_CONFIG_MAP), backs_off=False)
+    decision = decide(books, sources, settings, Memory(record), now)
+    decision.plan.warnings.extend(warnings)
+    return decision
+
+
+def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, now: float) -> Decision:
+    """The snapshot is left as it was, and so is `memory`."""
+    memory = replace(memory, record=memory.record.copy(), simulated_at=dict(memory.simulated_at))
+    snapshot = books.snapshot
+    schedulers = {pod.spec.scheduler_name for pod in snapshot.pods_by_node[UNBOUND]}
+    quota = held_back(books, [name for name in settings.scheduler_names if name in schedulers])
+    situation = Situation(books, sources, settings, memory.record, now)
+    limits, expanders = Limits(situation), Expanders(settings.expanders, sources.priorities, situation.groups)
+    warnings = [*limits.warnings, *expanders.warnings]
+    shapes = Shapes(situation.world, books.demand, has_roaming_devices=situation.has_roaming_devices)
+    with _unobserved(situation):
+        utilizations = situation.utilizations()
+        down = ScaleDown(situation, limits, utilizations)
+        waiting = waiting_pods(situation, shapes, quota)
+        seating = _seating(situation, down)
+        real_nodes = len(seating.nodes)
+        up = ScaleUp(situation, limits, expanders, seating)
+        up.run(waiting)
+        # No pod is evicted for a node that is not there yet, or that is itself being drained.
+        seating.closed = {node.ref.name for node in seating.nodes[real_nodes:]}
+        seating.closed |= {name for name, member in situation.members.items() if tainted_at(member.node) is not None}
+        down.simulate(seating, shapes, up.expected, memory)
+
+    removals = Removals(situation, down, memory)
+    pause = removals.pause(is_buying=bool(up.purchases))
+    steps = removals.steps(may_begin=not pause)
+    reasons = down.reasons | {
+        name: f"unneeded; it may go from {clock_time(removals.due_at(name))}" for name in down.unneeded
+    }
+    nodes = [
+        NodeRow(
+            name,
+            member.state,
+            utilizations[name],
+            group.name if (group := situation.group_of.get(name)) else None,
+            "; ".join(dict.fromkeys(filter(None, (member.lack, reasons[name])))),
+        )
+        for name, member in sorted(situation.members.items())
+    ]
+    if not situation.groups:
+        warnings.append("no MachineDeployment, MachineSet or MachinePool with a maximum size was found")
+    plan = Plan(
+        complete=situation.complete,
+        warnings=situation.warnings + warnings,
+        groups=[_group_row(situation, up, group) for group in situation.groups],
+        unneeded=sorted(down.unneeded),
+        nodes=nodes,
+        pods=[PodRow(str(ref), *note) for ref, note in sorted(up.notes.items())],
+        removals=list(map(_removal_row, steps)),
+        scale_down_paused=pause or None,
+    )
+    unhelped = [(snapshot.pods[ref], why) for ref, (outcome, why) in up.notes.items() if outcome == "unhelped"]
+    scalables = [family.group for family in situation.families]
+    return Decision(plan, memory, situation.groups, scalables, up.purchases, steps, unhelped)
+
+
+@contextmanager
+def _unobserved(situation: Situation) -> Iterator[None]:
+    """All that is imagined is undone, so books that follow the snapshot need not hear of it."""
+    snapshot = situation.snapshot
+    observer, snapshot.on_change = snapshot.on_change, None
+    try:
+        with situation.world.trial():
+            yield
+    finally:
+        snapshot.on_change = observer
+
+
+def _seating(situation: Situation, down: ScaleDown) -> Seating:
+    """A node that is being drained is in it without its taint: to keep a node is better than to buy one."""
+    usable = [name for name, member in situation.members.items() if not is_leaving(member)]
+    nodes = []
+    for name in sorted(usable, key=down.preference):
+        member, group = situation.members[name], situation.group_of.get(name)
+        if (node := member.node) and not (member.state == "starting" and group and group.template):
+            if group and tainted_at(node) is not None:
+                taints = tuple(taint for taint in node.spec.taints if taint.key != DRAIN_TAINT)
+                situation.world.put(node := replace(node, spec=replace(node.spec, taints=taints)))
+            nodes.append(node)
+    full = {
+        node.ref.name
+        for node in (() if situation.has_roaming_devices else nodes)
+        if situation.complete and (counts := situation.accounts[node.ref.name].counts).allocated == counts.gpus
+    }
+    return Seating(situation.world, nodes, full)
+
+
+def _group_row(situation: Situation, up: ScaleUp, group: NodeGroup) -> GroupRow:
+    purchase = next((each for each in up.purchases if each.group is group), None)
+    coming, template = situation.on_the_way(group), group.template
+    unready = [member for member in group.staying if member.state == "unready"]
+    parts = (
+        purchase and purchase.reason,
+        group in up.bounds and f"held by {up.bounds[group]}",
+        coming and f"{plural(coming, 'node')} on the way",
+        situation.why_not_grow(group),
+        unready and not situation.is_backing_off(group) and f"unready: {listing((m.name for m in unready), most=2)}",
+    )
+    return GroupRow(
+        group.name,
+        group.size,
+        group.size + (purchase.nodes if purchase else 0),
+        "; ".join(str(part) for part in parts if part) or "no Pending pod needs it",
+        group.object.kind,
+        group.min_size,
+        group.max_size,
+        coming,
+        template.source if template else None,
+        template.gpus if template else None,
+        situation.is_backing_off(group),
+    )
+
+
+def _removal_row(step: Step) -> RemovalRow:
+    node, machine = (str(each.ref) if each else None for each in (step.node, step.machine))
+    return RemovalRow(node, machine, step.action, step.reason)

@@ -1,0 +1,66 @@
+"""Which of several groups to grow."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import yaml
+
+from gpuledger.cluster.machines import PRIORITIES_CONFIG_MAP
+from gpuledger.cluster.settings import ConfigMap
+from gpuledger.nodes.packing import Option
+from gpuledger.policy.node_groups import NodeGroup
+
+_MAX_CHARACTERS = 65_536
+
+
+class Expanders:
+    def __init__(self, names: Sequence[str], priorities: ConfigMap | None, groups: Sequence[NodeGroup]) -> None:
+        self.warnings: list[str] = []
+        self._ranks: dict[NodeGroup, int] = {}
+        if "priority" in names:
+            try:
+                self._ranks = _ranks(priorities, groups)
+            except ValueError as error:
+                self.warnings.append(f"the priority expander is passed over: {PRIORITIES_CONFIG_MAP}: {error}")
+        keys: dict[str, Callable[[Option], object]] = {
+            "least-waste": lambda option: option.waste,
+            "priority": lambda option: self.rank(option.groups[0]),
+            "most-pods": lambda option: -option.pod_count,
+            "least-nodes": lambda option: option.nodes.total(),
+        }
+        # What the chain leaves open is not left to chance, so that a plan can be replayed.
+        self._keys = [keys[name] for name in (*names, "least-waste", "most-pods", "least-nodes")]
+
+    def rank(self, group: NodeGroup) -> tuple[bool, int]:
+        """Lower is better. A group that no pattern matches comes last."""
+        return group not in self._ranks, -self._ranks.get(group, 0)
+
+    def best(self, options: Sequence[Option]) -> Option:
+        return min(options, key=lambda option: (*(key(option) for key in self._keys), option.groups[0].name))
+
+
+def _ranks(config: ConfigMap | None, groups: Sequence[NodeGroup]) -> dict[NodeGroup, int]:
+    text = config.data.get("priorities") if config else None
+    if text is None:
+        raise ValueError("it was not found, or has no key `priorities`")
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"it is longer than {_MAX_CHARACTERS} characters")
+    try:
+        levels = yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError("it is not YAML") from error
+    if not (isinstance(levels, dict) and all(isinstance(each, list) for each in levels.values())):
+        raise ValueError("it must map whole numbers to lists of regular expressions")
+    ranks: dict[NodeGroup, int] = {}
+    for level, patterns in levels.items():
+        if not re.fullmatch(r"-?\d{1,18}", level, re.A):
+            raise ValueError(f"{level[:40]!r} is not a whole number")
+        for pattern in patterns:
+            try:
+                search = re.compile(pattern).search
+            except (re.error, TypeError, OverflowError) as error:
+                raise ValueError(f"an entry under {level} is not a regular expression") from error
+            for group in groups:
+                if search(f"{group.object.kind}/{group.name}"):
+                    ranks[group] = max(ranks.get(group, int(level)), int(level))
+    return ranks

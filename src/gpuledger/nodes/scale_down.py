@@ -1,0 +1,168 @@
+"""Which nodes could all go together, and why each other one stays."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from gpuledger.cluster.claims import ResourceClaim
+from gpuledger.cluster.machines import AUTOSCALER_PREFIX, DELETE_ANNOTATION
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.quantity import Exact
+from gpuledger.ledger.wording import plural
+from gpuledger.nodes.blockers import Blockers, occupants
+from gpuledger.nodes.limits import Limits
+from gpuledger.nodes.memory import Memory
+from gpuledger.nodes.seating import Seating, Shapes
+from gpuledger.nodes.situation import Situation, is_leaving, mark_of, tainted_at
+from gpuledger.policy.budgets import Budgets
+from gpuledger.policy.node_groups import Member, NodeGroup
+
+# A pass imagines moving about this many pods. Nodes that are left over are first in line for the next.
+MAX_MOVES = 1000
+
+
+def why_not_shrink(group: NodeGroup) -> str:
+    """Unless lowering the replicas is certain to remove just the Machine that is marked."""
+    staying = group.staying
+    if group.is_rolling_out:
+        return "its group is rolling out"
+    if any(member.machine is None for member in staying):
+        return "its MachinePool has no Machines, so the node that goes cannot be chosen"
+    if len(staying) != group.size:
+        return f"its group has {plural(len(staying), 'Machine')} for {plural(group.size, 'replica')}"
+    for member in staying:
+        if member.machine and DELETE_ANNOTATION in member.machine.metadata.annotations and not mark_of(member.machine):
+            return f"something else has marked the Machine {member.machine.ref.name} for deletion"
+    return ""
+
+
+class ScaleDown:
+    """The cheap tests are made at once, on the real cluster. `simulate` makes the rest."""
+
+    def __init__(self, situation: Situation, limits: Limits, utilizations: Mapping[str, Exact | None]) -> None:
+        self._situation = situation
+        self._limits = limits
+        self._utilizations = utilizations
+        self._budgets = Budgets(situation.snapshot)
+        self._going: Counter[NodeGroup] = Counter()
+        self._of_groups = {group: why_not_shrink(group) for group in situation.groups}
+        self.unneeded: list[str] = []
+        # By node, why it stays.
+        self.reasons = {name: why for name, member in situation.members.items() if (why := self._why_keep(member))}
+        # By candidate, the pods that would have to be evicted.
+        self.moving = {
+            name: [p for p in occupants(situation.snapshot.pods_by_node[name], situation.now) if not _is_ending(p)]
+            for name in situation.members
+            if name not in self.reasons
+        }
+        blockers = Blockers(situation, self._budgets, {name for name, pods in self.moving.items() if pods})
+        for name, pods in list(self.moving.items()):
+            if why := next((f"{pod.ref} {why}" for pod in pods if (why := blockers.why(pod))), ""):
+                self.reasons[name] = why
+                del self.moving[name]
+
+    def preference(self, name: str) -> tuple[object, ...]:
+        """Pods go to nodes that stay before those that might not, and to the fullest first."""
+        is_draining = tainted_at(self._situation.members[name].node) is not None
+        return is_draining, name in self.moving, not self.moving.get(name), -(self._utilizations[name] or 0), name
+
+    def simulate(self, seating: Seating, shapes: Shapes, expected: Mapping[str, Pod], memory: Memory) -> None:
+        situation, receiving = self._situation, dict(expected)
+
+        def order(name: str) -> tuple[object, ...]:
+            """Those found unneeded before come first, so that their waiting time runs on."""
+            member = situation.members[name]
+            since = memory.unneeded_since.get(name, float("inf"))
+            turn = memory.simulated_at.get(name, 0) if is_crowded and self.moving[name] else 0
+            use = self._utilizations[name] or 0
+            return tainted_at(member.node) is None, since, member.state == "ready", turn, use, len(self.moving[name])
+
+        moves, is_crowded = 0, sum(map(len, self.moving.values())) > MAX_MOVES
+        memory.simulated_at = {name: at for name, at in memory.simulated_at.items() if name in self.moving}
+        for name in sorted(sorted(self.moving), key=order):
+            if pod := receiving.get(name):
+                self.reasons[name] = f"it is needed for {pod.ref}"
+            elif why := self._is_needed_for_bounds(name) or self._budget_refusal(name):
+                self.reasons[name] = why
+            elif self.moving[name] and moves >= MAX_MOVES:
+                self.reasons[name] = "it was not looked at in this pass"
+            else:
+                moves += len(self.moving[name])
+                memory.simulated_at[name] = situation.now
+                seated = len(seating.seats)
+                if why := self._vacate(name, seating, shapes):
+                    self.reasons[name] = why
+                else:
+                    receiving |= {node.ref.name: pod for pod, node in seating.seats[seated:]}
+                    self._accept(name)
+        memory.unneeded_since = {name: memory.unneeded_since.get(name, situation.now) for name in self.unneeded}
+
+    def _why_keep(self, member: Member) -> str:
+        situation, name = self._situation, member.name
+        group, node = situation.group_of.get(name), member.node
+        assert node is not None
+        if group is None:
+            return "it is in no group"
+        if is_leaving(member) and (member.deleting or not mark_of(member.machine)):
+            return "it is being deleted"
+        if member.state == "starting":
+            return member.lack
+        if node.metadata.annotations.get(f"{AUTOSCALER_PREFIX}scale-down-disabled") == "true":
+            return "it has scale-down-disabled: true"
+        options, use = group.options, self._utilizations[name]
+        has_gpus = situation.has_gpus(name)
+        threshold = (
+            options.scale_down_gpu_utilization_threshold if has_gpus else options.scale_down_utilization_threshold
+        )
+        # The pods of a node that is not Ready hold its cards until the node has gone.
+        if node.ready and use is not None and float(use) > threshold:
+            return f"its {'GPU ' * has_gpus}utilisation is above {threshold:g}"
+        for holding in situation.accounts[name].holdings:
+            if isinstance(holding.holder, ResourceClaim):
+                return f"the claim {holding.holder.ref} holds a GPU of it"
+        if member.settling and group.name in situation.record.orders:
+            return "it is new, and not yet as its group describes it"
+        if not situation.settings.scale_down_enabled:
+            return "scale-down is switched off"
+        return situation.no_shrinking or self._of_groups[group]
+
+    def _is_needed_for_bounds(self, name: str) -> str:
+        group = self._situation.group_of[name]
+        if group.size - self._going[group] <= group.min_size:
+            return f"its group's minimum size is {group.min_size}"
+        return (flag := self._limits.needs(name)) and f"it is needed for {flag}"
+
+    def _budget_refusal(self, name: str) -> str:
+        """A drain that has begun uses up the budget itself, and the API server guards the rest of it."""
+        is_draining = tainted_at(self._situation.members[name].node) is not None
+        return "" if is_draining else self._budgets.refusal(self.moving[name])
+
+    def _vacate(self, name: str, seating: Seating, shapes: Shapes) -> str:
+        """Take the node out of the world and seat its pods elsewhere, or say why not and change nothing."""
+        world, checkpoint = seating.world, seating.checkpoint()
+        was_closed = name in seating.closed
+        seating.closed.add(name)
+        if not self.moving[name]:
+            return ""
+        for pod in list(world.snapshot.pods_by_node[name]):
+            world.remove(pod)
+        world.delete(world.snapshot.nodes[name])
+        wants = [shapes.want(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in self.moving[name]]
+        wants.sort(key=lambda want: (-want.shape.gpus, -want.shape.first.needs_milli.get("cpu", 0), want.pod.ref))
+        for want in wants:
+            if not seating.seat(want) or ((doubt := seating.doubts.get(want.shape)) and doubt.fatal):
+                seating.roll_back(checkpoint)
+                seating.closed -= set() if was_closed else {name}
+                return f"{want.pod.ref} fits on no other node"
+        return ""
+
+    def _accept(self, name: str) -> None:
+        self.unneeded.append(name)
+        self._going[self._situation.group_of[name]] += 1
+        self._limits.remove(name)
+        self._budgets.spend(self.moving[name])
+
+
+def _is_ending(pod: Pod) -> bool:
+    return bool(pod.metadata.deletion_timestamp)

@@ -1,0 +1,91 @@
+"""The two ConfigMaps in which the autoscaler keeps its status and record, and the last node seen of each group."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from gpuledger.cluster.machines import STATUS_CONFIG_MAP, TEMPLATES_CONFIG_MAP
+from gpuledger.cluster.meta import Metadata, Ref
+from gpuledger.cluster.settings import ConfigMap
+from gpuledger.connect.api_objects import Writer
+from gpuledger.connect.client import StatusError
+from gpuledger.errors import InputError
+from gpuledger.nodes.memory import FORMAT_VERSION, RECORD_KEY, Record
+from gpuledger.nodes.plan import Decision, clock_time
+from gpuledger.policy.node_templates import encode, key_of
+from gpuledger.runtime.logs import log
+
+# The API server takes 1 MiB.
+_MAX_CHARACTERS = 1_000_000
+_HEARTBEAT_SECONDS = 60
+
+
+class Store:
+    def __init__(self, writer: Writer, namespace: str, clock: Callable[[], float]) -> None:
+        self._writer = writer
+        self._clock = clock
+        self._status, self.templates = (_empty(namespace, name) for name in (STATUS_CONFIG_MAP, TEMPLATES_CONFIG_MAP))
+        self._written_at = 0.0
+        self._too_large: set[str] = set()
+
+    def load(self) -> Record:
+        self._status, self.templates = (
+            self._writer.read(ConfigMap, each.ref) or _empty(*each.ref) for each in (self._status, self.templates)
+        )
+        try:
+            return Record.decode(text) if (text := self._status.data.get(RECORD_KEY)) else Record()
+        except ValueError as error:
+            raise InputError(f"the ConfigMap {self._status.ref} cannot be read: {error}; delete it to go on") from error
+
+    def save_record(self, record: Record) -> None:
+        if (text := record.encode()) != self._status.data.get(RECORD_KEY):
+            self._status = self._write(self._status, {RECORD_KEY: text})
+
+    def save_status(self, decision: Decision) -> None:
+        plan, now = decision.to_data(), self._clock()
+        shown = {key: plan[key] for key in ("groups", "unneeded", "removals", "scaleDownPaused", "complete")}
+        text = msgspec.json.format(msgspec.json.encode({"version": FORMAT_VERSION, **shown})).decode()
+        changes = {"status": text, RECORD_KEY: decision.memory.record.encode()}
+        if not changes.items() <= self._status.data.items() or now >= self._written_at + _HEARTBEAT_SECONDS:
+            self._status, self._written_at = self._write(self._status, changes | {"time": clock_time(now)}), now
+
+    def save_templates(self, decision: Decision) -> None:
+        stored = self.templates.data
+        known = {key_of(each) for each in decision.scalables}
+        changes: dict[str, str | None] = {key: None for key in stored if key not in known and decision.plan.complete}
+        size = sum(len(text) for key, text in stored.items() if key not in changes)
+        for group in decision.groups:
+            key = key_of(group.object)
+            if group.to_remember and (text := encode(group.to_remember, group.made_from)) != stored.get(key):
+                if (grown := size + len(text) - len(stored.get(key, ""))) <= _MAX_CHARACTERS:
+                    size, changes[key] = grown, text
+                elif key not in self._too_large:
+                    self._too_large.add(key)
+                    log.warning(f"the node of {group.name} is not remembered: {TEMPLATES_CONFIG_MAP} is full")
+        if changes:
+            self.templates = self._write(self.templates, changes)
+
+    def _write(self, config: ConfigMap, changes: Mapping[str, str | None]) -> ConfigMap:
+        try:
+            return self._writer.patch(config, {"data": changes}).typed(ConfigMap)
+        except StatusError as error:
+            if error.status != 404:
+                raise
+        data = {key: text for key, text in {**config.data, **changes}.items() if text is not None}
+        metadata = {"name": config.ref.name, "namespace": config.ref.namespace}
+        created = self._writer.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+        return created.typed(ConfigMap)
+
+
+def _empty(namespace: str, name: str) -> ConfigMap:
+    return ConfigMap(api_version="v1", metadata=Metadata(name, namespace))
+
+
+def read_optional(writer: Writer, ref: Ref) -> ConfigMap | None:
+    """None also where it may not be read."""
+    try:
+        return writer.read(ConfigMap, ref)
+    except StatusError as error:
+        if error.status != 403:
+            raise
+        return None

@@ -1,0 +1,139 @@
+"""A stand-in for Cluster API's controllers and a cloud. Its nodes are Ready before their GPUs appear."""
+
+import itertools
+import threading
+import time
+from contextlib import contextmanager
+
+from urllib3.exceptions import HTTPError
+
+from tests import builders as b
+from tests.control_plane.admin import ApiError
+from tests.nodes import builders as n
+
+GROUP_KINDS = ("MachineDeployment", "MachineSet", "MachinePool")
+_POLL_SECONDS = 0.1
+
+
+def crds(version=n.V1BETA2):
+    """The least that serves Cluster API's kinds. They check no field."""
+
+    def crd(kind):
+        scale = {"scale": {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}}
+        served = {
+            "name": version.rpartition("/")[2],
+            "served": True,
+            "storage": True,
+            "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}},
+            "subresources": {"status": {}} | (scale if kind in GROUP_KINDS else {}),
+        }
+        names = {"kind": kind, "plural": f"{kind.lower()}s"}
+        spec = {"group": version.partition("/")[0], "scope": "Namespaced", "names": names, "versions": [served]}
+        name = f"{names['plural']}.{spec['group']}"
+        return b.resource("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, spec=spec)
+
+    kinds = (*GROUP_KINDS, "Machine") if version.startswith(n.CAPI) else ("DockerMachineTemplate",)
+    return list(map(crd, kinds))
+
+
+@contextmanager
+def installed(admin, definitions=None):
+    definitions = definitions or crds()
+    admin.install(*definitions)
+    try:
+        yield
+    finally:
+        admin.uninstall(*definitions)
+
+
+class Machines:
+    """`hardware` is by group name. Machines of a group that it lacks never join."""
+
+    def __init__(self, admin, hardware, *, gpu_delay=0.5, version=n.V1BETA2, management=None):
+        self._admin = admin
+        self._management = management or admin
+        self._version = version
+        self.hardware = hardware
+        # It may be changed while running; `math.inf` holds the GPUs back.
+        self.gpu_delay = gpu_delay
+        # While set, surplus Machines are left alone.
+        self.keeps_surplus = False
+        # The names of all Machines, which are also those of their nodes, in order.
+        self.created, self.deleted = [], []
+        self._booting = {}
+        self._numbers = itertools.count()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self):
+        while not self._stopped.wait(_POLL_SECONDS):
+            try:
+                self.sync()
+            except (ApiError, HTTPError):
+                continue
+
+    def _list(self, kind):
+        return self._management.list(kind, api_version=self._version)
+
+    def sync(self):
+        deployments, sets, pools = map(self._list, GROUP_KINDS)
+        machines = self._list("Machine")
+        for group in deployments:
+            wanted = n.machine_set(group)
+            found = next((each for each in sets if each["metadata"]["name"] == wanted["metadata"]["name"]), None)
+            if found is None:
+                (found,) = self._management.create(wanted)
+            elif found["spec"]["replicas"] != group["spec"]["replicas"]:
+                found = self._management.patch(found, {"spec": {"replicas": group["spec"]["replicas"]}})
+            self._reconcile(group["metadata"]["name"], found, machines)
+        for group in (*sets, *pools):
+            if not group["metadata"].get("ownerReferences"):
+                self._reconcile(group["metadata"]["name"], group, machines)
+        for name, (hardware, joined_at) in list(self._booting.items()):
+            if time.monotonic() >= joined_at + self.gpu_delay:
+                node, *slices = n.host(name, hardware)
+                self._admin.patch(node, {"metadata": {"labels": node["metadata"]["labels"]}})
+                self._admin.patch(node, {"status": node["status"]}, "/status")
+                self._admin.create(*slices)
+                del self._booting[name]
+
+    def _reconcile(self, group, owner, machines):
+        own = [each for each in machines if each["metadata"]["ownerReferences"][0]["uid"] == owner["metadata"]["uid"]]
+        surplus = len(own) - owner["spec"]["replicas"]
+        for _ in range(-surplus):
+            name, hardware = f"{group}-{next(self._numbers)}", self.hardware.get(group)
+            machine = n.machine(name, owner, joined=bool(hardware))
+            del machine["metadata"]["creationTimestamp"]
+            if self._version == n.V1BETA1 and hardware:
+                machine["status"]["nodeRef"]["kind"] = "Node"
+            self._management.create(machine)
+            self.created.append(name)
+            if hardware:
+                self._admin.create(*n.host(name, hardware, up=False))
+                self._booting[name] = hardware, time.monotonic()
+        # As upstream's, it takes a marked Machine first. Otherwise it takes the oldest, whatever runs there.
+        own.sort(key=lambda each: (n.DELETE not in each["metadata"].get("annotations", {}), _number(each)))
+        for machine in own[: 0 if self.keeps_surplus else max(0, surplus)]:
+            self._delete(machine)
+
+    def _delete(self, machine):
+        name = machine["metadata"]["name"]
+        self._booting.pop(name, None)
+        self._admin.delete(b.node(name))
+        for obj in (*self._admin.list("ResourceSlice"), *self._admin.list("Pod")):
+            if obj["spec"].get("nodeName") == name:
+                self._admin.delete(obj)
+        self._management.delete(machine)
+        self.deleted.append(name)
+
+
+def _number(machine):
+    return int(machine["metadata"]["name"].rpartition("-")[2])
