@@ -61,7 +61,11 @@ def _reading(server: Server) -> servers.Server:
     usage, waiting, *_ = map(max, zip(*recent, strict=True))
     finished, prompts, outputs = (new - old for new, old in zip(recent[-1][2:], server.scrapes[0][2:], strict=True))
     means = (prompts / finished, outputs / finished) if finished else ()
-    return servers.Server(usage, waiting, len(server.running), server.hardware.kv_tokens, *means)
+    reading = servers.Server(usage, waiting, len(server.running), server.hardware.kv_tokens, *means)
+    if len(recent) == 1:
+        return reading
+    rate = (sum(recent[-1][3:]) - sum(recent[0][3:])) / (len(recent) - 1) / PASS_SECONDS
+    return reading._replace(least_waiting=min(each[1] for each in recent), tokens_per_second=rate)
 
 
 def simulation() -> None:

@@ -20,7 +20,7 @@ from gpuledger.replicas.percent import analyze_percent
 from gpuledger.replicas.plan import ReplicaPlan
 from gpuledger.replicas.quotas import Quotas
 from gpuledger.replicas.roster import Roster, rosters_of
-from gpuledger.replicas.rows import row_for
+from gpuledger.replicas.rows import rows_for
 from gpuledger.replicas.settings import Configuration, Tuning
 from gpuledger.replicas.tokens import analyze_tokens
 from gpuledger.replicas.variants import find_variants
@@ -70,7 +70,7 @@ def decide(
         claims = [each for teams in models.values() for each in _claims(teams, memory, tuning, now, learns)]
         hand_out(claims, room, quotas, by_tokens=tuning.analyzer == "tokens")
 
-    rows = {r: row_for(r, claim, memory, tuning, now) for claim in claims for r in claim.team.rosters}
+    rows = dict(each for claim in claims for each in rows_for(claim, memory, tuning, now, learns=learns).items())
     memory.last_pass_at, memory.learned_from = now, readings.at
     memory.forget_old({variant.ref for variant in variants}, models, now)
     plan = ReplicaPlan(

@@ -21,8 +21,8 @@ class Traits(NamedTuple):
     model: str
     role: str
     hardware: str
-    # Whether answers are short, middling or long.
-    output_class: int
+    # For a limit, whether answers are short, middling or long. For a rate, how prompts compare with them.
+    request_class: int
 
 
 class Learned(NamedTuple):
@@ -33,6 +33,7 @@ class Learned(NamedTuple):
 class _Stored(msgspec.Struct):
     version: int
     limits: list[tuple[Traits, Learned]]
+    rates: list[tuple[Traits, Learned]]
     capacities: list[tuple[str, Learned]]
 
 
@@ -40,6 +41,8 @@ class _Stored(msgspec.Struct):
 class Memory:
     # The tokens in use when a replica's queue was long.
     limits: dict[Traits, Learned] = field(default_factory=dict)
+    # The tokens that it served in a second while its queue stayed long.
+    rates: dict[Traits, Learned] = field(default_factory=dict)
     # By variant, one replica's capacity and the size of its cache, from when it last ran.
     capacities: dict[str, Learned] = field(default_factory=dict)
     learned_from: float | None = None
@@ -57,9 +60,10 @@ class Memory:
         self.targets.clear()
         self.activity.clear()
 
-    def learn_limit(self, traits: Traits, tokens: float, now: float) -> None:
-        earlier = self.limits[traits].values if traits in self.limits else ()
-        self.limits[traits] = Learned(now, (*earlier, tokens)[-_REMEMBERED_VALUES:])
+    @staticmethod
+    def learn(table: dict[Traits, Learned], traits: Traits, value: float, now: float) -> None:
+        earlier = table[traits].values if traits in table else ()
+        table[traits] = Learned(now, (*earlier, round(value))[-_REMEMBERED_VALUES:])
 
     def learn_capacity(self, variant: Ref, capacity: float, kv_tokens: float, now: float) -> None:
         """Small changes are passed over, so that there is seldom anything new to store."""
@@ -73,10 +77,13 @@ class Memory:
             for key in [key for key in table if key not in kept]:
                 del table[key]
         self.limits = {key: each for key, each in self.limits.items() if now - each.at < _FORGET_SECONDS}
+        self.rates = {key: each for key, each in self.rates.items() if now - each.at < _FORGET_SECONDS}
         self.capacities = {key: each for key, each in self.capacities.items() if now - each.at < _FORGET_SECONDS}
 
     def stored(self) -> str:
-        parts = _Stored(FORMAT_VERSION, sorted(self.limits.items()), sorted(self.capacities.items()))
+        parts = _Stored(
+            FORMAT_VERSION, sorted(self.limits.items()), sorted(self.rates.items()), sorted(self.capacities.items())
+        )
         return msgspec.json.encode(parts).decode()
 
     def restore(self, text: str) -> None:
@@ -87,8 +94,8 @@ class Memory:
             stored = msgspec.json.decode(text, type=_Stored)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(str(error)) from error
-        figures = [each.values for _, each in (*stored.limits, *stored.capacities)]
+        figures = [each.values for _, each in (*stored.limits, *stored.rates, *stored.capacities)]
         is_whole = all(figures) and all(len(each.values) == 2 for _, each in stored.capacities)
         if not (is_whole and all(1 <= value < 2**63 for values in figures for value in values)):
             raise ValueError("it has a figure that is missing or out of range")
-        self.limits, self.capacities = dict(stored.limits), dict(stored.capacities)
+        self.limits, self.rates, self.capacities = dict(stored.limits), dict(stored.rates), dict(stored.capacities)

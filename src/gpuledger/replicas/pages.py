@@ -20,10 +20,12 @@ from gpuledger.telemetry.series import NO_ENDPOINT
 from gpuledger.telemetry.servers import (
     MEANINGS,
     PEAKS,
+    TOKENS,
     TOTALS,
     WANTED,
     Figures,
     Readings,
+    Recent,
     Server,
     backlogs_of,
     figures_of,
@@ -144,12 +146,24 @@ class Pages:
             history.append((now, latest))
             while history[0][0] < oldest:
                 history.popleft()
-            recent = [each for at, each in history if at >= now - windows.peak]
-            first = next(each for at, each in history if at >= now - windows.rate)
-            peak = {name: max(each.get(name, 0) for each in recent) for name in PEAKS}
-            increase = {name: latest[name] - first.get(name, 0) for name in TOTALS if name in latest}
-            servers[ref] = server_from(latest, peak, increase)
+            servers[ref] = server_from(latest, _recent(history, windows))
         return servers
+
+
+def _recent(history: deque[tuple[float, Figures]], windows: Windows) -> Recent:
+    now, latest = history[-1]
+    short = [(at, each) for at, each in history if at >= now - windows.peak]
+    span, first = now - short[0][0], next(each for at, each in history if at >= now - windows.rate)
+    return Recent(
+        {name: max(each.get(name, 0) for _, each in short) for name in PEAKS},
+        {"waiting": min(each.get("waiting", 0) for _, each in short)} if span >= windows.peak / 2 else {},
+        {
+            name: (latest[name] - short[0][1][name]) / span
+            for name in TOKENS
+            if span and name in latest.keys() & short[0][1]
+        },
+        {name: latest[name] - first.get(name, 0) for name in TOTALS if name in latest},
+    )
 
 
 def _samples(text: str) -> list[Sample]:

@@ -11,9 +11,12 @@ from gpuledger.telemetry.servers import (
     MEANINGS,
     PEAKS,
     QUEUES,
+    TOKENS,
     TOTALS,
     WANTED,
     Backlog,
+    Figures,
+    Recent,
     Server,
     backlogs_of,
     figures_of,
@@ -41,19 +44,23 @@ class Queries:
         latest, windows = self._fresh(MEANINGS, now), self._windows
         names = sorted({sample.name for sample in latest})
 
-        def over(function: str, measures: tuple[str, ...], seconds: float) -> list[Sample]:
+        def over(function: str, measures: tuple[str, ...], seconds: float) -> dict[Ref, Figures]:
             # A function drops the metric's name, so each needs a query of its own.
-            return [
+            return figures_of(
                 sample
                 for name in names
                 if MEANINGS[name].measure in measures
                 for sample in self._ask(f"{function}({self._series(name)}[{_duration(seconds)}])", now, name)
-            ]
+            )
 
-        peaks = figures_of(over("max_over_time", PEAKS, windows.peak))
-        increases = figures_of(over("increase", TOTALS, windows.rate))
+        recent = (
+            over("max_over_time", PEAKS, windows.peak),
+            over("min_over_time", ("waiting",), windows.peak),
+            over("rate", TOKENS, windows.peak),
+            over("increase", TOTALS, windows.rate),
+        )
         return {
-            server: server_from(figures, peaks.get(server, {}), increases.get(server, {}))
+            server: server_from(figures, Recent(*(each.get(server, {}) for each in recent)))
             for server, figures in figures_of(latest).items()
         }
 

@@ -9,13 +9,23 @@ from gpuledger.replicas.memory import Memory
 from gpuledger.replicas.plan import VariantPlan
 from gpuledger.replicas.roster import Roster
 from gpuledger.replicas.settings import Tuning
+from gpuledger.replicas.throughput import by_throughput
 
 
-def row_for(roster: Roster, claim: Claim, memory: Memory, tuning: Tuning, now: float) -> VariantPlan:
+def rows_for(claim: Claim, memory: Memory, tuning: Tuning, now: float, *, learns: bool) -> dict[Roster, VariantPlan]:
+    decided = {roster: _target(roster, claim) for roster in claim.team.rosters}
+    targets = {roster: target for roster, (target, _) in decided.items()}
+    checked, rows = by_throughput(claim.team, claim.verdict, targets, memory, now, learns=learns), {}
+    for roster, (target, action) in decided.items():
+        desired = damped(roster, checked[roster], memory, tuning, now)
+        if checked[roster] != target:
+            action += f", but by the tokens that replicas serve in a second it needs {checked[roster]}"
+        rows[roster] = _row(roster, claim, target, target if claim.verdict.is_wake else desired, action)
+    return rows
+
+
+def _row(roster: Roster, claim: Claim, target: int, desired: int, action: str) -> VariantPlan:
     variant, verdict, servers = roster.variant, claim.verdict, list(roster.readings.values())
-    target, action = _target(roster, claim)
-    desired = damped(roster, target, memory, tuning, now)
-    desired = target if verdict.is_wake else desired
     notes = [verdict.words, action, *(f"a replica {each}" for each in list(roster.stuck.values())[:1])]
     if roster in claim.refusals:
         notes.append(f"it cannot have {'more' if target > variant.current else 'another'}: {claim.refusals[roster]}")

@@ -48,7 +48,7 @@ def analyze_tokens(team: Team, memory: Memory, now: float, *, learns: bool) -> V
     for roster in (each for each in team.rosters if not each.readings):
         verdict.capacities[roster] = _estimate(team, roster, typical, measured, memory)
     for traits, tokens in limits if learns else ():
-        memory.learn_limit(traits, tokens, now)
+        memory.learn(memory.limits, traits, tokens, now)
 
     demand = sum(verdict.demands.values()) + _at_router(team, typical)
     supply = sum(roster.reporting * each for roster, each in verdict.capacities.items())

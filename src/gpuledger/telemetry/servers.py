@@ -14,7 +14,8 @@ Figures: TypeAlias = Mapping[str, float]
 
 # The measures whose highest recent value counts, and the counters whose recent increase does.
 PEAKS = ("kv_usage", "waiting")
-TOTALS = ("prompt_sum", "prompt_count", "output_sum", "output_count", "prefix_hits", "prefix_queries")
+TOKENS = ("prompt_sum", "output_sum")
+TOTALS = (*TOKENS, "prompt_count", "output_count", "prefix_hits", "prefix_queries")
 QUEUES = {
     f"{prefix}_flow_control_queue_{unit}": unit
     for prefix in ("inference_extension", "llm_d_epp")
@@ -60,6 +61,19 @@ class Server(NamedTuple):
     hit_rate: float | None = None
     # Finished since it started.
     requests: float | None = None
+    # Over the window of the peaks: the shortest queue, and the tokens of the requests that ended.
+    least_waiting: float | None = None
+    tokens_per_second: float | None = None
+
+
+class Recent(NamedTuple):
+    """One server's figures over windows of time. A single page has none."""
+
+    peak: Figures = EMPTY
+    trough: Figures = EMPTY
+    rate: Figures = EMPTY
+    # Over the longer window.
+    increase: Figures = EMPTY
 
 
 class Backlog(NamedTuple):
@@ -103,8 +117,9 @@ def figures_of(samples: Iterable[Sample], origin: Ref | None = None) -> dict[Ref
     return {server: {measure: value for measure, (_, value) in each.items()} for server, each in found.items()}
 
 
-def server_from(latest: Figures, peak: Figures, increase: Figures) -> Server:
+def server_from(latest: Figures, recent: Recent) -> Server:
     """Means are over the recent requests or, where there were none, over all."""
+    peak, trough, rate, increase = recent
 
     def mean(part: str, whole: str) -> float | None:
         return next((each[part] / each[whole] for each in (increase, latest) if part in each and each.get(whole)), None)
@@ -121,6 +136,8 @@ def server_from(latest: Figures, peak: Figures, increase: Figures) -> Server:
         mean("output_sum", "output_count"),
         hits and min(1, hits),
         latest.get("requests"),
+        trough.get("waiting"),
+        sum(rate.values()) if len(rate) == len(TOKENS) else None,
     )
 
 
