@@ -4,6 +4,10 @@ import json
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from gpuledger.catalog.catalog import Catalog
+from gpuledger.cluster.decode import convert
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.ledger.books import Books
 from tests import builders as b
 
 CAPI = "cluster.x-k8s.io"
@@ -146,3 +150,8 @@ def many(count, limits=None, name="p", **options):
 
 def config_map(name, **data):
     return b.resource("v1", "ConfigMap", name, "kube-system", data=data)
+
+
+def books_of(objects):
+    typed = (convert(each, kind=each["kind"], api_version=each["apiVersion"], place="") for each in objects)
+    return Books(Snapshot(typed), Catalog(), follow=True)

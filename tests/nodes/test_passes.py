@@ -1,16 +1,13 @@
 """What happens from one pass to the next."""
 
 import json
+import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuledger.catalog.catalog import Catalog
-from gpuledger.cluster.decode import convert
-from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.ledger.books import Books
 from gpuledger.nodes.decide import decide
 from gpuledger.nodes.memory import Memory, Order, Record, pod_id
 from gpuledger.nodes.settings import Range, Settings
@@ -18,14 +15,10 @@ from gpuledger.nodes.situation import Sources
 from gpuledger.policy.node_templates import encode, key_of
 from tests import builders as b
 from tests.nodes import builders as n
-from tests.nodes.builders import NOW, dra, fleet, many, plugin, running
+from tests.nodes.builders import NOW, books_of, dra, fleet, many, plugin, running
+from tests.nodes.fewest import bought_and_fewest, random_case
 
 ONE = {b.GPU: 1}
-
-
-def books_of(objects):
-    typed = (convert(each, kind=each["kind"], api_version=each["apiVersion"], place="") for each in objects)
-    return Books(Snapshot(typed), Catalog(), follow=True)
 
 
 class Passes:
@@ -72,6 +65,12 @@ def test_pods_are_bought_for_once_and_within_every_bound(asks, groups, most_card
     assert all(bought.get(name, 0) <= group[2] for name, group in zip("abc", groups, strict=True))
     assert sum(bought.get(name, 0) * group[0] for name, group in zip("abc", groups, strict=True)) <= most_cards
     assert passes(*cluster(bought), *pods).purchases == []
+
+
+def test_never_fewer_nodes_than_the_pods_need_and_seldom_more():
+    rng = random.Random(1)
+    extra = [bought - fewest for bought, fewest in (bought_and_fewest(*random_case(rng)) for _ in range(60))]
+    assert set(extra) <= {0, 1} and sum(extra) <= 3
 
 
 def test_a_pass_leaves_the_cluster_as_it_was():

@@ -387,5 +387,5 @@ def test_a_snapshot_replays_the_plan(run, save, plan):
     devices = {"devices": [{"capacity": {"memory": "80Gi"}}]}
     asking = [b.nvidia_class(), b.template("t", b.ask(1, where=MEMORY)), *many(5, templates=["t"])]
     cluster = [*fleet("a", dra(), devices=devices), *fleet("b", plugin(), 1), *asking]
-    saved = json.loads(run("snapshot", "-f", save(cluster), "-o", "json").stdout)["items"]
+    saved = json.loads(run("snapshot", "--controllers", "-f", save(cluster), "-o", "json").stdout)["items"]
     assert plan(*saved) == plan(*cluster) and targets(plan(*saved))["a"] == 2
