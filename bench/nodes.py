@@ -89,11 +89,9 @@ def _timed(books: Books, memory: Memory, name: str) -> tuple[float, Decision]:
         times.append(time.perf_counter() - start)
     plan = decision.plan
     outcomes = dict(Counter(pod.outcome for pod in plan.pods))
-    print(
-        f"  {name:<11} {statistics.median(times):6.2f} s  buys {sum(each.nodes for each in decision.purchases)} nodes, {len(plan.unneeded)} unneeded, pods: {outcomes}",
-        flush=True,
-    )
-    return statistics.median(times), decision
+    bought, median = sum(each.nodes for each in decision.purchases), statistics.median(times)
+    print(f"  {name:<9} {median:5.2f} s  buys {bought}, {len(plan.unneeded)} unneeded, pods: {outcomes}", flush=True)
+    return median, decision
 
 
 def _inputs(memory: Memory) -> tuple[Sources, Settings, Memory, float]:

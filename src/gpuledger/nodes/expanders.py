@@ -35,8 +35,9 @@ class Expanders:
         """Lower is better. A group that no pattern matches comes last."""
         return group not in self._ranks, -self._ranks.get(group, 0)
 
-    def best(self, options: Sequence[Option]) -> Option:
-        return min(options, key=lambda option: (*(key(option) for key in self._keys), option.groups[0].name))
+    def key(self, option: Option) -> tuple[object, ...]:
+        """Lower is better."""
+        return *(key(option) for key in self._keys), option.groups[0].name
 
 
 def _ranks(config: ConfigMap | None, groups: Sequence[NodeGroup]) -> dict[NodeGroup, int]:

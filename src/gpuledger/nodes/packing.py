@@ -19,7 +19,7 @@ Shares: TypeAlias = tuple[float, float, float]
 Ordering: TypeAlias = Callable[[Shares], tuple[float, ...]]
 
 # Largest first, for several meanings of largest.
-_ORDERINGS: tuple[Ordering, ...] = (
+ORDERINGS: tuple[Ordering, ...] = (
     lambda shares: (max(shares), sum(shares)),
     lambda shares: shares,
     lambda shares: (sum(shares),),
@@ -38,15 +38,12 @@ class Option:
     nodes: Counter[NodeGroup] = field(default_factory=Counter)
     pods: dict[NodeGroup, list[Pod]] = field(default_factory=lambda: defaultdict(list))
     helped: list[Bundle] = field(default_factory=list)
+    pod_count: int = 0
     # Whether a bound stopped it from adding a node.
     is_limited: bool = False
     # Of cards, CPU and memory on the new nodes.
     unused: list[float] = field(default_factory=lambda: [0, 0, 0])
     total: list[float] = field(default_factory=lambda: [0, 0, 0])
-
-    @property
-    def pod_count(self) -> int:
-        return sum(map(len, self.pods.values()))
 
     @property
     def waste(self) -> tuple[float, float]:
@@ -82,11 +79,11 @@ class Market:
 
     def offer(self, groups: Sequence[NodeGroup], bundles: Sequence[Bundle]) -> Option:
         """The best way that was found to serve the bundles from these groups. Nothing is changed."""
-        best = self._try(Option(groups, _ORDERINGS[0], by_priority=False), bundles)
+        best = self._try(Option(groups, ORDERINGS[0], by_priority=False), bundles)
         if best.is_limited and len({bundle.priority for bundle in bundles}) > 1:
-            return self._try(Option(groups, _ORDERINGS[0], by_priority=True), bundles)
+            return self._try(Option(groups, ORDERINGS[0], by_priority=True), bundles)
         shapes = {want.shape for bundle in best.helped for want in bundle.wants}
-        for ordering in _ORDERINGS[1:] if 1 < len(shapes) <= _FEW_SHAPES else ():
+        for ordering in ORDERINGS[1:] if 1 < len(shapes) <= _FEW_SHAPES else ():
             nodes = best.nodes.total()
             # A node can be saved only if a node's worth of everything is unused.
             if all(unused * nodes >= total - 1e-9 for unused, total in zip(best.unused, best.total, strict=True)):
@@ -115,6 +112,18 @@ class Market:
         return option
 
 
+def shares_of(shape: Shape, group: NodeGroup) -> Shares:
+    template, needs = group.template, shape.first.needs_milli
+    assert template is not None
+    offered = template.node.allocatable
+    shares = {
+        name: need / offered[name].milli for name, need in needs.items() if name in offered and offered[name].milli
+    }
+    of_units = max((share for name, share in shares.items() if "/" in name), default=0)
+    of_cards = float(shape.gpus / template.gpus) if template.gpus else 0
+    return min(1, of_units or of_cards), shares.get("cpu", 0), shares.get("memory", 0)
+
+
 def seat_together(bundle: Bundle, seat: Callable[[Want, Domain | None], Node | None], value: str | None) -> bool:
     """With no `value`, the first pod's node decides the domain. The caller takes back what a failure leaves."""
     for want in bundle.wants:
@@ -138,7 +147,7 @@ class _Packer:
     def pack(self, bundles: Sequence[Bundle]) -> None:
         suited = [each for each in bundles if any(want.shape in self._suited for want in each.wants)]
         levels = sorted({bundle.priority for bundle in suited}, reverse=True) if self.option.by_priority else [None]
-        sizes = {shape: self.option.ordering(self._shares(shape)) for shape in self._suited}
+        sizes = {shape: self.option.ordering(shares_of(shape, self.option.groups[0])) for shape in self._suited}
         for level in levels:
             plain: dict[Shape, list[Bundle]] = defaultdict(list)
             chosen = (bundle for bundle in suited if level in (None, bundle.priority))
@@ -150,15 +159,7 @@ class _Packer:
             self._seat_plain({shape: each[::-1] for shape, each in plain.items()}, repeat=level == levels[-1])
         for node in self.new.nodes:
             self._add_waste(node)
-
-    def _shares(self, shape: Shape) -> Shares:
-        template, needs = self.option.groups[0].template, shape.first.needs_milli
-        assert template is not None
-        offered = template.node.allocatable
-        shares = {name: need / offered[name].milli for name, need in needs.items() if template.node.units(name).healthy}
-        of_units = max((share for name, share in shares.items() if "/" in name), default=0)
-        of_cards = float(shape.gpus / template.gpus) if template.gpus else 0
-        return of_units or of_cards, shares.get("cpu", 0), shares.get("memory", 0)
+        self.option.pod_count = sum(map(len, self.option.pods.values()))
 
     def _open(self, group: NodeGroup) -> Node | None:
         if self._market.room_for(group)[0] < 1:

@@ -1,7 +1,7 @@
 """Seat the waiting pods on nodes that exist or are on their way, and buy nodes for the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -15,6 +15,7 @@ from gpuledger.nodes.memory import pod_id
 from gpuledger.nodes.packing import Market, Option, seat_together
 from gpuledger.nodes.plan import Outcome, Purchase
 from gpuledger.nodes.seating import PASSING, Seating, Shape
+from gpuledger.nodes.shortlist import best_offer
 from gpuledger.nodes.situation import Situation, mark_of
 from gpuledger.nodes.waiting import Bundle, Waiting, age_of
 from gpuledger.placement.applicant import Survey
@@ -156,16 +157,10 @@ class ScaleUp:
             return [bundle for bundle in bundles if bundle not in helped]
 
         for is_last_round in (False, True):
-            offers: dict[NodeGroup, Option] = {}
-            while bundles:
-                offers = {group: offers.get(group) or market.offer([group], bundles) for group in groups}
-                if not (useful := [option for option in offers.values() if option.nodes]):
-                    break
-                best = self._expanders.best(useful)
+            while best := best_offer(market, self._expanders, bundles):
                 before, bundles = len(bundles), take(best)
                 if len(bundles) == before:
                     break
-                offers = {group: each for group, each in offers.items() if _still_holds(each, best, market)}
             # Pods that share a claim are best kept together, but some of them are better than none.
             apart = [each for each in bundles if each.gang is None and len(each.wants) > 1]
             if is_last_round or not apart:
@@ -270,14 +265,3 @@ def _is_described(group: NodeGroup) -> bool:
 
 def _is_shrinking(group: NodeGroup) -> bool:
     return any(mark_of(member.machine) for member in group.staying)
-
-
-def _still_holds(offer: Option, taken: Option, market: Market) -> bool:
-    group = offer.groups[0]
-    bundles: Iterable[Bundle] = (*offer.helped, *taken.helped)
-    return (
-        offer is not taken
-        and all(bundle.is_plain for bundle in bundles)
-        and set(offer.helped).isdisjoint(taken.helped)
-        and offer.nodes[group] <= market.room_for(group)[0]
-    )
