@@ -16,6 +16,7 @@ from tests.control_plane.chart import as_installed
 from tests.control_plane.envoy import Envoy
 from tests.control_plane.exporter import Exporter, Gpu
 from tests.control_plane.model_server import ModelServer
+from tests.control_plane.relay import relay, status
 from tests.router.builders import config, figure, gpu_scorer, objective, plugin, pool, routing, server_pod
 
 CRDS = [
@@ -143,7 +144,8 @@ def test_a_pool_from_nothing_to_one_pod_and_back(role, admin):
         wait_for(lambda: router.ask("/readyz").status == 200, "the pool to be seen")
         assert (envoy.complete().status, unserved()) == (503, 1)
 
-        admin.create(pod := server_pod("llama-0", server.host, ready=False))
+        # On no node, so that the stand-in kubelet leaves it unready.
+        admin.create(pod := server_pod("llama-0", server.host, on=None, ready=False))
         wait_for(lambda: column(router, "reason") == ["not Ready"], "the pod to be seen")
         assert (envoy.complete().status, unserved(), server.scrapes) == (503, 2, 0)
         admin.patch(pod, {"status": server_pod("llama-0", server.host)["status"]}, "/status")
@@ -169,30 +171,23 @@ def test_once_with_a_selector_and_a_plugins_gpu(role, admin, run):
     assert (row["address"], row["gpuUtilization"], row["waiting"], row["score"]) == (server.address, 0.3, 4, 0.7)
 
 
-def test_a_role_that_cannot_list_pods_is_an_error_at_the_start(role, admin, plane, run):
-    admin.create(pool())
-    rule = {"apiGroups": ["inference.networking.k8s.io"], "resources": ["inferencepools"], "verbs": ["list"]}
-    name, rbac = "gpuledger-route", "rbac.authorization.k8s.io/v1"
-    own = next(each for each in admin.list("ClusterRole", api_version=rbac) if each["metadata"]["name"] == name)
-    admin.patch(own, {"rules": [rule]})
-    try:
-        words = ["route", *role, "--pool=ml/llama", "--once"]
-        wait_for(lambda: run(*words).exit_code == 3, "the narrower role to take effect")
-        assert "no permission to list pods in ml" in run(*words).stderr
-    finally:
-        as_installed(plane, "route")
+def test_a_user_who_cannot_list_pods_is_told_at_the_start(role, admin, plane, run):
+    with relay(plane, lambda path: "/pods" in path and status(403)) as kubeconfig:
+        result = run("route", "--pool=ml/llama", "--once", "--kubeconfig", kubeconfig)
+    assert (result.exit_code, "no permission to list pods in ml" in result.stderr) == (3, True)
 
 
 def test_routing_outlasts_the_api_server(site, plane):
-    with routing(*site.words) as router, Envoy(router.grpc_port) as envoy:
-        plane.kill("kube-apiserver")
-        try:
-            wait_for(lambda: figure(router, "stale") == 1, "the view to be stale")
-            site.exporter.gpus[0].percent = 100
-            goes_to(envoy, site.servers[1])
-            assert router.ask("/readyz").status == 200
-        finally:
-            plane.start_api_server()
+    with (
+        plane.another_api_server() as kubeconfig,
+        routing(*site.words, "--kubeconfig", kubeconfig) as router,
+        Envoy(router.grpc_port) as envoy,
+    ):
+        plane.kill("another-api")
+        wait_for(lambda: figure(router, "stale") == 1, "the view to be stale")
+        site.exporter.gpus[0].percent = 100
+        goes_to(envoy, site.servers[1])
+        assert router.ask("/readyz").status == 200
 
 
 @pytest.mark.parametrize("bad", [pool(ports=[]), pool(ports=[80, 80]), pool(ports=[70000]), pool(labels={})])

@@ -72,7 +72,7 @@ class Expression(CheckedPart, frozen=True):
 
     def __post_init__(self) -> None:
         if bool(self.values) != (self.operator in ("In", "NotIn")):
-            raise ValueError(f"{self.operator} {'takes no' if self.values else 'needs'} values")
+            raise ValueError(f"the operator {self.operator} {'takes no' if self.values else 'needs'} values")
 
 
 class SelectorFilter(Filter, frozen=True):

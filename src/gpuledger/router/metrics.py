@@ -43,7 +43,7 @@ class Metrics(Collector):
         unserved: _Rows = {(model,): count for model, count in router.unserved.counts.items()}
         yield family(series.NO_ENDPOINT, "Requests that found no endpoint.", series.NO_ENDPOINT_LABELS[2:], unserved)
         yield family("in_flight_requests", "Routed, and not yet ended.", [], {(): router.in_flight})
-        yield family(series.ROUTER_UP, "1 while the router knows its pool.", [], {(): router.has_pool})
+        yield family("has_pool", "1 while the router knows its pool.", [], {(): router.has_pool})
         yield family(
             "stale", "1 while its view of the cluster is out of date.", [], {(): bool(self._watch.worker.stale)}
         )

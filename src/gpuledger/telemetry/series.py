@@ -20,5 +20,3 @@ NO_ENDPOINT = "gpuledger_router_no_endpoint_requests_total"
 NO_ENDPOINT_LABELS = ("pool_namespace", "pool", "model_name")
 # Clients choose the names of models, so the router keeps only so many. The rest are counted under this one.
 OTHER_MODELS = "(other)"
-# Every router exports this from its start, with the first two of those labels. It is 1 while it knows its pool.
-ROUTER_UP = "gpuledger_router_ready"
