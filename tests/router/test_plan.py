@@ -284,7 +284,7 @@ def test_upstreams_flags_are_taken(route):
 
 
 def test_without_the_extra_a_plan_works_and_serving_says_what_to_install(save):
-    script = "import sys; sys.modules.update(grpc=None, envoy=None, uvloop=None); import gpuledger.cli as c; c.main()"
+    script = "import sys; sys.modules.update(grpc=None, envoy=None, uvloop=None, httptools=None); import gpuledger.cli as c; c.main()"
 
     def bare(*words):
         return subprocess.run([sys.executable, "-c", script, "route", *words], capture_output=True, text=True)

@@ -12,7 +12,10 @@ from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.meta import Ref
 from gpuledger.router.config import parse_config_text
 from gpuledger.router.endpoints import Member, Roster
-from gpuledger.router.pages import Timing
+from gpuledger.router.pages import Location, Timing
+from gpuledger.router.fetching import Fetcher
+import uvloop
+from contextlib import closing
 from gpuledger.router.running import Setup
 from gpuledger.router.state import Router
 from gpuledger.router.watch import Watch
@@ -115,6 +118,45 @@ def test_a_server_that_hangs_or_is_dead_holds_up_no_other(once):
     assert "no answer within 1 s" in result.stderr
 
 
+class Raw(StandIn):
+    """Answers with these very bytes, and closes."""
+
+    def __init__(self, answer):
+        super().__init__()
+        self.answer = answer
+
+    def get(self, exchange):
+        exchange.wfile.write(self.answer)
+        exchange.close_connection = True
+
+
+@pytest.mark.parametrize(
+    "answer, expected",
+    [
+        (b"HTTP/1.0 200 OK\r\n\r\nup 1\n", b"up 1\n"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nup 1\n", b"up 1\n"),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nup\r\n3\r\n 1\n\r\n0\r\n\r\n", b"up 1\n"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\nup 1", "its answer was cut off"),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nup 1\r\n", "its answer was cut off"),
+        (b"SSH-2.0\r\n", "its answer is not HTTP/1.1"),
+        (b"", "it closed the connection"),
+    ],
+)
+def test_ways_to_answer_again_and_again(answer, expected):
+    async def outcome(fetcher):
+        try:
+            return await fetcher.page()
+        except ValueError as error:
+            return str(error)
+
+    async def outcomes():
+        with closing(Fetcher(Location("http", HOST, server.port, "/metrics"), None)) as fetcher:
+            return [await outcome(fetcher) for _ in range(20)]
+
+    with Raw(answer) as server:
+        assert set(uvloop.run(outcomes())) - {"no answer within 1 s"} == {expected}
+
+
 def test_https(once, tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert(HOST).configure_cert(context)
@@ -141,6 +183,6 @@ def test_a_host_name_is_no_endpoint(run):
     assert (result.exit_code, "is not IP:PORT" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("page", ["up 1", 'up{a="b"} 1\r\nup_to 2\r\n# up 3\r\nup\t4 5\r\n', "\nsetup 1\nup 2\n", ""])
+@pytest.mark.parametrize("page", ["up 1", 'up{a="b"} 1\r\nup_to 2\r\nup\t4 5\r\n', "\nsetup 1\nup_to 1\n# up 3\nup 2\n", "", 'up{a="} 1"} 2e3\nup{a="b"} 1 # {trace="x"} 7\nup{a="c"} 1 5\n'])
 def test_finding_one_metric_agrees_with_scanning(page):
     assert find(page.encode(), "up") == list(scan(page, "up".__eq__))

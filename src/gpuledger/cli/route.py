@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from gpuledger.router.plan import Plan
     from gpuledger.router.running import Setup
 
-_EXTRA_MODULES = ("envoy", "google", "grpc", "grpc_health", "uvloop")
+_EXTRA_MODULES = ("envoy", "google", "grpc", "grpc_health", "httptools", "uvloop")
 _TIME: dict[str, Any] = {"metavar": "TIME", "show_default": True, "callback": seconds}
 _PORT: dict[str, Any] = {"metavar": "PORT", "show_default": True, "type": click.IntRange(0, 65535)}
 # Go's way with a switch: alone it is true, and `=false` turns it off.
@@ -149,11 +149,16 @@ def command(options: Options, **values: Any) -> None:
         raise InputError("--metrics and --prometheus are too slow to route by; they go with -f or --once")
     if options.paths or has_pages:
         plan = _plan_from_pages(options, flags, config, timing)
-    elif flags.once:
-        plan = _plan_from_scrapes(options, flags, config, timing)
     else:
-        _serve(options, flags, config, timing)
-        return
+        try:
+            if not flags.once:
+                _serve(options, flags, config, timing)
+                return
+            plan = _plan_from_scrapes(options, flags, config, timing)
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] not in _EXTRA_MODULES:
+                raise
+            raise InputError("serving and scraping need an extra: pip install 'gpuledger[router]'") from error
 
     from gpuledger.router.plan import EndpointRow
 
@@ -252,17 +257,9 @@ def _setup(options: Options, flags: _Flags, config: "Config", timing: "Timing") 
 
 def _serve(options: Options, flags: _Flags, config: "Config", timing: "Timing") -> None:
     from gpuledger.router.endpoints import canonical, joined
+    from gpuledger.router.serving import Service, serve
     from gpuledger.runtime.listener import Listener
     from gpuledger.runtime.logs import log, start_logging
-
-    try:
-        from gpuledger.router.serving import Service, serve
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _EXTRA_MODULES:
-            raise
-        raise InputError(
-            "serving needs gRPC: pip install 'gpuledger[router]'; -f and --once work without it"
-        ) from error
 
     host = flags.host or ("0.0.0.0" if os.environ.get("KUBERNETES_SERVICE_HOST") else "127.0.0.1")
     if not canonical(host):

@@ -1,1 +1,1 @@
-"""An endpoint picker for a Gateway API inference gateway. Only `protocol` and `serving` need the extra `router`."""
+"""An endpoint picker for a Gateway API inference gateway. A plan from files needs none of the extra `router`."""

@@ -203,8 +203,9 @@ class _Builder:
         if len(pickers) > 1:
             raise ValueError("a profile can have only one picker")
         metrics_source, extractor, gpu_sources = self._feeds()
+        has_lora = any(isinstance(plugin, scorers.LoraScorer) for _, plugin, _ in steps)
         with _about(f"plugin {LOAD_PRODUCER}"):
-            reader = LoadReader(extractor) if extractor else None
+            reader = LoadReader(extractor, reads_adapters=has_lora) if extractor else None
         produced = {GPU_UTILIZATION} if gpu_sources else set()
         produced |= {SERVER_LOAD, *(Attribute(LOAD_PRODUCER, name) for name in reader.attributes)} if reader else set()
         for name, plugin, _ in steps:

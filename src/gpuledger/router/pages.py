@@ -11,6 +11,20 @@ from gpuledger.router.plugins import Plugin, duration_seconds
 _Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 
 
+class Location(NamedTuple):
+    scheme: str
+    ip: str
+    port: int
+    path: str
+
+    @property
+    def address(self) -> str:
+        return joined(self.ip, self.port)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.address}{self.path}"
+
+
 class Source(Plugin, frozen=True):
     scheme: Literal["http", "https"] = "http"
     path: str = "/metrics"
@@ -28,25 +42,22 @@ class Source(Plugin, frozen=True):
         except ValueError as error:
             raise ValueError(f"interval {error}") from error
 
-    def url_at(self, ip: str, port: int) -> str:
-        return f"{self.scheme}://{joined(ip, port)}{self.path}"
-
 
 class MetricsSource(Source, frozen=True):
     port: _Port | None = None
 
-    def url_of(self, member: Member) -> str:
-        return self.url_at(member.ip, self.port or member.port)
+    def location_of(self, member: Member) -> Location:
+        return Location(self.scheme, member.ip, self.port or member.port, self.path)
 
 
 class GpuSource(Source, frozen=True):
     port: _Port = 9400
     use_node_address: bool = False
 
-    def url_of(self, member: Member) -> str:
-        """Empty for a pod whose node has no known address. A listed address is its own node."""
+    def location_of(self, member: Member) -> Location:
+        """It has no `ip` for a pod whose node's address is not known. A listed address is its own node."""
         ip = member.node_ip if self.use_node_address and member.pod.namespace else member.ip
-        return ip and self.url_at(ip, self.port)
+        return Location(self.scheme, ip, self.port, self.path)
 
     def is_sidecar_of(self, member: Member) -> bool:
         """A pod on the host's network has its node's address, where the exporter shows everyone's GPUs."""

@@ -1,7 +1,6 @@
 """Keep every endpoint's readings fresh. Each page has a task of its own, so a slow one holds up no other."""
 
 import asyncio
-import errno
 import math
 import os
 import random
@@ -11,19 +10,15 @@ from collections import Counter, defaultdict
 from functools import partial
 from typing import NamedTuple
 
-import aiohttp
-from yarl import URL
-
-from gpuledger.connect.scraping import MAX_POD_PAGE_BYTES
 from gpuledger.errors import InputError
 from gpuledger.router.endpoints import NO_LOAD, Endpoint
-from gpuledger.router.pages import GpuSource, MetricsSource, Source, Timing
+from gpuledger.router.fetching import Fetcher
+from gpuledger.router.pages import GpuSource, Location, MetricsSource, Source, Timing
 from gpuledger.router.state import Router
 from gpuledger.router.watch import Watch
 from gpuledger.runtime.logs import log
 from gpuledger.telemetry.scanner import find
 
-_FETCH_SECONDS = 1
 _QUIET_SECONDS = 30
 # An exporter repeats one page for many seconds. It is joined to the ledger again after this long at the most.
 _REJOIN_SECONDS = 1
@@ -31,14 +26,14 @@ _REJOIN_SECONDS = 1
 
 class _Key(NamedTuple):
     source: MetricsSource | GpuSource
-    url: str
+    location: Location
 
 
 class _Target:
     """One page, and all the endpoints that it tells about."""
 
-    def __init__(self, key: _Key) -> None:
-        self.source, self.url = key.source, URL(key.url, encoded=True)
+    def __init__(self, key: _Key, tls: ssl.SSLContext | None) -> None:
+        self.source, self.location, self.fetcher = key.source, key.location, Fetcher(key.location, tls)
         self.endpoints: list[Endpoint] = []
         self.was_tried = asyncio.Event()
         self.trouble = self.logged_trouble = ""
@@ -56,30 +51,23 @@ class Poller:
         self._targets: dict[_Key, tuple[_Target, asyncio.Task[None]]] = {}
         # By kind of source, and whether it worked.
         self.scrapes: Counter[tuple[str, bool]] = Counter()
-        # A model server would spend its time compressing, and we ours on undoing it.
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Accept": "text/plain", "Accept-Encoding": "identity", "User-Agent": "gpuledger"},
-            timeout=aiohttp.ClientTimeout(total=_FETCH_SECONDS),
-        )
 
     @property
     def troubles(self) -> list[str]:
-        return [f"{each.url}: {each.trouble}" for each, _ in self._targets.values() if each.trouble]
+        return [f"{each.location}: {each.trouble}" for each, _ in self._targets.values() if each.trouble]
 
     def follow(self) -> None:
         """Call it whenever the router's endpoints have changed."""
         wanted: dict[_Key, list[Endpoint]] = defaultdict(list)
         for source in self._sources:
             for endpoint in self._router.endpoints:
-                if not endpoint.member.trouble and (url := source.url_of(endpoint.member)):
-                    wanted[_Key(source, url)].append(endpoint)
+                if not endpoint.member.trouble and (location := source.location_of(endpoint.member)).ip:
+                    wanted[_Key(source, location)].append(endpoint)
         for key in self._targets.keys() - wanted.keys():
             self._targets.pop(key)[1].cancel()
         for key, endpoints in wanted.items():
             if key not in self._targets:
-                target = _Target(key)
+                target = _Target(key, self._tls[key.source])
                 self._targets[key] = target, asyncio.create_task(self._poll(target))
             target = self._targets[key][0]
             if target.endpoints != endpoints:
@@ -94,7 +82,6 @@ class Poller:
         self._sources = []
         self.follow()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._session.close()
 
     async def _poll(self, target: _Target) -> None:
         period = self._timing.period_seconds(target.source)
@@ -107,43 +94,31 @@ class Poller:
                 due = max(due + period, now := time.monotonic())
                 await asyncio.sleep(due - now)
         finally:
+            target.fetcher.close()
             target.was_tried.set()
 
     async def _scrape(self, target: _Target) -> None:
         is_gpu, refuses, trouble = isinstance(target.source, GpuSource), False, ""
         try:
-            page = await self._fetch(target)
+            page = await target.fetcher.page()
             if isinstance(target.source, GpuSource):
                 await self._read_gpus(target, target.source, page)
             else:
                 self._read_load(target, page)
-        except TimeoutError:
-            trouble = f"no answer within {_FETCH_SECONDS} s"
-        except aiohttp.ClientConnectorError as error:
-            cause = error.os_error
-            refuses = cause.errno == errno.ECONNREFUSED
-            trouble = str(cause) if isinstance(cause, ssl.SSLError) or not cause.errno else os.strerror(cause.errno)
+        except OSError as error:
+            refuses = isinstance(error, ConnectionRefusedError)
+            code = None if isinstance(error, ssl.SSLError) else error.errno
+            trouble = os.strerror(code) if code else str(error) or "the connection failed"
         except Exception as error:
             # Whatever a page holds, its task must live to try again.
             trouble = str(error)[:200] or type(error).__name__
         for endpoint in () if is_gpu else target.endpoints:
-            endpoint.refuses = refuses and target.url.port == endpoint.member.port
+            endpoint.refuses = refuses and target.location.port == endpoint.member.port
             endpoint.load = NO_LOAD if endpoint.refuses else endpoint.load
         self.scrapes["gpu" if is_gpu else "model_server", not trouble] += 1
         target.trouble = trouble
         if bool(trouble) != bool(target.logged_trouble):
             _report(target)
-
-    async def _fetch(self, target: _Target) -> bytes:
-        async with self._session.get(target.url, allow_redirects=False, ssl=self._tls[target.source]) as response:
-            if response.status != 200:
-                raise ValueError(f"it answered {response.status}")
-            blocks, size = [], 0
-            while block := await response.content.readany():
-                blocks.append(block)
-                if (size := size + len(block)) > MAX_POD_PAGE_BYTES:
-                    raise ValueError(f"it is larger than the limit of {MAX_POD_PAGE_BYTES // 2**20} MiB")
-            return b"".join(blocks)
 
     def _read_load(self, target: _Target, page: bytes) -> None:
         if reader := self._router.config.load_reader:
@@ -177,14 +152,14 @@ def _report(target: _Target) -> None:
         return
     target.logged_trouble, target.logged_at = target.trouble, time.monotonic()
     if target.trouble:
-        log.warning(f"{target.url} gives no readings: {target.trouble}")
+        log.warning(f"{target.location} gives no readings: {target.trouble}")
     else:
-        log.info(f"{target.url} gives readings again")
+        log.info(f"{target.location} gives readings again")
 
 
-def _tls_for(source: Source) -> ssl.SSLContext | bool:
+def _tls_for(source: Source) -> ssl.SSLContext | None:
     if source.scheme == "http":
-        return False
+        return None
     try:
         context = ssl.create_default_context(cafile=source.ca_cert_path or None)
         if source.client_cert_path or source.client_key_path:

@@ -71,11 +71,14 @@ class CoreExtractor(Plugin, frozen=True):
 
 
 class LoadReader:
-    def __init__(self, settings: CoreExtractor) -> None:
+    def __init__(self, settings: CoreExtractor, *, reads_adapters: bool) -> None:
         """Raises ValueError for a bad spec or an unknown engine."""
         self._label = settings.engine_label_key or _ENGINE_LABEL
         self._engines = {each.name: each for each in (*ENGINES.values(), *TRITON_ENGINES)}
         self._engines |= {each.name: each.engine for each in settings.engine_configs}
+        if not reads_adapters:
+            # Most servers have no such metric, and finding that out takes a look through the whole page.
+            self._engines = {name: each._replace(lora=()) for name, each in self._engines.items()}
         self._custom = {each.name: each.custom_metrics for each in settings.engine_configs}
         if (default := self._engines.get(settings.default_engine)) is None:
             raise ValueError(f"defaultEngine {settings.default_engine} is none of {', '.join(self._engines)}")

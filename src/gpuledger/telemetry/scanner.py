@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _REST = re.compile(
 )
 _ESCAPE = re.compile(r'\\([\\"n])')
 _TYPE = re.compile(r"#[ \t]*TYPE[ \t]+(\S+)[ \t]+(\w+)")
+_PLAIN_NUMBER = re.compile(rb"[\d.e+-]+")
 _MAX_REMEMBERED_BYTES = 4096
 # No time in seconds is this late, and none in milliseconds this early.
 _MILLISECONDS_FROM = 1e11
@@ -43,19 +45,24 @@ def scan(text: str, is_wanted: Callable[[str], object]) -> Iterator[Sample]:
 
 
 def find(page: bytes, name: str) -> list[Sample]:
-    """One metric's series, for a page that is read many times a second. No other line is looked at."""
-    start, found = b"\n" + name.encode(), []
-    at = 0 if page.startswith(start[1:]) else page.find(start) + 1 or -1
+    """One metric's series, for a page that is read many times a second.
+
+    A server writes a metric's lines together, so the search ends with them. Joined pages need `scan`.
+    """
+    start, found = name.encode(), []
+    at = 0 if page.startswith(start) else page.find(b"\n" + start) + 1 or -1
     while at >= 0:
-        end = page.find(b"\n", at)
+        after, end = at + len(start), page.find(b"\n", at)
         end = len(page) if end < 0 else end
-        if page[(after := at + len(start) - 1) : after + 1] in (b"{", b" ", b"\t"):
-            rest = page[after:end]
+        if page[after : after + 1] in (b"{", b" ", b"\t"):
             try:
-                found.append((_remembered if len(rest) < _MAX_REMEMBERED_BYTES else _decoded)(name, rest))
+                found.append(_found(name, page[after:end]))
             except ValueError:
                 raise ValueError(f"{name} is malformed") from None
-        at = page.find(start, end) + 1 or -1
+        if found:
+            at = end + 1 if page.startswith(start, end + 1) else -1
+        else:
+            at = page.find(b"\n" + start, end) + 1 or -1
     return found
 
 
@@ -63,12 +70,22 @@ def declared_types(text: str) -> dict[str, str]:
     return dict(_TYPE.findall(text))
 
 
-def _decoded(name: str, rest: bytes) -> Sample:
+def _found(name: str, rest: bytes) -> Sample:
+    """Values change from one scrape to the next, but labels do not."""
+    labels, brace, value = rest.rpartition(b"} ")
+    if brace and len(labels) < _MAX_REMEMBERED_BYTES and _PLAIN_NUMBER.fullmatch(value):
+        with suppress(ValueError):
+            return Sample(name, _labels_in(labels), float(value))
     return _sample(name, rest.decode(errors="replace"))
 
 
-# Most lines are the same from one scrape to the next.
-_remembered = lru_cache(maxsize=4096)(_decoded)
+@lru_cache(maxsize=4096)
+def _labels_in(text: bytes) -> Mapping[str, str]:
+    # In any other form, the brace that ended the text was an exemplar's.
+    match = _REST.fullmatch(rest := text.decode(errors="replace") + "} 0")
+    if match is None or match.end("labels") != len(rest) - 2:
+        raise ValueError
+    return _sample("", rest).labels
 
 
 def _unquoted(text: str) -> str:
