@@ -117,12 +117,7 @@ def _seating(situation: Situation, down: ScaleDown) -> Seating:
                 taints = tuple(taint for taint in node.spec.taints if taint.key != DRAIN_TAINT)
                 situation.world.put(node := replace(node, spec=replace(node.spec, taints=taints)))
             nodes.append(node)
-    full = {
-        node.ref.name
-        for node in (() if situation.has_roaming_devices else nodes)
-        if situation.complete and (counts := situation.accounts[node.ref.name].counts).allocated == counts.gpus
-    }
-    return Seating(situation.world, nodes, full)
+    return Seating(situation.world, nodes, situation.spare_cards)
 
 
 def _group_row(situation: Situation, up: ScaleUp, group: NodeGroup) -> GroupRow:

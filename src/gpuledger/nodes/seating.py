@@ -1,10 +1,12 @@
 """First fit, for many pods on many nodes. Placement gives every verdict; this only spares it questions."""
 
-from collections.abc import Collection, Hashable, Iterable
+import math
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuledger.cluster.links import claims_of
+from gpuledger.cluster.meta import EMPTY
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
@@ -25,6 +27,8 @@ class Shape:
 
     first: Applicant
     gpus: Exact
+    # The fewest it could take of a node that offers only whole cards.
+    least_cards: int
     # Whether what fits on one node does not depend on what is put on others.
     is_local: bool
     # How many nodes the world had when `first` was made.
@@ -64,7 +68,9 @@ class Shapes:
             needs = self._demand.of_pod(pod) if pod.spec.may_use_devices() else ()
             # Another pod may bring the claim that it shares, and then it needs no free card.
             gpus = sum([need.amount.gpus for need in needs if not (need.allocated or need.shared)])
-            self._known[key] = Shape(first, gpus, not any(ties), len(snapshot.nodes))
+            has_choice = any(len(options) > 1 for wish in first.wishes for options in wish.requests)
+            least_cards = 0 if has_choice or first.refusal else math.ceil(gpus)
+            self._known[key] = Shape(first, gpus, least_cards, not any(ties), len(snapshot.nodes))
         return Want(pod, self._known[key])
 
 
@@ -85,7 +91,8 @@ class _Checkpoint(NamedTuple):
 class Seating:
     """Nodes in the order in which they are tried. One that has refused a shape is not asked again."""
 
-    def __init__(self, world: World, nodes: Iterable[Node] = (), without_free_cards: Collection[str] = ()) -> None:
+    def __init__(self, world: World, nodes: Iterable[Node] = (), spare_cards: Mapping[str, int] = EMPTY) -> None:
+        """A node is not asked about a pod that needs more than its `spare_cards`."""
         self.world = world
         self.nodes = list(nodes)
         # Nodes that are passed over for now.
@@ -93,7 +100,7 @@ class Seating:
         self.seats: list[tuple[Pod, Node]] = []
         # By shape, a refusal that is no plain no: an error in a selector, or "cannot tell".
         self.doubts: dict[Shape, Refusal] = {}
-        self._without_free_cards = without_free_cards
+        self._spare_cards = spare_cards
         self._refused: dict[Shape, set[int]] = {}
         self._first_open: dict[Shape, int] = {}
         self._refusals: list[tuple[Shape, int, str]] = []
@@ -102,15 +109,15 @@ class Seating:
         pod, shape = want
         nodes, refused = self.nodes, self._refused.setdefault(shape, set())
         start = self._first_open.get(shape, 0)
-        skipped = self._without_free_cards if shape.gpus else ()
-        while start < len(nodes) and (start in refused or nodes[start].metadata.name in skipped):
+        spare, needed = self._spare_cards.get, shape.least_cards
+        while start < len(nodes) and (start in refused or spare(nodes[start].metadata.name, needed) < needed):
             start += 1
         self._first_open[shape] = start
         applicant = None
         for at in range(start, len(nodes)):
             node = nodes[at]
             name = node.metadata.name
-            if at in refused or name in skipped or name in self.closed:
+            if at in refused or spare(name, needed) < needed or name in self.closed:
                 continue
             if within and node.metadata.labels.get(within.key) != within.value:
                 continue

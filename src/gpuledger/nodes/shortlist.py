@@ -26,7 +26,7 @@ def best_offer(market: Market, expanders: Expanders, bundles: Sequence[Bundle]) 
     if sum(sum(suited[group].values()) for group in groups) > _ALL_UP_TO:
         estimates = (_estimate(group, suited[group], market.room_for(group)[0]) for group in groups)
         groups, most = [each.groups[0] for each in sorted(estimates, key=expanders.key)], _SHORTLIST
-    offers = []
+    offers: list[Option] = []
     for group in groups:
         if len(offers) < most and (offer := market.offer([group], bundles)).nodes:
             offers.append(offer)

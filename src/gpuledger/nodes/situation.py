@@ -1,6 +1,7 @@
 """What a pass knows before it imagines anything: groups, the state and use of each node, and what is in doubt."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -71,6 +72,21 @@ def is_leaving(member: Member) -> bool:
     return member.deleting or is_marked or any(taint.key == AUTOSCALER_DRAIN_TAINT for taint in taints)
 
 
+def _spare_cards(books: Books) -> Iterator[tuple[str, int]]:
+    """The cards that are not held, of each node that is full or that hands out nothing smaller than a card."""
+    inventory = books.inventory
+    for name, account in books.accounts.items():
+        counts = account.counts
+        entries = (entry for card in inventory.dra_cards(name) for entry in card.entries)
+        if counts.allocated == counts.gpus or (
+            all(each.share == 1 and not each.offer.device.allow_multiple_allocations for each in entries)
+            and all(
+                not each.listed and set(each.shares.values()) == {1} for each in inventory.plugin_cards(name).values()
+            )
+        ):
+            yield name, math.ceil(counts.gpus - counts.allocated)
+
+
 class Situation:
     def __init__(self, books: Books, sources: Sources, settings: Settings, record: Record, now: float) -> None:
         """It brings `record` up to date."""
@@ -95,6 +111,7 @@ class Situation:
         gaps = [*snapshot.gaps, *(sources.management.gaps if sources.management else ())]
         self.warnings += [gap.message for gap in gaps]
         self.complete = books.complete and not gaps
+        self.spare_cards = dict(_spare_cards(books)) if self.complete and not self.has_roaming_devices else {}
         unready = sum(member.state == "unready" and not member.deleting for member in self.members.values())
         is_unwell = settings.too_many_unready(unready, len(self.members))
         unwell = f"{unready} of {len(self.members)} nodes are unready" if is_unwell else ""
