@@ -284,11 +284,12 @@ def test_upstreams_flags_are_taken(route):
 
 
 def test_without_the_extra_a_plan_works_and_serving_says_what_to_install(save):
-    script = "import sys; sys.modules.update(grpc=None, envoy=None, uvloop=None, httptools=None); import gpuledger.cli as c; c.main()"
+    script = "import sys; sys.modules.update(grpc=None, envoy=None, uvloop=None, httptools=None)\n"
+    script += "import gpuledger.cli; gpuledger.cli.main()"
 
     def bare(*words):
         return subprocess.run([sys.executable, "-c", script, "route", *words], capture_output=True, text=True)
 
     assert "would go to ml/a" in bare("--pool=ml/llama", "-f", save([pool(), *pods("a")])).stdout
     served = bare("--endpoint=127.0.0.1:1")
-    assert (served.returncode, "pip install 'gpuledger[router]'" in served.stderr) == (2, True)
+    assert (served.returncode, "pip install '.[router]'" in served.stderr) == (2, True)

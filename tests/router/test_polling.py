@@ -4,18 +4,18 @@ import asyncio
 import json
 import ssl
 import threading
+from contextlib import closing
 
 import pytest
 import trustme
+import uvloop
 
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.meta import Ref
 from gpuledger.router.config import parse_config_text
 from gpuledger.router.endpoints import Member, Roster
-from gpuledger.router.pages import Location, Timing
 from gpuledger.router.fetching import Fetcher
-import uvloop
-from contextlib import closing
+from gpuledger.router.pages import Location, Timing
 from gpuledger.router.running import Setup
 from gpuledger.router.state import Router
 from gpuledger.router.watch import Watch
@@ -183,6 +183,15 @@ def test_a_host_name_is_no_endpoint(run):
     assert (result.exit_code, "is not IP:PORT" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("page", ["up 1", 'up{a="b"} 1\r\nup_to 2\r\nup\t4 5\r\n', "\nsetup 1\nup_to 1\n# up 3\nup 2\n", "", 'up{a="} 1"} 2e3\nup{a="b"} 1 # {trace="x"} 7\nup{a="c"} 1 5\n'])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "up 1",
+        'up{a="b"} 1\r\nup_to 2\r\nup\t4 5\r\n',
+        "\nsetup 1\nup_to 1\n# up 3\nup 2\n",
+        "",
+        'up{a="} 1"} 2e3\nup{a="b"} 1 # {trace="x"} 7\nup{a="c"} 1 5\n',
+    ],
+)
 def test_finding_one_metric_agrees_with_scanning(page):
     assert find(page.encode(), "up") == list(scan(page, "up".__eq__))

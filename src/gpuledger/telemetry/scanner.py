@@ -59,10 +59,9 @@ def find(page: bytes, name: str) -> list[Sample]:
                 found.append(_found(name, page[after:end]))
             except ValueError:
                 raise ValueError(f"{name} is malformed") from None
-        if found:
-            at = end + 1 if page.startswith(start, end + 1) else -1
-        else:
-            at = page.find(b"\n" + start, end) + 1 or -1
+        if found and not page.startswith(start, end + 1):
+            break
+        at = page.find(b"\n" + start, end) + 1 or -1
     return found
 
 
