@@ -7,9 +7,12 @@ from typing import NamedTuple
 from aiohttp import web
 from prometheus_client import Gauge
 
+from gpuledger.cluster.claims import ResourceClaimTemplate
 from gpuledger.cluster.controllers import JobSet
+from gpuledger.cluster.devices import DeviceClass, ResourceSlice
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.settings import ConfigMap
-from gpuledger.cluster.trainjobs import NodeAllocation, TrainJob, TrainJobStatus
+from gpuledger.cluster.trainjobs import NodeAllocation, Runtime, TrainJob, TrainJobStatus
 from gpuledger.connect.api_objects import Reader
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import ClusterError, InputError
@@ -27,6 +30,7 @@ from gpuledger.training.status import BUILD_FAILED, FAILED, as_patch, is_finishe
 from gpuledger.training.webhook import Webhook
 from gpuledger.training.writes import CONFLICT, OutdatedError, carry_out
 
+_URGENT_KINDS = (TrainJob, Runtime, JobSet, ResourceClaimTemplate, DeviceClass, ResourceSlice)
 _LOOK_FOR_UPSTREAM_SECONDS = 15
 _MAX_RETRY_SECONDS = 60
 # After this, a pass leaves its other writes to the next, which sees the cluster anew.
@@ -43,8 +47,6 @@ class Settings(NamedTuple):
 
 
 class TrainController(Controller[Plan]):
-    follows_changes = True
-
     def __init__(self, loop: Loop, settings: Settings) -> None:
         self._loop = loop
         self._settings = settings
@@ -58,6 +60,17 @@ class TrainController(Controller[Plan]):
         self._is_first_pass = True
         self._rival = ""
         self._jobs = Gauge("gpuledger_train_jobs", "TrainJobs by state.", ["state"], registry=loop.metrics)
+        self._is_woken = False
+        self._tell_books = self._snapshot.on_change
+        self._snapshot.on_change = self._changed
+
+    def _changed(self, old: Object | None, new: Object | None) -> None:
+        """Pods come and go all the time, so what they change waits for the interval."""
+        if self._tell_books:
+            self._tell_books(old, new)
+        if not self._is_woken and isinstance(new or old, _URGENT_KINDS):
+            self._is_woken = True
+            self._loop.wake()
 
     def check(self) -> None:
         for warning in start_up_warnings(self._loop):
@@ -75,7 +88,7 @@ class TrainController(Controller[Plan]):
         self._memory = Memory()
 
     def decide(self) -> Plan:
-        books, jobs = self._loop.books, self._snapshot.table(TrainJob).values()
+        books, jobs, self._is_woken = self._loop.books, self._snapshot.table(TrainJob).values(), False
         if books.demand is not self._foreseen_with and (start := time.monotonic()) >= self._foresee_at:
             self._foresight, self._foreseen_with = Foresight(books), books.demand
             self._foresee_at = _after_rest(start)
@@ -97,14 +110,19 @@ class TrainController(Controller[Plan]):
 
     def apply(self, plan: Plan) -> None:
         self._refuse_beside_upstream()
-        until = time.monotonic() + _WRITE_SECONDS
+        until, refusals = time.monotonic() + _WRITE_SECONDS, []
         # Whatever frees GPUs comes first.
         for step in sorted(plan.steps, key=lambda step: step.action not in ("suspend", "delete")):
             if time.monotonic() > until:
-                return self._loop.wake()
-            if not self._act(step) and step.status != step.job.status:
-                self._report(step)
-        return None
+                self._loop.wake()
+                break
+            try:
+                if not self._act(step) and step.status != step.job.status:
+                    self._report(step)
+            except StatusError as error:
+                refusals += [] if error.status in (404, CONFLICT) else [error]
+        if refusals:
+            raise refusals[0]
 
     def _refuse_beside_upstream(self) -> None:
         if time.monotonic() >= self._look_at:
@@ -165,19 +183,12 @@ class TrainController(Controller[Plan]):
     def _report(self, step: Step) -> None:
         job, status = step.job, step.status
         changes = {"metadata": {"resourceVersion": job.metadata.resource_version}, "status": as_patch(status)}
-        try:
-            written = self._loop.writer.patch(job, changes, "status").typed(TrainJob)
-        except StatusError as error:
-            if error.status not in (404, CONFLICT):
-                log.warning(f"TrainJob {job.ref}: its status was not written: {error}")
-            return
+        written = self._loop.writer.patch(job, changes, "status").typed(TrainJob)
         self._loop.follower.take(written)
         self._memory.pruned.pop(JobKey.of(job), None)
         if (written.status.waiting, written.status.allocations) != (status.waiting, status.allocations):
             self._memory.pruned[JobKey.of(job)] = status
         self._announce(job, status, is_placed=step.state == "running")
-        if is_finished(status):
-            self._loop.wake()
 
     def _announce(self, job: TrainJob, status: TrainJobStatus, *, is_placed: bool) -> None:
         record = self._loop.events.record

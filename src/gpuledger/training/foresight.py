@@ -4,31 +4,36 @@ A job that only has to queue is no news at admission. One that no empty node cou
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpuledger.cluster.affinity import Affinity
 from gpuledger.cluster.claims import ClaimStatus, ResourceClaim, ResourceClaimTemplate
-from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, ResourceSlice
+from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, ResourceSlice, expressions
 from gpuledger.cluster.meta import Metadata, Object, Ref
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Container, Pod
+from gpuledger.cluster.pools import Offer
+from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.demand import Demand
 from gpuledger.ledger.sizing import size_of
 from gpuledger.ledger.wording import number
 from gpuledger.placement.applicant import Applicant, Survey
+from gpuledger.placement.node_filters import check_selection, check_taints
 from gpuledger.placement.reasons import reasons
 from gpuledger.placement.verdicts import Refusal
 from gpuledger.placement.world import World
+from gpuledger.selection.matching import fingerprint, names_read_by
+from gpuledger.selection.taints import blocking_taints
 from gpuledger.workloads.shapes import Role, Shape
 from gpuledger.workloads.trainjob import has_request
 
 _HARDWARE: tuple[type[Object], ...] = (Node, ResourceSlice, DeviceClass, DeviceTaintRule)
-_MAX_REMEMBERED = 2000
+_MAX_REMEMBERED, _MAX_LIKENESSES = 2000, 100
 
 
 class Sources(NamedTuple):
@@ -36,6 +41,13 @@ class Sources(NamedTuple):
 
     templates: Mapping[Ref, ResourceClaimTemplate]
     claims: Mapping[Ref, ResourceClaim]
+
+
+class _Plain(NamedTuple):
+    """A node's devices, where all are whole and sound, so that only their attributes and sizes matter."""
+
+    offers: list[Offer]
+    sizes: tuple[Exact, ...]
 
 
 class Foresight:
@@ -51,10 +63,13 @@ class Foresight:
         self._knows_nodes = bool(real.nodes) and not any(real.lacks(kind.__name__) for kind in _HARDWARE)
         self._answers: dict[str, str] = {}
         self._lock = threading.Lock()
-        self._warm_up()
+        self._likenesses: dict[frozenset[str] | None, dict[str, int]] = {}
+        # What is worked out on first use would otherwise fall on one admission.
+        self._plain_devices = {name: self._plain_devices_at(name) for name in hardware.nodes}
+        self._demand.warm_up()
 
     def warnings(self, shape: Shape, sources: Sources) -> list[str]:
-        found = [each for role in shape.roles for each in _missing(role.pod, sources)]
+        found = [each for role in shape.roles for each in _unknown_requests(role.pod, sources)]
         with self._lock, self._world.trial():
             for role in shape.roles:
                 for obj in _sources_of(role.pod, sources):
@@ -68,13 +83,6 @@ class Foresight:
                     found = [f"it needs {number(total)} GPUs, and the whole cluster has {number(self._gpus)}"]
         return list(dict.fromkeys(found))
 
-    def _warm_up(self) -> None:
-        """What is worked out on first use would otherwise fall on one admission."""
-        snapshot = self._world.snapshot
-        for name in snapshot.nodes:
-            self._world.devices_at(name)
-        self._demand.warm_up()
-
     def _never_fits(self, role: Role, sources: Sources) -> str:
         pod = _alone(role.pod)
         key = repr((pod.spec, [(obj.spec, obj.unread_fields) for obj in _sources_of(pod, sources)]))
@@ -85,14 +93,58 @@ class Foresight:
         return self._answers[key] and f"no node could take a pod of {role.name}, even if empty. {self._answers[key]}"
 
     def _refusal(self, pod: Pod) -> str:
+        """The allocator is the slow step, so it runs once for all nodes whose devices this pod cannot tell apart."""
         applicant, refused = Applicant(self._world, pod), {}
+        likeness = self._likeness(_attributes_read(applicant))
+        with_devices: dict[Hashable, object] = {}
         for name, node in self._world.snapshot.nodes.items():
-            verdict = applicant.refusal or applicant.try_node(node, choosy=False)
+            verdict: object = applicant.refusal or check_selection(pod.spec, node) or check_taints(pod.spec, node)
+            if verdict is None:
+                key = likeness[name], *(bool(node.units(resource).healthy) for resource in applicant.classes)
+                if key not in with_devices:
+                    with_devices[key] = applicant.try_devices(node, choosy=False)
+                verdict = with_devices[key]
+            if not isinstance(verdict, Refusal):
+                verdict = applicant.try_all_but_devices(node)
             if not isinstance(verdict, Refusal) or verdict.unsure:
                 return ""
             refused[name] = verdict
         first = reasons(applicant, Survey({}, refused))[0]
         return f"{first.message} {first.advice}".strip()
+
+    def _likeness(self, attributes: frozenset[str] | None) -> dict[str, int]:
+        """By node, a number that it shares with the nodes whose devices agree in these attributes."""
+        if attributes not in self._likenesses:
+            if len(self._likenesses) >= _MAX_LIKENESSES:
+                self._likenesses.clear()
+            numbers: dict[Hashable, int] = {}
+            found = self._likenesses[attributes] = {}
+            for name, plain in self._plain_devices.items():
+                key = (
+                    name if plain is None else (plain.sizes, *(fingerprint(each, attributes) for each in plain.offers))
+                )
+                found[name] = numbers.setdefault(key, len(numbers))
+        return self._likenesses[attributes]
+
+    def _plain_devices_at(self, node: str) -> _Plain | None:
+        pools, snapshot = self._world.devices_at(node), self._world.snapshot
+        offers = [offer for _, of_pool in pools for offer in of_pool]
+        if any(state.pool.fault or state.pool.counters or not state.pool.complete for state, _ in pools) or any(
+            each.device.allow_multiple_allocations or each.slice.unread_fields or blocking_taints(snapshot, each)
+            for each in offers
+        ):
+            return None
+        return _Plain(offers, tuple(size.value.value for each in offers for size in each.device.capacity.values()))
+
+
+def _attributes_read(applicant: Applicant) -> frozenset[str] | None:
+    """None where that cannot be told."""
+    options = [option for wish in applicant.wishes for request in wish.requests for option in request]
+    classes = [applicant.world.snapshot.classes[name] for name in applicant.classes.values()]
+    selectors = [each for option in options for each in option.of_class + option.own]
+    names = names_read_by([*selectors, *(text for each in classes for text in expressions(each.spec.selectors))])
+    compared = [each.match_attribute or each.distinct_attribute for option in options for _, each in option.constraints]
+    return None if names is None else names | {name.rpartition("/")[2] for name in compared}
 
 
 def _sources_of(pod: Pod, sources: Sources) -> Iterator[ResourceClaim | ResourceClaimTemplate]:
@@ -103,7 +155,7 @@ def _sources_of(pod: Pod, sources: Sources) -> Iterator[ResourceClaim | Resource
             yield replace(claim, status=ClaimStatus())
 
 
-def _missing(pod: Pod, sources: Sources) -> Iterator[str]:
+def _unknown_requests(pod: Pod, sources: Sources) -> Iterator[str]:
     """Requests that a container names and its claim's template lacks."""
     names = {entry.name: entry.resource_claim_template_name for entry in pod.spec.resource_claims}
     for container in (*pod.spec.containers, *pod.spec.init_containers):

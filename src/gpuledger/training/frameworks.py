@@ -77,9 +77,10 @@ class Wiring:
         self.hostfile = "".join(f"{self._host(job, at)} slots={n}\n" for job, n in hosts for at in range(pods_in(job)))
         self.hostfile_name, self.ssh_secret_name = f"{self._name}-mpi-hostfile", f"{self._name}-mpi-ssh-auth"
         self.processes = str(min(slots))
-        # ssh accepts a key that its group may read as long as root owns it, and `fsGroup` is how others get at it.
+        # Root owns the file. ssh refuses its own user's key if a group may read it, and other users need just that.
+        private_mode = 0o600 if mpi.ssh_auth_mount_path.startswith("/root/") else 0o640
         keys = [
-            (PRIVATE_KEY, "id_rsa", 0o640),
+            (PRIVATE_KEY, "id_rsa", private_mode),
             (PUBLIC_KEY, "id_rsa.pub", 0o644),
             (PUBLIC_KEY, "authorized_keys", 0o644),
         ]

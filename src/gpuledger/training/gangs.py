@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from gpuledger.cluster.controllers import JobSetSpec, ReplicatedJob
-from gpuledger.cluster.quantity import Exact, Quantity
+from gpuledger.cluster.quantity import Exact, to_milli
 from gpuledger.workloads.json_types import Json
 from gpuledger.workloads.train_patches import merge
 from gpuledger.workloads.trainjob import Merged
@@ -24,7 +24,7 @@ def pod_group(merged: Merged) -> Json | None:
             totals[resource] += amount * count
     spec: Json = {
         "minMember": sum(count for _, count in pods),
-        "minResources": {resource: Quantity.of(amount).text for resource, amount in totals.items()},
+        "minResources": {resource: _as_quantity(amount) for resource, amount in totals.items()},
     }
     inside: Json
     outside: Json = {}
@@ -44,6 +44,10 @@ def pod_group(merged: Merged) -> Json | None:
         for key, entries in marks.items():
             merge(job["template"]["spec"]["template"], {"metadata": {key: dict(entries)}})
     return {"apiVersion": api_version, "kind": "PodGroup", "spec": spec}
+
+
+def _as_quantity(amount: Exact) -> str:
+    return str(amount) if amount == int(amount) else f"{to_milli(amount)}m"
 
 
 def _members(spec: JobSetSpec, nodes: list[str]) -> list[ReplicatedJob]:

@@ -23,14 +23,17 @@ _BOOLEANS = frozenset({
 _INTEGERS = frozenset({
     "backoffLimit", "backoffLimitPerIndex", "completions", "containerPort", "defaultMode", "failureThreshold",
     "fsGroup", "generation", "highestTierAllowed", "hostPort", "jobIndex", "lun", "maxFailedIndexes", "maxRestarts",
-    "maxSkew", "minDomains", "mode", "numNodes", "numProcPerNode", "parallelism", "partition", "podIndex", "port",
-    "priority", "replicas", "runAsGroup", "runAsUser", "seconds", "succeededCount", "successThreshold",
+    "maxSkew", "minCount", "minDomains", "mode", "numNodes", "numProcPerNode", "parallelism", "partition", "podIndex",
+    "port", "priority", "replicas", "runAsGroup", "runAsUser", "seconds", "succeededCount", "successThreshold",
     "supplementalGroups", "ttlSecondsAfterFinished", "weight",
 })  # fmt: skip
 _EXIT_CODES = ("onExitCodes", "exitCodes")
 # Their keys are the user's own, so they say nothing of a type.
-_TEXT_MAPS = ("annotations", "labels", "matchLabels", "nodeSelector", "options", "userAnnotations", "volumeAttributes")
-_QUANTITY_MAPS = ("limits", "overhead", "requests")
+_TEXT_MAPS = frozenset({
+    "allocatedResourceStatuses", "annotations", "labels", "matchLabels", "nodeSelector", "options", "userAnnotations",
+    "volumeAttributes",
+})  # fmt: skip
+_QUANTITY_MAPS = ("allocatedResources", "capacity", "limits", "overhead", "requests")
 
 
 def with_json_types(spec: Any) -> Any:

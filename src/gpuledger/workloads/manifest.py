@@ -62,7 +62,8 @@ class Manifest:
             return Merged(job, runtime_of(snapshot, job), snapshot.templates).shape()
         except InvalidError as error:
             unread = [gap.message for gap in (*self.gaps, *snapshot.gaps) if (gap.kind or "").endswith("Runtime")]
-            cause = f"{error} ({unread[0]})" if unread and "not found" in str(error) else error
+            hint = f" ({unread[0]})" if unread else "; it may be given in the same file"
+            cause = f"{error}{hint}" if error.problems[0].field == "spec.runtimeRef.name" else error
             raise InputError(f"{self.source}: TrainJob {job.ref}: {cause}") from error
 
     def apply_to(self, draft: Draft) -> None:

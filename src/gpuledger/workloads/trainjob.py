@@ -38,7 +38,7 @@ from gpuledger.workloads.train_specs import (
 )
 
 RENDEZVOUS_PORT = 29500
-_TORCHTUNE = ["tune", "run"]
+_TORCHTUNE = ("tune", "run")
 
 
 def runtime_named(job: TrainJob, ref: RuntimeRef) -> tuple[type[Runtime], Ref]:
@@ -71,7 +71,7 @@ def unsupported_in(spec: RuntimeSpec, runtime: Runtime) -> str:
     jobs = spec.template.spec.replicated_jobs
     commands = [each.command for job in jobs for each in job.template.spec.template.spec.containers]
     is_labelled = runtime.metadata.labels.get(f"{GROUP}/framework") == "torchtune"
-    return "TorchTune" if is_labelled or any(list(each[:2]) == _TORCHTUNE for each in commands) else ""
+    return "TorchTune" if is_labelled or any(each[:2] == _TORCHTUNE for each in commands) else ""
 
 
 def pod_spec(job: Json) -> Json:
@@ -142,8 +142,7 @@ class Merged:
             raise InvalidError(Problem("spec.runtimeRef", f"{about} is invalid: {error.problems[0]}")) from error
         if framework := unsupported_in(spec, runtime):
             raise UnsupportedError(Problem("spec.runtimeRef", f"{about} is for {framework}, which is not supported"))
-        # With more words, it is a whole command, which needs nothing of us but torchrun's variables.
-        if list(self.spec.trainer.command or ()) == _TORCHTUNE:
+        if (self.spec.trainer.command or ())[:2] == _TORCHTUNE:
             raise UnsupportedError(Problem("spec.trainer.command", "it is for TorchTune, which is not supported"))
         return spec, data
 
