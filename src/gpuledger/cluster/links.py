@@ -58,7 +58,8 @@ def possible_users(snapshot: Snapshot, claim: ResourceClaim) -> list[Pod]:
         elif (pod := snapshot.pods.get(owner_ref)) and not pod.finished:
             candidates.append(pod)
     candidates += [pod for group in groups for pod in snapshot.pods_by_group[group]]
-    return [pod for _, pod in sorted({pod.metadata.name: pod for pod in candidates}.items())]
+    by_name = {pod.metadata.name: pod for pod in candidates}
+    return [by_name[name] for name in sorted(by_name)]
 
 
 def _link(snapshot: Snapshot, pod: Pod, entry: PodClaim) -> Link | None:
@@ -66,7 +67,8 @@ def _link(snapshot: Snapshot, pod: Pod, entry: PodClaim) -> Link | None:
     if name := entry.resource_claim_name:
         ref = Ref(namespace, name)
         return Link(ClaimKey("ResourceClaim", ref), snapshot.claims.get(ref), name)
-    group = snapshot.pod_groups.get(Ref(namespace, pod.spec.scheduling_group.pod_group_name))
+    group_name = pod.spec.scheduling_group.pod_group_name
+    group = snapshot.pod_groups.get(Ref(namespace, group_name)) if group_name else None
     owner = group if group and entry in group.spec.resource_claims else pod
     key = ClaimKey(owner.kind, owner.ref, entry.name)
     statuses = pod.status.resource_claim_statuses + (() if owner is pod else owner.status.resource_claim_statuses)
@@ -86,7 +88,7 @@ def _link(snapshot: Snapshot, pod: Pod, entry: PodClaim) -> Link | None:
 def _extended_link(snapshot: Snapshot, pod: Pod) -> Link | None:
     if name := pod.status.extended_resource_claim_status.resource_claim_name:
         return Link(ClaimKey("Pod", pod.ref), _generated(snapshot, pod, name), name, extended=True)
-    if claim := _owned(snapshot, pod, (EXTENDED_CLAIM_ANNOTATION,), "true"):
+    if pod.ref in snapshot.claims_by_owner and (claim := _owned(snapshot, pod, (EXTENDED_CLAIM_ANNOTATION,), "true")):
         return Link(ClaimKey("Pod", pod.ref), claim, claim.metadata.name, extended=True)
     return None
 

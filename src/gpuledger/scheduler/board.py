@@ -64,6 +64,7 @@ class Board:
         self.versions: dict[str, int] = defaultdict(int)
         # Every node that has changed, in order, undoing included.
         self.touched: list[str] = []
+        self._uncounted: dict[str, bool] = {}
         self._stand_ins: list[Pod] = []
         self._kept_shares: list[tuple[Job, Amounts]] = []
         self._stamps = count(1)
@@ -113,9 +114,14 @@ class Board:
         self._set(self.seats, ref, Seat(pod, placement.node, claims, extended, classes, placement.storage))
         self._set(self.active[job], ref, bound)
         self.charge(job, self.roster.sizes[ref])
-        self._changed(bound, sites_of(self.snapshot, bound))
+        for site in sites_of(self.snapshot, bound):
+            if pod.spec.may_use_devices():
+                self._recount(site)
+            else:
+                self._touch(site)
 
     def remove(self, pod: Pod) -> None:
+        """Its cards stay charged until `settle`, or until a pod is placed there."""
         snapshot, ref = self.snapshot, pod.ref
         sites = sites_of(snapshot, pod)
         lasting = [link.claim for link in claims_of(snapshot, pod) if link.claim and self._outlasts(link.claim, pod)]
@@ -127,7 +133,14 @@ class Board:
             self._set(self.active[job], ref, None)
             self._set(self.seats, ref, None)
             self.charge(job, self.roster.sizes[ref], -1)
-        self._changed(pod, sites)
+        for site in sites:
+            self._touch(site)
+            if pod.spec.may_use_devices():
+                self._set(self._uncounted, site, True)
+
+    def settle(self) -> None:
+        for site in list(self._uncounted):
+            self._recount(site)
 
     def release(self, claim: ResourceClaim) -> None:
         self.world.put(replace(claim, status=ClaimStatus()))
@@ -174,19 +187,13 @@ class Board:
                 return True
         return pod.ref not in self.seats and is_held_by_hand(claim)
 
-    def _changed(self, pod: Pod, sites: set[str]) -> None:
-        for site in sites:
-            if pod.spec.may_use_devices():
-                self._recount(site)
-            else:
-                self._touch(site)
-
     def _recount(self, site: str) -> None:
         account = SiteCounter(self.world.inventory, site).count()
         before = self.roster.cards.get(site, {})
         self.roster.recharge(site, cards_by_pod(account))
         self.on_undo(partial(self.roster.recharge, site, before))
         self._set(self.rooms, site, Room.of(account))
+        self._set(self._uncounted, site, None)
         self._touch(site)
 
     def _touch(self, node: str) -> None:

@@ -95,6 +95,7 @@ def clear_leavers(board: Board, now: float) -> None:
     # The controller manager releases a claim a moment after its last pod has gone.
     for claim in [each for each in snapshot.claims.values() if _is_abandoned(snapshot, each)]:
         board.release(claim)
+    board.settle()
 
 
 def _is_abandoned(snapshot: Snapshot, claim: ResourceClaim) -> bool:

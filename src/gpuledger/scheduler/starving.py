@@ -37,6 +37,7 @@ def reserve(board: Board, finder: Finder, turn: Turn) -> bool:
                 mark = board.mark()
                 for each in pods:
                     board.remove(each)
+                board.settle()
                 if finder.put(job, pod, frozenset([name])) is True:
                     return True
                 board.undo(mark)
@@ -48,6 +49,7 @@ def reserve(board: Board, finder: Finder, turn: Turn) -> bool:
     for other in (each for each in board.roster.jobs if breach and breach.queue in each.queue.path):
         for pod in ending(list(board.active[other].values())) if job.refusal(turn.asked) else ():
             board.remove(pod)
+        board.settle()
     would_fit = not job.refusal(turn.asked) and Seating(board, finder, job, put=put).seat(turn.pods)
     seats = {pod.ref: board.seats[pod.ref] for pod in turn.pods} if would_fit else {}
     board.undo(start)

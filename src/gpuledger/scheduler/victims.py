@@ -4,15 +4,16 @@ Nothing is evicted on a guess: the board is changed, and placement and the ledge
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
-from functools import cached_property, partial
+from collections.abc import Collection, Hashable
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from gpuledger.cluster.meta import Ref, moment_of
 from gpuledger.cluster.pods import Pod
+from gpuledger.ledger.charges import Cards
 from gpuledger.placement.verdicts import Placement
 from gpuledger.policy.budgets import Budgets
-from gpuledger.policy.queues import GPU, OVER_LIMIT, Amounts, Hold, total
+from gpuledger.policy.queues import GPU, OVER_LIMIT, Amounts, Hold
 from gpuledger.policy.quota import Job
 from gpuledger.scheduler.board import Board
 from gpuledger.scheduler.finder import Area, Finder
@@ -49,6 +50,7 @@ class Victims:
         self.budgets = Budgets(board.snapshot)
         # What a disruption budget last had against a search.
         self.obstacle = ""
+        self._held: dict[Ref, tuple[Cards, Amounts]] = {}
         self.rankings: dict[Hashable, Ranking] = {}
         self.estimates: dict[Hashable, dict[str, tuple[int, Score | None]]] = defaultdict(dict)
         self.hopeless: dict[Hashable, dict[str, int]] = defaultdict(dict)
@@ -85,9 +87,12 @@ class Victims:
             return [each for stage in stages for each in self.board.active[stage].values()]
         return [active[each.ref] for each in broken.members() if each.ref in active] if broken else [pod]
 
-    def held_by(self, pods: Sequence[Pod]) -> Amounts:
-        board, roster = self.board, self.board.roster
-        return total(each for p in pods for each in (roster.sizes[p.ref], roster.queues.of_cards(board.cards_of(p))))
+    def held_by(self, pod: Pod) -> Amounts:
+        ref, cards, roster = pod.ref, self.board.cards_of(pod), self.board.roster
+        known = self._held.get(ref)
+        if known is None or known[0] != cards:
+            known = self._held[ref] = cards, roster.sizes[ref] | roster.queues.of_cards(cards)
+        return known[1]
 
 
 class _Search:
@@ -108,19 +113,20 @@ class _Search:
             return None
         if (for_limits or (len(turn.pods) > 1 and len(self._taken) > 1)) and not self._review(start):
             return None
+        board.settle()
         victims = [pod for loss in self._taken for pod in loss.pods]
         return victims if self._grounds.holds_after({board.roster.job_of[pod.ref] for pod in victims}) else None
 
     def _get_under_limits(self) -> bool:
         """A limit can be in the way although nodes have room."""
-        job, candidates = self._turn.job, None
+        job, held_by, candidates = self._turn.job, self._shared.held_by, None
         while breach := job.queue.breach(self._turn.asked, preemptible=job.terms.preemptible):
             if breach.code != OVER_LIMIT or breach.amount > breach.bound:
                 return False
             if candidates is None:
                 below = [each for each in self._board.roster.jobs if breach.queue in each.queue.path]
                 candidates = self._losses([pod for each in below for pod in self._board.active[each].values()])
-            helps = (each for each in candidates if self._shared.held_by(each.pods)[breach.resource])
+            helps = (each for each in candidates if any(held_by(pod).get(breach.resource) for pod in each.pods))
             if not any(self._take(each.ref) for each in helps):
                 return False
         return True
@@ -164,7 +170,7 @@ class _Search:
             candidates = self._losses(board.snapshot.pods_by_node[name])
             for loss in [each for each in candidates if each.gpus] if gpus > free else candidates[:1]:
                 if free < gpus or not losses:
-                    free += float(sum(board.cards_of(board.snapshot.pods[loss.ref]).values()))
+                    free += self._shared.held_by(board.snapshot.pods[loss.ref])[GPU]
                     losses.append(loss)
             # The pods of one gang are lost once, however many of them are here.
             lost = sum({each.pods[0].ref: each.gpus for each in losses}.values())
@@ -215,27 +221,29 @@ class _Search:
 
     def _loss(self, pod: Pod) -> _Loss | None:
         board, shared, ref = self._board, self._shared, pod.ref
-        job = board.roster.job_of.get(ref)
+        job = None if ref in shared.untouchable else board.roster.job_of.get(ref)
         if job is None or not job.terms.preemptible or job.gang.problem or ref not in board.active[job]:
             return None
-        rank = self._grounds.rank(job, shared.held_by([pod]))
+        rank = self._grounds.rank(job, shared.held_by(pod))
         if rank is None:
             return None
         pods = shared.falling_with(job, pod)
-        is_running = any(each.ref not in board.seats for each in pods)
-        started = moment_of(pod.status.start_time or pod.metadata.creation_timestamp)
-        age = shared.now - (started or 0)
+        is_running, gpus = False, 0.0
+        for each in pods:
+            its_ref = each.ref
+            if its_ref in shared.untouchable or not board.roster.job_of[its_ref].terms.preemptible:
+                return None
+            is_running |= its_ref not in board.seats
+            gpus += shared.held_by(each)[GPU]
+        age = shared.now - _started(pod.status.start_time or pod.metadata.creation_timestamp)
         if is_running and age < self._grounds.shield_seconds(job) > 0:
             return None
-        jobs = board.roster.job_of
-        if any(each.ref in shared.untouchable or not jobs[each.ref].terms.preemptible for each in pods):
-            return None
-        gpus = float(sum([sum(board.cards_of(each).values()) for each in pods]))
         return _Loss(rank, is_running, job.terms.priority, len(pods) > 1, gpus, age, ref, pods)
 
     def _take(self, ref: Ref) -> bool:
         """The grounds are tested before each removal."""
         board, pod = self._board, self._board.snapshot.pods.get(ref)
+        board.settle()
         loss = self._loss(pod) if pod else None
         if loss is None:
             return False
@@ -244,6 +252,15 @@ class _Search:
             return False
         for each in loss.pods:
             board.remove(each)
+        # Counting is most of the cost, and placing the claimant counts the node anyway. Only its own queues' figures,
+        # and those of other nodes, are needed before that.
+        if len(loss.pods) > 1 or board.roster.job_of[ref].queue.path[-1] is self._turn.job.queue.path[-1]:
+            board.settle()
         self._taken.append(loss)
         board.on_undo(self._taken.pop)
         return True
+
+
+@lru_cache(maxsize=4096)
+def _started(timestamp: str) -> float:
+    return moment_of(timestamp) or 0
