@@ -14,9 +14,22 @@ from tests.control_plane.processes import free_port
 
 
 class Server:
-    def __init__(self, url, ca_file):
+    def __init__(self, url, ca_file, command, log_file):
         self.url = url
+        self._command, self._log_file, self._process = command, log_file, None
         self._pools = urllib3.PoolManager(ca_certs=ca_file and str(ca_file), retries=False, timeout=30)
+
+    def start(self):
+        """After `stop`, it comes back at the same address with the data that it had."""
+        with self._log_file.open("wb") as log:
+            process = self._process = subprocess.Popen(self._command, stdout=log, stderr=log)
+        wait_for(lambda: process.poll() is not None or self.is_ready(), "Prometheus")
+        assert process.poll() is None, self._log_file.read_text()[-2000:]
+
+    def stop(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
 
     def is_ready(self):
         try:
@@ -64,14 +77,21 @@ def prometheus(programs, folder, *, config=None, flags=None, ca=None):
         (folder / "web.json").write_text(json.dumps({"tls_server_config": {"cert_file": pem, "key_file": pem}}))
         flags["web.config.file"] = folder / "web.json"
     command = [programs / "prometheus", "--web.enable-remote-write-receiver", *(f"--{k}={v}" for k, v in flags.items())]
-    server = Server(f"{'https' if ca else 'http'}://{address}", ca and folder / "ca.pem")
-    with (folder / "log").open("wb") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            wait_for(lambda: process.poll() is not None or server.is_ready(), "Prometheus")
-            assert process.poll() is None, (folder / "log").read_text()[-2000:]
-            yield server
-        finally:
-            process.kill()
+    server = Server(f"{'https' if ca else 'http'}://{address}", ca and folder / "ca.pem", command, folder / "log")
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()
+
+
+def scraping(*, federated=(), **jobs):
+    """Options for `prometheus` that scrape each job's addresses twice a second. A federated page keeps its labels."""
+    configs = [
+        {"job_name": job, "honor_labels": job == "federated", "static_configs": [{"targets": list(addresses)}]}
+        for job, addresses in (jobs | {"federated": federated}).items()
+    ]
+    return {"config": {"global": {"scrape_interval": "500ms"}, "scrape_configs": configs}}
 
 
 def _series(labels, points):

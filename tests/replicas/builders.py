@@ -19,12 +19,15 @@ def managed(model=MODEL, cost=10):
     return {"llm-d.ai/managed": "true", "llm-d.ai/model-id": model, "llm-d.ai/variant-cost": str(cost)}
 
 
-def workload(name, replicas, *, kind="Deployment", namespace="ml", gpus=1, cpu=1, on=None, role=None, args=(), **spec):
+def workload(
+    name, replicas, *, kind="Deployment", namespace="ml", gpus=1, cpu=1, on=None, role=None, args=(), port=8000, **spec
+):
     """`on` is a node. Give `gpus=0, templates=[NAME]` for DRA."""
     labels = {"app": name} | ({"llm-d.ai/role": role} if role else {})
     spec |= {"nodeSelector": {"kubernetes.io/hostname": on}} if on else {}
     template = b.pod_template({"cpu": cpu} | ({b.GPU: gpus} if gpus else {}), labels=labels, **spec)
-    template["spec"]["containers"][0]["args"] = list(args)
+    (container,) = template["spec"]["containers"]
+    container |= {"args": list(args), "ports": [{"containerPort": port}]}
     spec = {"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template}
     return b.resource("apps/v1", kind, name, namespace, spec=spec)
 
