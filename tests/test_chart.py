@@ -1,0 +1,117 @@
+"""The chart as the real Helm renders it. tests/live/test_chart.py installs it."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.control_plane.chart import CHART, EVERYTHING, helm, render
+from tests.needs import on_path
+
+READING = {"get", "list", "watch"}
+
+
+def of_kind(objects, *kinds):
+    return [obj for obj in objects if obj["kind"] in kinds]
+
+
+def rules_in(objects):
+    return [rule for role in of_kind(objects, "ClusterRole", "Role") for rule in role["rules"]]
+
+
+def test_by_default_it_installs_only_serve_which_only_lists():
+    objects = render()
+    assert [obj["kind"] for obj in objects] == [
+        *("ServiceAccount", "Secret", "ClusterRole", "ClusterRoleBinding", "Service", "Deployment")
+    ]
+    assert {verb for rule in rules_in(objects) for verb in rule["verbs"]} == {"list", "watch"}
+
+
+def test_until_apply_is_set_no_controller_can_write_or_refuse_anything():
+    objects = render(
+        {key: values | {"apply": False} if "apply" in values else values for key, values in EVERYTHING.items()}
+    )
+    assert {verb for rule in rules_in(objects) for verb in rule["verbs"]} <= READING
+    assert "--apply" not in str(of_kind(objects, "Deployment"))
+    assert not of_kind(objects, "ValidatingWebhookConfiguration")
+
+
+def test_no_role_has_a_wildcard_reads_a_secret_or_lists_config_maps():
+    for rule in rules_in(render(EVERYTHING)):
+        assert "*" not in rule["verbs"] + rule["resources"] + rule["apiGroups"]
+        assert "secrets" not in rule["resources"] or rule["verbs"] == ["create"]
+        assert "configmaps" not in rule["resources"] or {"list", "watch"}.isdisjoint(rule["verbs"])
+
+
+def test_those_that_elect_a_leader_have_two_replicas_and_each_has_its_own_account():
+    deployments = of_kind(render(EVERYTHING), "Deployment")
+    assert {each["metadata"]["name"].removeprefix("gpuledger-"): each["spec"]["replicas"] for each in deployments} == {
+        "serve": 1,
+        **dict.fromkeys(("schedule", "scale-nodes", "scale-replicas", "route", "train"), 2),
+    }
+    assert all(d["spec"]["template"]["spec"]["serviceAccountName"] == d["metadata"]["name"] for d in deployments)
+
+
+def test_the_scheduler_may_bind_claims_on_1_36():
+    roles = of_kind(render(EVERYTHING), "ClusterRole")
+    holders = [role["metadata"]["name"] for role in roles if "resourceclaims/binding" in str(role["rules"])]
+    assert holders == ["gpuledger:gpuledger-schedule"]
+
+
+def test_a_components_own_values_win_even_where_they_are_empty():
+    defaults = {"nodeSelector": {"pool": "system"}, "args": ["--request-timeout=5s"]}
+    serve = {"resources": {"limits": {"memory": "2Gi"}}, "nodeSelector": {}, "args": ["--idle-below=0.1"]}
+    (deployment,) = of_kind(render({"defaults": defaults, "serve": serve}), "Deployment")
+    pod = deployment["spec"]["template"]["spec"]
+    assert (pod["nodeSelector"], pod["containers"][0]["resources"]) == ({}, serve["resources"])
+    assert pod["containers"][0]["args"][-2:] == ["--request-timeout=5s", "--idle-below=0.1"]
+
+
+def test_with_cert_manager_helm_makes_no_key():
+    objects = render({"train": EVERYTHING["train"] | {"webhook": {"certManager": True}}, "token": {"required": False}})
+    (certificate,), (hooks,) = of_kind(objects, "Certificate"), of_kind(objects, "ValidatingWebhookConfiguration")
+    assert not of_kind(objects, "Secret") and "caBundle" not in str(hooks)
+    assert (
+        hooks["metadata"]["annotations"]["cert-manager.io/inject-ca-from"]
+        == "gpuledger/" + certificate["metadata"]["name"]
+    )
+    assert certificate["spec"]["dnsNames"] == ["gpuledger-train.gpuledger.svc"]
+    assert certificate["spec"]["secretName"] in str(of_kind(objects, "Deployment"))
+
+
+def test_a_crd_is_left_out_where_its_api_is_said_to_exist():
+    def names(*words):
+        crds = of_kind(render({"crds": {"scheduling": True}}, *words), "CustomResourceDefinition")
+        return sorted(each["spec"]["names"]["kind"] for each in crds)
+
+    assert names() == ["PodGroup", "Queue"]
+    assert names("--api-versions=scheduling.run.ai/v2/Queue") == ["PodGroup"]
+
+
+@pytest.mark.parametrize(
+    "values, cause",
+    [
+        ({"image": {"repository": ""}}, "Set image.repository"),
+        ({"scheduler": {"enabled": True}}, "scheduler"),
+        ({"schedule": {"aply": True}}, "aply"),
+        ({"schedule": {"enabled": True, "apply": "false"}}, "apply"),
+        ({"route": {"enabled": True}}, "Set route.pool"),
+    ],
+)
+def test_a_slip_in_the_values_is_refused_by_name(values, cause):
+    done = helm("template", "gpuledger", CHART, "--kube-version=1.34.0", values=values)
+    assert done.returncode and cause in done.stderr
+
+
+def test_helm_lint():
+    done = helm("lint", "--strict", CHART, "--kube-version=1.34.0", values=EVERYTHING)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_alerts_with_promtool(tmp_path):
+    (rule,) = of_kind(render({"monitoring": {"alerts": True}}), "PrometheusRule")
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rule["spec"]))
+    for verb, file in (("check", tmp_path / "rules.yaml"), ("test", Path(__file__).with_name("alerts.yaml"))):
+        done = subprocess.run([on_path("promtool"), verb, "rules", file], capture_output=True, text=True)
+        assert "SUCCESS" in done.stdout and done.returncode == 0, done.stdout + done.stderr
