@@ -38,7 +38,11 @@ class Kubelet:
                 self._admin.delete(pod)
             elif pod["status"]["phase"] == "Pending" and self._has_its_claims(pod):
                 status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
-                self._admin.patch(pod, {"status": status}, "/status")
+                self._admin.patch(pod, {"status": status | self._start(pod)}, "/status")
+
+    def _start(self, pod):
+        """For a subclass that runs something. Returns more of the pod's status."""
+        return {}
 
     def _has_its_claims(self, pod):
         """Like the real one, it does not start a pod that is missing from the `reservedFor` of any of its claims."""
