@@ -18,7 +18,7 @@ class Server:
         self.process = process
         self._log_file = log_file
         headers = {"Authorization": f"Bearer {token}"} if token else None
-        self._pools = urllib3.PoolManager(headers=headers, ca_certs=ca_file, retries=False, timeout=60)
+        self._pools = urllib3.PoolManager(headers=headers, ca_certs=ca_file, retries=False, timeout=60, maxsize=4)
         wait_for(lambda: "listening on" in self.log or process.poll() is not None, "serve to listen")
         found = re.search(r"listening on (\S+)", self.log)
         self.url = found and found[1]

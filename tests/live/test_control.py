@@ -83,7 +83,7 @@ def test_a_watch_that_lags_does_not_take_back_a_write(plane, admin):
     for step in "123":
         reply = writer.patch(nodes["n1"], {"metadata": {"labels": {"step": step}}})
     follower.take(written := reply.typed(Node))
-    follower.snapshot.on_change = lambda _, new: seen.append(new and new.metadata.labels["step"])
+    follower.snapshot.observers.append(lambda _, new: seen.append(new and new.metadata.labels["step"]))
     writer.delete(written)
     wait_for(lambda: follower.update(0.1) and not nodes, "the watch")
     follower.take(written)

@@ -59,7 +59,8 @@ def test_a_model_grows_a_gang_takes_its_share_back_and_everything_shrinks(site):
     with pytest.raises(ApiError, match=r"spec\.runtimeRef"):
         admin.create(training("typo") | {"spec": {"runtimeRef": {"name": "no-such-runtime"}}})
     admin.create(training("tune"))
-    until(site, "the gang to take its queue's four GPUs", replicas=(2, 2, 4), gpus=12, allocated=12)
+    # The load still needs the two evicted replicas, so their successors wait in their queue and evict nobody back.
+    until(site, "the gang to take its queue's four GPUs", replicas=(2, 2, 4), gpus=12, allocated=12, pending=2)
     wait_for(lambda: [pod["status"]["phase"] for pod in site.job_sets.pods("tune")] == ["Running"] * 2, "the gang")
     queues = {each["name"]: each["allocated"] for each in site.running["schedule"].api("plan")["queues"]}
     assert queues == {"research": 4, "serving": 8}

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
+from itertools import pairwise
 
 from urllib3.exceptions import HTTPError
 
@@ -53,8 +54,8 @@ class Audit:
     def turns(self, name):
         """How often a Deployment went from growing to shrinking, or back."""
         counts = self.replicas[name]
-        rises = [after > before for before, after in zip(counts, counts[1:], strict=False)]
-        return sum(before != after for before, after in zip(rises, rises[1:], strict=False))
+        rises = [after > before for before, after in pairwise(counts)]
+        return sum(before != after for before, after in pairwise(rises))
 
     def _run(self):
         while not self._stopped.wait(_POLL_SECONDS):

@@ -163,10 +163,9 @@ class Site:
         return {key: totals[key] for key in ("gpus", "allocated", "pending")}
 
     def ready_replicas(self):
-        """By vendor, and None while any Deployment has a pod that is not ready."""
+        """By vendor."""
         deployments = self.admin.list("Deployment", "ml")
-        ready = {d["metadata"]["name"].removeprefix("llama-"): d["status"].get("readyReplicas", 0) for d in deployments}
-        return ready if sum(ready.values()) == sum(d["spec"]["replicas"] for d in deployments) else None
+        return {d["metadata"]["name"].removeprefix("llama-"): d["status"].get("readyReplicas", 0) for d in deployments}
 
     def figure(self, command, name):
         return sum(

@@ -19,7 +19,7 @@ from gpuledger.ledger.books import Books
 from gpuledger.runtime.listener import Listener
 from gpuledger.training.admission import Admission
 from gpuledger.training.foresight import Foresight
-from gpuledger.training.webhook import Certificate, Webhook
+from gpuledger.training.webhook import Webhook
 from tests.builders import as_list, nvidia_class, owned_by
 from tests.control_plane.processes import free_port
 from tests.training.builders import CLAIMS, container, patch, rendered, replicated, runtime, train_job
@@ -59,7 +59,7 @@ def listening(pem, watched=(), stored=()):
     books, port = Books(Snapshot(decoded([nvidia_class(), *watched])), Catalog()), free_port()
     admission = Admission(books.snapshot, Stored(stored), allows_dra=True)
     webhook = Webhook(admission, lambda: Foresight(books), "ours", CollectorRegistry())
-    life = webhook.serve(Listener("127.0.0.1", port, tls=Certificate(str(pem), None).context))
+    life = webhook.serve(Listener.parse(f"127.0.0.1:{port}", None, str(pem), None))
     loop = asyncio.new_event_loop()
     loop.run_until_complete(anext(life))
     (thread := threading.Thread(target=loop.run_forever)).start()
@@ -157,4 +157,4 @@ def test_the_certificate_is_reloaded_and_a_broken_one_is_passed_over(pem):
             post(port, "")
     pem.write_text("no certificate")
     with pytest.raises(InputError, match="--webhook-cert"):
-        Certificate(str(pem), None)
+        Listener.parse(":0", None, str(pem), None, "--webhook-cert")

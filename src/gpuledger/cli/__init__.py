@@ -1,7 +1,7 @@
 """The command line: options in, tables out. Each command has a module, which is imported only when it is needed."""
 
 import gc
-import importlib.util
+import importlib
 import io
 import os
 import sys
@@ -15,11 +15,7 @@ from gpuledger.errors import ClusterError, GpuledgerError
 
 _LOOKING = ("report", "who", "check", "size", "why", "fit", "snapshot", "serve", "usage")
 _ACTING = ("schedule", "scale-nodes", "scale-replicas", "route", "train")
-_COMMANDS = (
-    *_LOOKING,
-    *(each for each in _ACTING if importlib.util.find_spec(f"gpuledger.cli.{each.replace('-', '_')}")),
-    "completion",
-)
+_COMMANDS = (*_LOOKING, *_ACTING, "completion")
 _EXIT_BAD_INPUT = 2
 _EXIT_UNREADABLE = 3
 _EXIT_BUG = 70

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from gpuledger.api import load_catalog
-from gpuledger.cli.options import FILE, Command, Options, seconds
+from gpuledger.cli.flags import FILE, Command, Flag, time_flag, together
+from gpuledger.cli.options import Options
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
@@ -80,8 +81,8 @@ class Control:
         return None
 
 
-def listener_options(port: int) -> Callable[[Command], Command]:
-    return _all(
+def listener_options(port: int) -> Flag:
+    return together(
         click.option(
             "--listen", default=f"127.0.0.1:{port}", show_default=True, metavar="HOST:PORT", help="Where to listen."
         ),
@@ -91,16 +92,13 @@ def listener_options(port: int) -> Callable[[Command], Command]:
     )
 
 
-def control_options(
-    *, lease: str, port: int, interval: str, interval_flag: str = "--interval"
-) -> Callable[[Command], Command]:
+def control_options(*, lease: str, port: int, interval: str, interval_flag: str = "--interval") -> Flag:
     """Put it under `shared_options`. The command gets a Control after its Options."""
-    time: dict[str, Any] = {"show_default": True, "metavar": "TIME", "callback": seconds}
     name: dict[str, Any] = {"show_default": True, "metavar": "NAME"}
-    add = _all(
+    add = together(
         click.option("--apply", is_flag=True, help="Carry the plans out. Without it, they are only shown."),
         click.option("--once", is_flag=True, help="Show one plan for the live cluster, and exit."),
-        click.option(interval_flag, "interval", default=interval, help="The longest time between two passes.", **time),
+        time_flag(interval_flag, "interval", default=interval, help="The longest time between two passes."),
         listener_options(port),
         click.option(
             "--leader-elect/--no-leader-elect", default=True, help="With --apply, write only while holding a Lease."
@@ -113,12 +111,8 @@ def control_options(
             **name,
         ),
         click.option("--leader-elect-resource-name", "lease_name", default=lease, help="Its name.", **name),
-        click.option(
-            "--leader-elect-lease-duration",
-            "lease_duration",
-            default="15s",
-            help="How long it outlasts a dead leader.",
-            **time,
+        time_flag(
+            "--leader-elect-lease-duration", "lease_duration", default="15s", help="How long it outlasts a dead leader."
         ),
     )
 
@@ -130,7 +124,3 @@ def control_options(
         return add(run)
 
     return decorate
-
-
-def _all(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    return lambda command: functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), command)

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from gpuledger.cli.options import FILE, Options, exit_with, field_names, shared_options
+from gpuledger.cli.flags import FILE
+from gpuledger.cli.options import Options, exit_with, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
 from gpuledger.cli.why import describe

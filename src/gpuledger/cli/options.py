@@ -1,17 +1,17 @@
 """The options that commands share, and what they lead to: books to read from and a way to print."""
 
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
 from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog, load_manifest
+from gpuledger.cli.flags import FILE, Command, Flag, moment, time_flag, together
 from gpuledger.cli.formats import as_csv, as_json, as_yaml
 from gpuledger.cli.progress import progress_bar
 from gpuledger.cli.terminal import say
@@ -30,11 +30,9 @@ if TYPE_CHECKING:
     from gpuledger.connect.prometheus import Prometheus
     from gpuledger.sources import Sources
 
-Command: TypeAlias = Callable[..., None]
 
 _EXIT_STATUSES = {True: 0, False: 1, None: 4}
 _MAX_WARNINGS = 20
-FILE = click.Path(allow_dash=True, readable=False)
 
 
 @dataclass(frozen=True)
@@ -182,15 +180,6 @@ def warn(warnings: Sequence[str]) -> None:
         say("warning", f"{len(warnings) - _MAX_WARNINGS} more warnings are in `-o json`")
 
 
-def seconds(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)(ms|s|m|h|d)?", text)
-    if not (match and float(match[1])):
-        raise click.BadParameter(f"{text!r} is not a length of time, such as 30s or 2m")
-    return float(match[1]) * {"ms": 0.001, "m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
-
-
 def field_names(row_type: type[msgspec.Struct], *, without: Sequence[str] = ()) -> list[str]:
     """With the optional ones last."""
     fields = msgspec.structs.fields(row_type)
@@ -201,25 +190,13 @@ def field_names(row_type: type[msgspec.Struct], *, without: Sequence[str] = ()) 
     ]
 
 
-def moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        parsed = datetime.fromisoformat(text.upper())
-    except ValueError:
-        parsed = None
-    if parsed is None or parsed.tzinfo is None:
-        raise click.BadParameter(f"{text!r} is not an RFC 3339 time, such as 2026-01-15T08:30:00Z")
-    return parsed
-
-
 def _selector(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
     """Refuse a bad selector before the cluster is read."""
     parse_selector(text or "")
     return text
 
 
-_SHARED = (
+_SHARED = together(
     click.option(
         "-f",
         "--file",
@@ -230,12 +207,9 @@ _SHARED = (
     ),
     click.option("--kubeconfig", type=FILE, help="As in kubectl. Without -f, the live cluster is read."),
     click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
-    click.option(
+    time_flag(
         "--request-timeout",
-        metavar="TIME",
         default=f"{DEFAULT_TIMEOUT_SECONDS}s",
-        show_default=True,
-        callback=seconds,
         help="How long to wait for the API server to answer.",
     ),
     click.option("--demo", is_flag=True, help="Read a made-up cluster that comes with gpuledger."),
@@ -266,14 +240,7 @@ _SHARED = (
         show_default=True,
         help="The utilisation below which a held card is idle.",
     ),
-    click.option(
-        "--idle-window",
-        metavar="TIME",
-        default="1h",
-        show_default=True,
-        callback=seconds,
-        help="For how long, where Prometheus has history.",
-    ),
+    time_flag("--idle-window", default="1h", help="For how long, where Prometheus has history."),
 )
 
 
@@ -284,12 +251,12 @@ def shared_options(command: Command) -> Command:
     def run(**values: Any) -> None:
         command(Options(**{field.name: values.pop(field.name) for field in fields(Options)}), **values)
 
-    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_SHARED), run)
+    return _SHARED(run)
 
 
-def filter_options(selects: str) -> Callable[[Command], Command]:
+def filter_options(selects: str) -> Flag:
     namespace = click.option("-n", "--namespace", metavar="NAME", help="Show only what concerns this namespace.")
     selector = click.option("-l", "--selector", metavar="LABELS", callback=_selector, help=f"Select {selects}.")
     # People type it out of habit.
     everywhere = click.option("-A", "--all-namespaces", is_flag=True, hidden=True, expose_value=False)
-    return lambda command: namespace(selector(everywhere(command)))
+    return together(namespace, selector, everywhere)

@@ -1,6 +1,5 @@
 """The flags of `gpuledger route`. Where llm-d's picker has the same one, it has the same name."""
 
-import functools
 import os
 import re
 from dataclasses import dataclass
@@ -8,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpuledger.cli.options import FILE, Command, Options, seconds
+from gpuledger.cli.flags import FILE, switch, time_flag, together
+from gpuledger.cli.options import Options
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.selectors import parse_selector
@@ -19,10 +19,7 @@ if TYPE_CHECKING:
     from gpuledger.router.config import Config
     from gpuledger.router.endpoints import Pool
 
-_TIME: dict[str, Any] = {"metavar": "TIME", "show_default": True, "callback": seconds}
 _PORT: dict[str, Any] = {"metavar": "PORT", "show_default": True, "type": click.IntRange(0, 65535)}
-# Go's way with a switch: alone it is true, and `=false` turns it off.
-_SWITCH: dict[str, Any] = {"type": bool, "is_flag": False, "flag_value": True, "metavar": "[=false]"}
 _IGNORED: dict[str, Any] = {"hidden": True, "expose_value": False}
 
 
@@ -70,7 +67,7 @@ def _size(_: click.Context, __: click.Parameter, text: str) -> int:
     return size
 
 
-_OPTIONS = (
+route_options = together(
     click.option("--pool", "--pool-name", "pool", metavar="[NAMESPACE/]NAME", help="The InferencePool to serve."),
     click.option("--pool-namespace", metavar="NAME", help="Its namespace. [default: $NAMESPACE, else the context's]"),
     click.option("--endpoint-selector", metavar="LABELS", help="In place of a pool: the pods with these labels."),
@@ -96,19 +93,19 @@ _OPTIONS = (
         callback=_priorities,
         help="As an InferenceObjective. Below 0, its requests are shed by a saturated pool. Repeatable.",
     ),
-    click.option("--refresh-metrics-interval", default="50ms", help="How often to scrape.", **_TIME),
-    click.option("--metrics-staleness-threshold", default="2s", help="How long an overdue reading counts.", **_TIME),
+    time_flag("--refresh-metrics-interval", default="50ms", help="How often to scrape."),
+    time_flag("--metrics-staleness-threshold", default="2s", help="How long an overdue reading counts."),
     click.option("--host", metavar="IP", help="Where to listen. [default: everywhere inside a pod, else 127.0.0.1]"),
     click.option("--grpc-port", default=9002, help="For ext_proc.", **_PORT),
     click.option("--grpc-health-port", default=9003, help="For gRPC health, without TLS.", **_PORT),
     click.option("--metrics-port", default=9090, help="For /metrics, /api/v1/route, /healthz and /readyz.", **_PORT),
     click.option("--token-file", type=FILE, help="Require the bearer token in this file on the metrics port."),
-    click.option("--health-checking", default=False, help="Answer health checks on the ext_proc port too.", **_SWITCH),
-    click.option("--secure-serving", default=True, help="TLS on the ext_proc port. [default: on]", **_SWITCH),
+    switch("--health-checking", default=False, help="Answer health checks on the ext_proc port too."),
+    switch("--secure-serving", default=True, help="TLS on the ext_proc port. [default: on]"),
     click.option(
         "--cert-path", metavar="FOLDER", help="With tls.crt and tls.key. [default: a self-signed certificate]"
     ),
-    click.option("--drain-timeout", default="30s", help="How long requests may go on after SIGTERM.", **_TIME),
+    time_flag("--drain-timeout", default="30s", help="How long requests may go on after SIGTERM."),
     click.option(
         "--max-body-size", default="32Mi", metavar="BYTES", show_default=True, callback=_size, help="Past it, 413."
     ),
@@ -119,15 +116,11 @@ _OPTIONS = (
         show_default=True,
         help="For a proxy that does not say how it sends bodies. Envoy does.",
     ),
-    click.option("--allow-experimental-plugins", **_SWITCH, **_IGNORED),
-    click.option("--enable-cert-reload", **_SWITCH, **_IGNORED),
+    switch("--allow-experimental-plugins", **_IGNORED),
+    switch("--enable-cert-reload", **_IGNORED),
     click.option("--pool-group", type=click.Choice(["inference.networking.k8s.io"]), **_IGNORED),
     click.option("--zap-encoder", "--v", **_IGNORED),
 )
-
-
-def route_options(command: Command) -> Command:
-    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_OPTIONS), command)
 
 
 def config_of(flags: Flags) -> "Config":

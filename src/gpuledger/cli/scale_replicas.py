@@ -2,13 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from gpuledger.cli.control import Control, control_options
-from gpuledger.cli.options import FILE, Command, Options, field_names, seconds, shared_options
+from gpuledger.cli.flags import FILE, Flag, time_flag
+from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph, say
 from gpuledger.cluster import variants
@@ -24,14 +24,7 @@ if TYPE_CHECKING:
     from gpuledger.replicas.settings import Tuning
 
 
-def _time(flag: str, default: str | None, text: str) -> Callable[[Command], Command]:
-    def parse(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
-        return 0 if flag.endswith("-delay") and value in ("0", "0s") else seconds(context, parameter, value)
-
-    return click.option(flag, default=default, show_default=True, metavar="TIME", callback=parse, help=text)
-
-
-def _name(*flags: str, text: str, **more: Any) -> Callable[[Command], Command]:
+def _name(*flags: str, text: str, **more: Any) -> Flag:
     def parse(_: click.Context, __: click.Parameter, value: str) -> str:
         if not re.fullmatch(r"([\w][\w.-]{0,62})?", value, re.A):
             raise click.BadParameter(f"{value!r} is not a name")
@@ -96,14 +89,16 @@ def _routers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 @click.option(
     "--scale-to-zero", is_flag=True, envvar="WVA_SCALE_TO_ZERO", help="Allow it where no ConfigMap says otherwise."
 )
-@_time("--quiet-period", "10m", "How long without a request before that, where no ConfigMap says.")
-@_time("--scale-up-delay", "0s", "How long a higher target must hold.")
-@_time("--scale-down-delay", "5m", "How long a lower target must hold.")
-@_time("--startup-timeout", "15m", "How long a replica that is not ready counts as on its way.")
-@_time("--peak-window", "1m", "The window for the highest cache use and queue, and for refused requests.")
-@_time("--rate-window", "5m", "The window for mean tokens and the hit rate.")
-@_time("--max-metric-age", None, "Older samples are not used.  [default: 2m, or 5m for a single plan]")
-@_time("--wake-interval", "1s", "How often routers are read while a model is at zero.")
+@time_flag("--quiet-period", default="10m", help="How long without a request before that, where no ConfigMap says.")
+@time_flag("--scale-up-delay", default="0s", help="How long a higher target must hold.", zero=True)
+@time_flag("--scale-down-delay", default="5m", help="How long a lower target must hold.", zero=True)
+@time_flag("--startup-timeout", default="15m", help="How long a replica that is not ready counts as on its way.")
+@time_flag(
+    "--peak-window", default="1m", help="The window for the highest cache use and queue, and for refused requests."
+)
+@time_flag("--rate-window", default="5m", help="The window for mean tokens and the hit rate.")
+@time_flag("--max-metric-age", default=None, help="Older samples are not used.  [default: 2m, or 5m for a single plan]")
+@time_flag("--wake-interval", default="1s", help="How often routers are read while a model is at zero.")
 def command(options: Options, control: Control, **flags: Any) -> None:
     """Work out how many replicas each variant of each model needs, and can really get.
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpuledger.cli.control import Control, control_options
-from gpuledger.cli.options import Options, seconds, shared_options
+from gpuledger.cli.flags import time_flag
+from gpuledger.cli.options import Options, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paint, paragraph
 from gpuledger.cluster.quantity import Exact
@@ -21,13 +22,6 @@ if TYPE_CHECKING:
 _STRATEGY: dict[str, Any] = {"type": click.Choice(["binpack", "spread"]), "default": "binpack", "show_default": True}
 
 
-def _time_or_never(context: click.Context, parameter: click.Parameter, text: str) -> float | None:
-    return float("inf") if text == "never" else seconds(context, parameter, text)
-
-
-_TIME: dict[str, Any] = {"show_default": True, "metavar": "TIME|never", "callback": _time_or_never}
-
-
 @click.command("schedule", short_help="Schedule gangs through fair-share queues.")
 @click.option(
     "--scheduler-name", default="gpuledger", show_default=True, metavar="NAME", help="Take pods that name it."
@@ -36,9 +30,9 @@ _TIME: dict[str, Any] = {"show_default": True, "metavar": "TIME|never", "callbac
 @click.option("--allow-shared-nodes", is_flag=True, help="With --apply, also use nodes that no taint fences off.")
 @click.option("--gpu-placement", help="For pods that ask for GPUs.", **_STRATEGY)
 @click.option("--cpu-placement", help="For the others.", **_STRATEGY)
-@click.option("--reserve-after", default="10m", help="Keep room for a large job that has waited this long.", **_TIME)
-@click.option("--staleness-grace-period", default="60s", help="Evict a gang this long below its minimum.", **_TIME)
-@click.option("--bind-timeout", default="10m", help="How long devices and volumes may take to be ready.", **_TIME)
+@time_flag("--reserve-after", default="10m", help="Keep room for a large job that has waited this long.", never=True)
+@time_flag("--staleness-grace-period", default="60s", help="Evict a gang this long below its minimum.", never=True)
+@time_flag("--bind-timeout", default="10m", help="How long devices and volumes may take to be ready.", never=True)
 @shared_options
 @control_options(lease="gpuledger-schedule", port=9478, interval="1s")
 def command(

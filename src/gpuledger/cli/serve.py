@@ -4,12 +4,13 @@ import click
 
 from gpuledger.api import load_catalog
 from gpuledger.cli.control import listener_options
-from gpuledger.cli.options import Options, seconds, shared_options
+from gpuledger.cli.flags import time_flag
+from gpuledger.cli.options import Options, shared_options
 
 
 @click.command("serve", short_help="Keep the ledger running: metrics, JSON and a web page.")
 @listener_options(9477)
-@click.option("--scrape-interval", default="30s", metavar="TIME", callback=seconds, help="How often to read telemetry.")
+@time_flag("--scrape-interval", default="30s", help="How often to read telemetry.")
 @shared_options
 def command(
     options: Options,

@@ -2,7 +2,8 @@
 
 import click
 
-from gpuledger.cli.options import FILE, Options, field_names, shared_options
+from gpuledger.cli.flags import FILE
+from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
 from gpuledger.cluster.quantity import Exact

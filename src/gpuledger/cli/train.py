@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpuledger.cli.control import Control, control_options
-from gpuledger.cli.options import FILE, Options, exit_with, field_names, shared_options
+from gpuledger.cli.flags import FILE
+from gpuledger.cli.options import Options, exit_with, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
 from gpuledger.errors import InputError
@@ -63,12 +64,9 @@ def command(
         from gpuledger.cluster.trainjobs import KINDS
         from gpuledger.runtime.listener import Listener
         from gpuledger.training.controller import Settings, TrainController
-        from gpuledger.training.webhook import Certificate
 
-        webhook = None
-        if webhook_listen and webhook_cert:
-            tls = Certificate(webhook_cert, webhook_key).context
-            webhook = Listener.parse(webhook_listen, None, None, None)._replace(tls=tls)
+        flags = "--webhook-cert and --webhook-key"
+        webhook = Listener.parse(webhook_listen, None, webhook_cert, webhook_key, flags) if webhook_listen else None
         settings = Settings(dra, webhook, own_namespace)
         plan = control.run(options, (*KINDS, JobSet), lambda loop: TrainController(loop, settings), show)
     exit_with(not (plan and plan.view.rejected))

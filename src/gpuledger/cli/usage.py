@@ -7,7 +7,8 @@ from datetime import datetime
 import click
 from msgspec.structs import replace
 
-from gpuledger.cli.options import Options, field_names, moment, seconds, shared_options
+from gpuledger.cli.flags import moment, time_flag
+from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.sorting import sort_attribute, sort_option, sorted_by
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
@@ -24,7 +25,7 @@ _MOST_GAPS = 10
 @click.option("--by", type=click.Choice(GROUPINGS), default="namespace", show_default=True)
 @click.option("-n", "--namespace", metavar="NAME", help="Only this namespace's rows.")
 @click.option("--price", "prices", multiple=True, metavar="MODEL=NUMBER", help="Of a GPU-hour; * is any other model.")
-@click.option("--step", metavar="TIME", callback=seconds, help="How finely to read the period. At least 1m by default.")
+@time_flag("--step", default=None, help="How finely to read the period. At least 1m by default.")
 @sort_option
 @shared_options
 def command(

@@ -5,7 +5,6 @@ which is what makes large dumps quick to read.
 """
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
@@ -79,15 +78,6 @@ def condition(conditions: tuple[Condition, ...], type_: str) -> Condition | None
         if each.type == type_:
             return each
     return None
-
-
-def moment_of(timestamp: str) -> float | None:
-    """An RFC 3339 time in Unix seconds. None where it is absent or is no time."""
-    try:
-        parsed = datetime.fromisoformat(timestamp.upper())
-    except ValueError:
-        return None
-    return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
 
 
 class Object(Part, frozen=True, kw_only=True, tag_field="kind"):

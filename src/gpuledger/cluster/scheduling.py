@@ -1,6 +1,5 @@
 """Queues, other projects' PodGroups, and priority classes."""
 
-import re
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -125,18 +124,6 @@ class PriorityClass(Object, frozen=True, kw_only=True):
     global_default: bool = False
     preemption_policy: str = ""
 
-
-def seconds_of(duration: str) -> float | None:
-    """A duration as Go writes it, such as `1m30s`. None where it is absent or is no duration."""
-    if duration != "0" and not _DURATION.fullmatch(duration):
-        return None
-    total = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_TERM, duration))
-    return -total if duration.startswith("-") else total
-
-
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_TERM = rf"(\d{{1,19}}(?:\.\d{{0,19}})?|\.\d{{1,19}})({'|'.join(_UNITS)})"
-_DURATION = re.compile(rf"[+-]?(?:{_TERM}){{1,8}}", re.A)
 
 KINDS: tuple[type[Object], ...] = (Queue, KaiPodGroup, CoschedulingPodGroup, VolcanoPodGroup, Topology, PriorityClass)
 ANNOTATIONS = (

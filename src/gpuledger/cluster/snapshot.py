@@ -1,6 +1,7 @@
 """Every object that we know of, indexed, and kept current by events."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
@@ -62,7 +63,7 @@ class Snapshot:
     def __init__(self, objects: Iterable[Object] = (), gaps: Iterable[Gap] = ()) -> None:
         self.gaps = list(gaps)
         # Told of each change, with the object that went and the one that came, once the indexes have it.
-        self.on_change: Callable[[Object | None, Object | None], None] | None = None
+        self.observers: list[Callable[[Object | None, Object | None], None]] = []
         self._tables: dict[type[Object], dict[Any, Any]] = {}
         self.nodes: Mapping[str, Node] = self.table(Node)
         self.pods: Mapping[Ref, Pod] = self.table(Pod)
@@ -117,17 +118,26 @@ class Snapshot:
             self._index(previous, ref, present=False)
         table[key] = obj
         self._index(obj, ref, present=True)
-        if self.on_change:
-            self.on_change(previous, obj)
+        for observer in self.observers:
+            observer(previous, obj)
         return previous
 
     def remove(self, obj: T) -> T | None:
         previous = self.table(type(obj)).pop(_key(obj, obj.ref), None)
         if previous is not None:
             self._index(previous, obj.ref, present=False)
-            if self.on_change:
-                self.on_change(previous, None)
+            for observer in self.observers:
+                observer(previous, None)
         return previous
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """For changes that are all undone within the block. Books must not be read while any of them stands."""
+        observers, self.observers = self.observers, []
+        try:
+            yield
+        finally:
+            self.observers = observers
 
     def pool(self, pool_id: PoolId) -> Pool | None:
         pool = self._pools.get(pool_id)

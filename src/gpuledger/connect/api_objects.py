@@ -11,8 +11,9 @@ from urllib.parse import quote
 import msgspec
 
 from gpuledger.cluster.decode import convert, decode_clean
-from gpuledger.cluster.meta import Object, Other, Ref
+from gpuledger.cluster.meta import Object, Ref, api_kind_of
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.settings import ConfigMap
 from gpuledger.connect.client import JSON, Client, StatusError
 from gpuledger.connect.discovery import Resource, resources_in
 from gpuledger.errors import ClusterError
@@ -33,8 +34,7 @@ class Address(NamedTuple):
     def of(cls, target: "Object | Address") -> "Address":
         if isinstance(target, Address):
             return target
-        kind = target.kind if isinstance(target, Other) else target.api_kind()
-        return cls(target.api_version, kind, target.ref)
+        return cls(target.api_version, api_kind_of(target), target.ref)
 
 
 class Reply(NamedTuple):
@@ -112,6 +112,17 @@ class Writer(Reader):
     ) -> Reply:
         """With `metadata.resourceVersion` or `metadata.uid` among the changes, it fails unless they still hold."""
         return self._send("PATCH", self._path(Address.of(target), subresource), changes, patch_type, dry_run)
+
+    def store(self, config: ConfigMap, changes: Mapping[str, str | None]) -> ConfigMap:
+        """None removes a key. A ConfigMap that does not exist is made, with the data that `config` has too."""
+        try:
+            return self.patch(config, {"data": changes}).typed(ConfigMap)
+        except StatusError as error:
+            if error.status != 404:
+                raise
+        data = {key: text for key, text in {**config.data, **changes}.items() if text is not None}
+        made = self.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": config.ref._asdict(), "data": data})
+        return made.typed(ConfigMap)
 
     def post(self, target: Object | Address, subresource: str, body: object, *, dry_run: bool = False) -> Reply:
         return self._send("POST", self._path(Address.of(target), subresource), body, JSON, dry_run)

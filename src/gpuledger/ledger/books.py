@@ -44,7 +44,7 @@ class Books:
         self.catalog = catalog
         self._start_over()
         if follow:
-            snapshot.on_change = self._changed
+            snapshot.observers.append(self._changed)
 
     def _start_over(self) -> None:
         self._gaps = list(self.snapshot.gaps)

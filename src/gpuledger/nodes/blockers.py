@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 from gpuledger.cluster.controllers import Job, ReplicaSet, StatefulSet
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX
-from gpuledger.cluster.meta import Object, Ref, moment_of
+from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.times import moment_of
 from gpuledger.nodes.situation import Situation
 from gpuledger.nodes.waiting import age_of
 from gpuledger.policy.budgets import Budgets

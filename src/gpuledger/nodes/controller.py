@@ -9,8 +9,9 @@ from gpuledger.cluster import machines, scheduling
 from gpuledger.cluster.controllers import DaemonSet, Job, JobSet, LeaderWorkerSet, ReplicaSet, StatefulSet
 from gpuledger.cluster.disruption import PodDisruptionBudget
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX, PRIORITIES_CONFIG_MAP
-from gpuledger.cluster.meta import Object, Ref, moment_of
+from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.settings import ConfigMap
+from gpuledger.cluster.times import moment_of
 from gpuledger.connect.api_objects import Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.listing import Lister

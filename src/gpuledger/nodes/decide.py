@@ -1,18 +1,16 @@
 """One pass, with no I/O and no clock: from the books, the settings and what was remembered, to a plan."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from msgspec.structs import replace
 
 from gpuledger.cluster.machines import PRIORITIES_CONFIG_MAP, STATUS_CONFIG_MAP
 from gpuledger.cluster.snapshot import UNBOUND
+from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing, plural
 from gpuledger.nodes.expanders import Expanders
 from gpuledger.nodes.limits import Limits
 from gpuledger.nodes.memory import RECORD_KEY, Memory, Record
-from gpuledger.nodes.plan import Decision, GroupRow, NodeRow, Plan, PodRow, RemovalRow, Step, clock_time
+from gpuledger.nodes.plan import Decision, GroupRow, NodeRow, Plan, PodRow, RemovalRow, Step
 from gpuledger.nodes.removal import Removals
 from gpuledger.nodes.scale_down import ScaleDown
 from gpuledger.nodes.scale_up import ScaleUp
@@ -48,7 +46,7 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
     limits, expanders = Limits(situation), Expanders(settings.expanders, sources.priorities, situation.groups)
     warnings = [*limits.warnings, *expanders.warnings]
     shapes = Shapes(situation.world, books.demand, has_roaming_devices=situation.has_roaming_devices)
-    with _unobserved(situation):
+    with snapshot.unobserved(), situation.world.trial():
         utilizations = situation.utilizations()
         down = ScaleDown(situation, limits, utilizations)
         waiting = waiting_pods(situation, shapes, quota)
@@ -64,8 +62,9 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
     removals = Removals(situation, down, memory)
     pause = removals.pause(is_buying=bool(up.purchases))
     steps = removals.steps(may_begin=not pause)
+    # A point in time and not a countdown, so that advice is not printed anew in every pass.
     reasons = down.reasons | {
-        name: f"unneeded; it may go from {clock_time(removals.due_at(name))}" for name in down.unneeded
+        name: f"unneeded; it may go from {timestamp(removals.due_at(name))}" for name in down.unneeded
     }
     nodes = [
         NodeRow(
@@ -92,18 +91,6 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
     unhelped = [(snapshot.pods[ref], why) for ref, (outcome, why) in up.notes.items() if outcome == "unhelped"]
     scalables = [family.group for family in situation.families]
     return Decision(plan, memory, situation.groups, scalables, up.purchases, steps, unhelped)
-
-
-@contextmanager
-def _unobserved(situation: Situation) -> Iterator[None]:
-    """All that is imagined is undone, so books that follow the snapshot need not hear of it."""
-    snapshot = situation.snapshot
-    observer, snapshot.on_change = snapshot.on_change, None
-    try:
-        with situation.world.trial():
-            yield
-    finally:
-        snapshot.on_change = observer
 
 
 def _seating(situation: Situation, down: ScaleDown) -> Seating:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.settings import decode_stored
 from gpuledger.nodes.settings import Settings
 
 FORMAT_VERSION = 1
@@ -57,13 +58,7 @@ class Record(Struct, rename="camel"):
     @classmethod
     def decode(cls, text: str) -> "Record":
         """A ValueError says why the text cannot be read."""
-        try:
-            version = msgspec.json.decode(text, type=dict).get("version")
-            if version != FORMAT_VERSION:
-                raise ValueError(f"its format version is {version}, and this gpuledger reads {FORMAT_VERSION}")
-            return msgspec.json.decode(text, type=cls)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ValueError(str(error)) from error
+        return decode_stored(text, cls, FORMAT_VERSION)
 
 
 class Memory(Struct):

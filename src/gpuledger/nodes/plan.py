@@ -1,7 +1,6 @@
 """The plan as it is shown, and the writes that would carry it out."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from gpuledger.cluster.machines import Machine, Scalable
@@ -95,8 +94,3 @@ class Decision:
 
     def to_data(self) -> dict[str, Any]:
         return self.plan.to_data()
-
-
-def clock_time(moment: float) -> str:
-    """A point in time and not a countdown, so that advice is not printed anew in every pass."""
-    return datetime.fromtimestamp(min(max(moment, 0), 2**35), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX, Machine
 from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.blockers import occupants
 from gpuledger.nodes.memory import Memory
-from gpuledger.nodes.plan import Action, Step, clock_time
+from gpuledger.nodes.plan import Action, Step
 from gpuledger.nodes.scale_down import ScaleDown, why_not_shrink
 from gpuledger.nodes.situation import Mark, Situation, mark_of, tainted_at
 from gpuledger.policy.node_groups import Member, NodeGroup
@@ -41,7 +42,7 @@ class Removals:
             (record.deleted_at + settings.scale_down_delay_after_delete, "a removal"),
             (record.failed_at + settings.scale_down_delay_after_failure, "a removal that failed"),
         )
-        return f"it waits until {clock_time(until)} after {event}" if self._now < until else ""
+        return f"it waits until {timestamp(until)} after {event}" if self._now < until else ""
 
     def due_at(self, name: str) -> float:
         options, is_ready = self._situation.group_of[name].options, self._situation.members[name].state == "ready"

@@ -12,12 +12,12 @@ from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, ratio, to_milli
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Counts
 from gpuledger.ledger.site import SiteCounter
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.memory import Order, Record
-from gpuledger.nodes.plan import clock_time
 from gpuledger.nodes.settings import Settings
 from gpuledger.placement.world import World
 from gpuledger.policy.node_groups import Member, NodeGroup, node_groups, ungrouped_members
@@ -138,7 +138,7 @@ class Situation:
             return "it has no node to copy, and no capacity annotations for cpu and memory"
         if self.is_backing_off(group):
             backoff = self.record.backoffs[group.name]
-            return f"it backs off until {clock_time(backoff.until)}, because {backoff.cause}"
+            return f"it backs off until {timestamp(backoff.until)}, because {backoff.cause}"
         if group in self.overdue:
             return f"Cluster API has made no Machine for {plural(group.unfilled, 'replica')}"
         if self.settings.too_many_unready(unready, len(group.staying)):

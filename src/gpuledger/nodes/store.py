@@ -1,17 +1,18 @@
 """The two ConfigMaps in which the autoscaler keeps its status and record, and the last node seen of each group."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import msgspec
 
 from gpuledger.cluster.machines import STATUS_CONFIG_MAP, TEMPLATES_CONFIG_MAP
-from gpuledger.cluster.meta import Metadata, Ref
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.settings import ConfigMap
+from gpuledger.cluster.times import timestamp
 from gpuledger.connect.api_objects import Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import InputError
 from gpuledger.nodes.memory import FORMAT_VERSION, RECORD_KEY, Record
-from gpuledger.nodes.plan import Decision, clock_time
+from gpuledger.nodes.plan import Decision
 from gpuledger.policy.node_templates import encode, key_of
 from gpuledger.runtime.logs import log
 
@@ -24,13 +25,16 @@ class Store:
     def __init__(self, writer: Writer, namespace: str, clock: Callable[[], float]) -> None:
         self._writer = writer
         self._clock = clock
-        self._status, self.templates = (_empty(namespace, name) for name in (STATUS_CONFIG_MAP, TEMPLATES_CONFIG_MAP))
+        self._status, self.templates = (
+            ConfigMap.empty(Ref(namespace, name)) for name in (STATUS_CONFIG_MAP, TEMPLATES_CONFIG_MAP)
+        )
         self._written_at = 0.0
         self._too_large: set[str] = set()
 
     def load(self) -> Record:
         self._status, self.templates = (
-            self._writer.read(ConfigMap, each.ref) or _empty(*each.ref) for each in (self._status, self.templates)
+            self._writer.read(ConfigMap, each.ref) or ConfigMap.empty(each.ref)
+            for each in (self._status, self.templates)
         )
         try:
             return Record.decode(text) if (text := self._status.data.get(RECORD_KEY)) else Record()
@@ -39,7 +43,7 @@ class Store:
 
     def save_record(self, record: Record) -> None:
         if (text := record.encode()) != self._status.data.get(RECORD_KEY):
-            self._status = self._write(self._status, {RECORD_KEY: text})
+            self._status = self._writer.store(self._status, {RECORD_KEY: text})
 
     def save_status(self, decision: Decision) -> None:
         plan, now = decision.to_data(), self._clock()
@@ -47,7 +51,7 @@ class Store:
         text = msgspec.json.format(msgspec.json.encode({"version": FORMAT_VERSION, **shown})).decode()
         changes = {"status": text, RECORD_KEY: decision.memory.record.encode()}
         if not changes.items() <= self._status.data.items() or now >= self._written_at + _HEARTBEAT_SECONDS:
-            self._status, self._written_at = self._write(self._status, changes | {"time": clock_time(now)}), now
+            self._status, self._written_at = self._writer.store(self._status, changes | {"time": timestamp(now)}), now
 
     def save_templates(self, decision: Decision) -> None:
         stored = self.templates.data
@@ -63,22 +67,7 @@ class Store:
                     self._too_large.add(key)
                     log.warning(f"the node of {group.name} is not remembered: {TEMPLATES_CONFIG_MAP} is full")
         if changes:
-            self.templates = self._write(self.templates, changes)
-
-    def _write(self, config: ConfigMap, changes: Mapping[str, str | None]) -> ConfigMap:
-        try:
-            return self._writer.patch(config, {"data": changes}).typed(ConfigMap)
-        except StatusError as error:
-            if error.status != 404:
-                raise
-        data = {key: text for key, text in {**config.data, **changes}.items() if text is not None}
-        metadata = {"name": config.ref.name, "namespace": config.ref.namespace}
-        created = self._writer.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
-        return created.typed(ConfigMap)
-
-
-def _empty(namespace: str, name: str) -> ConfigMap:
-    return ConfigMap(api_version="v1", metadata=Metadata(name, namespace))
+            self.templates = self._writer.store(self.templates, changes)
 
 
 def read_optional(writer: Writer, ref: Ref) -> ConfigMap | None:

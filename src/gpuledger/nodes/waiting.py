@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX
-from gpuledger.cluster.meta import Ref, condition, moment_of
+from gpuledger.cluster.meta import Ref, condition
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.scheduling import Topology
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
+from gpuledger.cluster.times import moment_of, parse_duration
 from gpuledger.nodes.plan import Outcome
 from gpuledger.nodes.seating import Shapes, Want
 from gpuledger.nodes.situation import Situation
-from gpuledger.policy.node_groups import parse_duration
 from gpuledger.policy.node_templates import belongs_to_node
 from gpuledger.policy.terms import terms_of
 from gpuledger.workloads.gangs import Gang, gangs_by_pod

@@ -64,13 +64,9 @@ def room_in(books: Books, reserves: Sequence[Reserve] = ()) -> Iterator["Room"]:
     """The books must not be read inside the block. They are not told of its changes, which are all undone."""
     snapshot, world = books.snapshot, World(books.snapshot, books.catalog)
     room = Room(books, world, reserves)
-    listener, snapshot.on_change = snapshot.on_change, None
-    try:
-        with world.trial():
-            room.add_coming()
-            yield room
-    finally:
-        snapshot.on_change = listener
+    with snapshot.unobserved(), world.trial():
+        room.add_coming()
+        yield room
 
 
 class Room:

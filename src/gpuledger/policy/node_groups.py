@@ -12,10 +12,11 @@ from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster import machines
 from gpuledger.cluster.controllers import DaemonSet
 from gpuledger.cluster.machines import CAPI_PREFIX, TEMPLATES_CONFIG_MAP, Machine, MachineType, Scalable
-from gpuledger.cluster.meta import Object, moment_of
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.wording import listing
 from gpuledger.placement.world import World
 from gpuledger.policy import node_templates
@@ -31,8 +32,6 @@ ACCELERATOR_LABEL = "cluster-api/accelerator"
 MIN_SIZE_ANNOTATION = f"{CAPI_PREFIX}cluster-api-autoscaler-node-group-min-size"
 MAX_SIZE_ANNOTATION = f"{CAPI_PREFIX}cluster-api-autoscaler-node-group-max-size"
 _OPTION = f"{CAPI_PREFIX}autoscaling-options-"
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_DURATION_PART = r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)"
 
 
 class GroupOptions(NamedTuple):
@@ -189,13 +188,6 @@ def node_groups(
 def config_map_named(snapshot: Snapshot, name: str) -> ConfigMap | None:
     """In whichever namespace a saved cluster has it."""
     return next((each for ref, each in sorted(snapshot.table(ConfigMap).items()) if ref.name == name), None)
-
-
-def parse_duration(text: str) -> float:
-    """Seconds, from Go's form: `90s`, `1h30m`, `0`."""
-    if text != "0" and not re.fullmatch(f"(?:{_DURATION_PART}){{1,4}}", text, re.A):
-        raise ValueError(f"{text[:40]!r} is not a length of time, such as 30s or 1h30m")
-    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, text))
 
 
 def _managed(family: Family, rules: GroupRules) -> NodeGroup | None:

@@ -18,6 +18,7 @@ from gpuledger.cluster.meta import Metadata, Object, Owner, Ref
 from gpuledger.cluster.nodes import Node, NodeSpec, NodeStatus
 from gpuledger.cluster.pods import Pod, PodSpec
 from gpuledger.cluster.quantity import Exact, Quantity
+from gpuledger.cluster.settings import decode_stored
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.taints import Taint
 from gpuledger.ledger.entries import Line
@@ -221,13 +222,7 @@ def encode(template: Template, made_from: str) -> str:
 
 def decode(text: str, made_from: str, catalog: Catalog) -> Template | None:
     """None if the group has changed since. A ValueError says why the text cannot be read."""
-    try:
-        version = msgspec.json.decode(text, type=dict).get("version")
-        if version != FORMAT_VERSION:
-            raise ValueError(f"its format version is {version}, and this gpuledger reads {FORMAT_VERSION}")
-        stored = msgspec.json.decode(text, type=_Stored)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(str(error)) from error
+    stored = decode_stored(text, _Stored, FORMAT_VERSION)
     if stored.made_from != made_from:
         return None
     node, slices = typed(stored.node, Node), tuple(typed(each, ResourceSlice) for each in stored.slices)

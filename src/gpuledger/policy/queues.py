@@ -10,8 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact, ratio, to_milli
-from gpuledger.cluster.scheduling import Queue, exact, seconds_of
+from gpuledger.cluster.scheduling import Queue, exact
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.times import seconds_of
 from gpuledger.ledger.charges import Cards
 from gpuledger.ledger.wording import number, plural
 

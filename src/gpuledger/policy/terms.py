@@ -12,9 +12,9 @@ from gpuledger.cluster.scheduling import (
     Queue,
     TopologyConstraint,
     VolcanoPodGroup,
-    seconds_of,
 )
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.times import seconds_of
 from gpuledger.workloads.gangs import Gang
 
 QUEUE_LABEL = "kai.scheduler/queue"

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
-from gpuledger.cluster.meta import moment_of
+from gpuledger.cluster.times import moment_of
 from gpuledger.replicas.memory import Memory
 from gpuledger.replicas.roster import Roster
 from gpuledger.replicas.settings import Tuning

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.settings import decode_stored
 
 FORMAT_VERSION = 1
 _REMEMBERED_VALUES = 10
@@ -88,12 +89,7 @@ class Memory:
 
     def restore(self, text: str) -> None:
         """A ValueError says why the text cannot be read."""
-        try:
-            if (version := msgspec.json.decode(text, type=dict).get("version")) != FORMAT_VERSION:
-                raise ValueError(f"its format version is {version}, and this gpuledger reads {FORMAT_VERSION}")
-            stored = msgspec.json.decode(text, type=_Stored)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ValueError(str(error)) from error
+        stored = decode_stored(text, _Stored, FORMAT_VERSION)
         figures = [each.values for _, each in (*stored.limits, *stored.rates, *stored.capacities)]
         is_whole = all(figures) and all(len(each.values) == 2 for _, each in stored.capacities)
         if not (is_whole and all(1 <= value < 2**63 for values in figures for value in values)):

@@ -10,10 +10,10 @@ import msgspec
 from gpuledger.cluster.meta import EMPTY, Part, Ref
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.tidy import explain, tidy
+from gpuledger.cluster.times import parse_duration
 from gpuledger.cluster.variants import SATURATION_CONFIG, ZERO_CONFIG
 from gpuledger.connect.yaml_files import documents
 from gpuledger.errors import InputError
-from gpuledger.policy.node_groups import parse_duration
 from gpuledger.replicas.variants import Scope
 
 DEFAULT = "default"

@@ -3,8 +3,7 @@
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.variants import STATE_CONFIG
-from gpuledger.connect.api_objects import Address, Writer
-from gpuledger.connect.client import StatusError
+from gpuledger.connect.api_objects import Writer
 from gpuledger.replicas.memory import Memory
 from gpuledger.replicas.variants import Scope
 
@@ -34,13 +33,7 @@ class Store:
     def save(self, memory: Memory) -> None:
         if (text := memory.stored()) == self._written or (self._fault and self.load(Memory())):
             return
-        data = {"data": {_key(self._scope): text}}
-        try:
-            self._writer.patch(Address("v1", "ConfigMap", self._ref), data)
-        except StatusError as error:
-            if error.status != 404:
-                raise
-            self._writer.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": self._ref._asdict()} | data)
+        self._writer.store(ConfigMap.empty(self._ref), {_key(self._scope): text})
         self._written = text
 
 

@@ -9,17 +9,8 @@ from msgspec import Meta
 
 from gpuledger.cluster.meta import EMPTY, CheckedPart
 from gpuledger.cluster.selectors import Requirement
-from gpuledger.router.plugins import (
-    SERVER_LOAD,
-    Attribute,
-    Candidate,
-    Filter,
-    Name,
-    Number,
-    Positive,
-    attribute_of,
-    duration_seconds,
-)
+from gpuledger.cluster.times import parse_duration
+from gpuledger.router.plugins import SERVER_LOAD, Attribute, Candidate, Filter, Name, Number, Positive, attribute_of
 
 _COMPARISONS = {
     "LessThan": operator.lt,
@@ -127,7 +118,7 @@ class SaturationDetector(Filter, frozen=True):
     headroom: Annotated[float, Meta(ge=0, le=1000)] = 0
 
     def __post_init__(self) -> None:
-        duration_seconds(self.metrics_staleness_threshold)
+        parse_duration(self.metrics_staleness_threshold)
 
     @property
     def needs(self) -> Attribute:
@@ -143,7 +134,7 @@ class SaturationDetector(Filter, frozen=True):
 
     def _fullness(self, candidate: Candidate) -> float | None:
         load = candidate.load
-        is_stale = candidate.load_age_seconds > duration_seconds(self.metrics_staleness_threshold)
+        is_stale = candidate.load_age_seconds > parse_duration(self.metrics_staleness_threshold)
         if is_stale or (load.waiting is None and load.kv_usage is None):
             return None
         return max(

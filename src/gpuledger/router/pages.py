@@ -5,8 +5,9 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from msgspec import Meta
 
+from gpuledger.cluster.times import parse_duration
 from gpuledger.router.endpoints import Member, joined
-from gpuledger.router.plugins import Plugin, duration_seconds
+from gpuledger.router.plugins import Plugin
 
 _Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 
@@ -38,7 +39,7 @@ class Source(Plugin, frozen=True):
         if not re.fullmatch(r"/[!\"$-~]*", self.path):
             raise ValueError(f"path {self.path!r} must start with a slash, and have no space or # in it")
         try:
-            duration_seconds(self.interval)
+            parse_duration(self.interval)
         except ValueError as error:
             raise ValueError(f"interval {error}") from error
 
@@ -70,7 +71,7 @@ class Timing(NamedTuple):
     stale_seconds: float = 2
 
     def period_seconds(self, source: Source) -> float:
-        return max(1, round(duration_seconds(source.interval) / self.tick_seconds)) * self.tick_seconds
+        return max(1, round(parse_duration(source.interval) / self.tick_seconds)) * self.tick_seconds
 
     def lifetime_seconds(self, source: Source) -> float:
         return self.period_seconds(source) + self.stale_seconds

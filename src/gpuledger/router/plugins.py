@@ -1,8 +1,6 @@
 """What the plugins of a config have in common. A plugin is its own parameters, and has no state."""
 
-import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from random import Random
 from typing import Annotated, NamedTuple, TypeAlias
 
@@ -19,8 +17,6 @@ Positive: TypeAlias = Annotated[int, Meta(ge=1, le=10**9)]
 Name: TypeAlias = Annotated[str, Meta(min_length=1)]
 
 LOAD_PRODUCER, GPU_PRODUCER = "core-metrics-extractor", "dcgm-extractor"
-_DURATION = r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)"
-_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
 
 class Attribute(NamedTuple):
@@ -86,14 +82,6 @@ class Picker(Plugin, frozen=True):
     def rank(self, score: float, chance: Random) -> tuple[float, float]:
         """The highest is picked."""
         raise NotImplementedError
-
-
-@lru_cache(maxsize=64)
-def duration_seconds(text: str) -> float:
-    """As Go writes them: 1s, 250ms, 1m30s."""
-    if text != "0" and not (len(text) < 40 and re.fullmatch(f"(?:{_DURATION})+", text, re.A)):
-        raise ValueError(f"{text!r} is not a length of time, such as 1s or 250ms")
-    return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_DURATION, text))
 
 
 def attribute_of(name: str, producer: str) -> Attribute:

@@ -4,10 +4,10 @@ import queue
 import threading
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 from gpuledger.cluster.meta import Object
+from gpuledger.cluster.times import timestamp
 from gpuledger.connect.api_objects import Address, Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError
@@ -35,7 +35,7 @@ class Events:
         key = hash((address, uid, reason, message))
         if now < self._sent.get(key, now):
             return
-        stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        stamp = timestamp(time.time())
         namespace, name = address.ref
         involved = {"apiVersion": address.api_version, "kind": address.kind, "namespace": namespace, "name": name}
         event = {

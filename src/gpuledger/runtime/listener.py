@@ -16,6 +16,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from gpuledger.connect.prometheus import read_token
 from gpuledger.errors import InputError
+from gpuledger.runtime.certificate import Certificate
 from gpuledger.runtime.logs import log
 from gpuledger.runtime.worker import Worker
 
@@ -31,19 +32,20 @@ class Listener(NamedTuple):
     tls: ssl.SSLContext | None = None
 
     @classmethod
-    def parse(cls, address: str, token_file: str | None, cert_file: str | None, key_file: str | None) -> "Listener":
+    def parse(
+        cls,
+        address: str,
+        token_file: str | None,
+        cert_file: str | None,
+        key_file: str | None,
+        flags: str = "--tls-cert and --tls-key",
+    ) -> "Listener":
         host, _, port = address.rpartition(":")
         if not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
             raise InputError(f"{address!r} is not HOST:PORT")
         if token_file:
             read_token(token_file)
-        tls = None
-        if cert_file or key_file:
-            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            try:
-                tls.load_cert_chain(cert_file or "", key_file, password="")
-            except OSError as error:
-                raise InputError("--tls-cert and --tls-key must be a readable PEM certificate and its key") from error
+        tls = Certificate(cert_file or "", key_file, flags).context if cert_file or key_file else None
         return cls(host.strip("[]") or "127.0.0.1", int(port), token_file, tls)
 
     def serve(self, app: web.Application, worker: Worker) -> None:

@@ -11,8 +11,9 @@ from msgspec.structs import replace as changed
 from gpuledger.cluster import scheduling
 from gpuledger.cluster.controllers import Job, JobSet, LeaderWorkerSet
 from gpuledger.cluster.disruption import PodDisruptionBudget
-from gpuledger.cluster.meta import Object, moment_of
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.times import moment_of
 from gpuledger.connect.api_objects import Reply
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError, InputError
@@ -57,8 +58,7 @@ class Scheduler(Controller[Decision]):
         self._applied: Decision | None = None
         self._has_changed = True
         self._good_until = self._fetched_at = 0.0
-        self._tell_books = self._snapshot.on_change
-        self._snapshot.on_change = self._changed
+        self._snapshot.observers.append(self._changed)
 
     def check(self) -> None:
         settings = self._settings
@@ -169,8 +169,6 @@ class Scheduler(Controller[Decision]):
         self._memory.succeeded = found
 
     def _changed(self, old: Object | None, new: Object | None) -> None:
-        if self._tell_books:
-            self._tell_books(old, new)
         self._has_changed = self._has_changed or old is None or new is None or _essence(old) != _essence(new)
 
 

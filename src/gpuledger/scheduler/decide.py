@@ -8,9 +8,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from gpuledger.cluster.draft import Draft
-from gpuledger.cluster.meta import Ref, moment_of
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.scheduling import TopologyConstraint
+from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing, plural
 from gpuledger.policy.fair_share import divide
@@ -39,10 +40,8 @@ _IN_LINE = Hold(NOT_YET, "It is in line behind pods that are being bound.")
 def decide(books: Books, settings: Settings, memory: Memory, now: float) -> Decision:
     snapshot = books.snapshot
     complete, warnings = books.complete, [gap.message for gap in snapshot.gaps]
-    # All is undone, so the books need not hear of it. They are read only before the board changes.
-    on_change, snapshot.on_change = snapshot.on_change, None
     draft = Draft(snapshot)
-    try:
+    with snapshot.unobserved():
         with draft.trial():
             for pod in (pod for pods in memory.succeeded.values() for pod in pods if pod.ref not in snapshot.pods):
                 draft.put(pod)
@@ -52,8 +51,6 @@ def decide(books: Books, settings: Settings, memory: Memory, now: float) -> Deci
         queues, cycle = queue_rows(roster.queues), _Cycle(board, settings, memory, now)
         with board.world.trial():
             cycle.run()
-    finally:
-        snapshot.on_change = on_change
     units, waits = cycle.units(), cycle.waits()
     plan = summarize(units, cycle.clearances, waits, queues, complete, warnings + roster.queues.warnings)
     releases = [wait.pod for wait in waits if is_reserved(snapshot, wait.pod)]

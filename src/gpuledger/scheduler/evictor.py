@@ -7,11 +7,12 @@ from itertools import takewhile
 from gpuledger.cluster.disruption import PodDisruptionBudget
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.times import timestamp
 from gpuledger.errors import GpuledgerError
 from gpuledger.policy.budgets import Budgets
 from gpuledger.runtime.logs import log
 from gpuledger.scheduler.plan import Clearance
-from gpuledger.scheduler.writes import Writes, timestamp
+from gpuledger.scheduler.writes import Writes
 
 
 def rehearse(writes: Writes, clearances: Sequence[Clearance]) -> tuple[list[Clearance], dict[Ref, GpuledgerError]]:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.links import claims_of
-from gpuledger.cluster.meta import Ref, moment_of
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 from gpuledger.cluster.storage import PersistentVolumeClaim
+from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.wording import listing, plural
 from gpuledger.policy.queues import Hold
 from gpuledger.scheduler.board import Board, is_held_by_hand

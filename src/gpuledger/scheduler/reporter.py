@@ -5,13 +5,14 @@ from typing import Any
 
 from gpuledger.cluster.meta import Ref, condition
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.times import timestamp
 from gpuledger.connect.api_objects import STRATEGIC_PATCH
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError
 from gpuledger.ledger.wording import plural
 from gpuledger.runtime.logs import log
 from gpuledger.scheduler.plan import GATED, NOT_YET, Wait
-from gpuledger.scheduler.writes import Writes, timestamp
+from gpuledger.scheduler.writes import Writes
 
 # Messages name whoever holds the GPUs, so in a busy cluster they would change all the time.
 _REWORD_SECONDS = 60

@@ -10,6 +10,7 @@ from gpuledger.cluster.devices import DeviceClass
 from gpuledger.cluster.links import claims_of, pods_using
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.times import timestamp
 from gpuledger.connect.api_objects import Reply
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError
@@ -17,7 +18,7 @@ from gpuledger.runtime.logs import log
 from gpuledger.scheduler.allocations import Data, allocation_data, completed, consumer, extended_claim, renamed
 from gpuledger.scheduler.plan import Seat
 from gpuledger.scheduler.readiness import lists
-from gpuledger.scheduler.writes import ChangedError, Writes, timestamp
+from gpuledger.scheduler.writes import ChangedError, Writes
 
 _MOST_TRIES = 5
 _WATCH_SECONDS = 10

@@ -8,8 +8,9 @@ from collections.abc import Collection, Hashable
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
-from gpuledger.cluster.meta import Ref, moment_of
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.charges import Cards
 from gpuledger.placement.verdicts import Placement
 from gpuledger.policy.budgets import Budgets

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -28,10 +27,6 @@ class ChangedError(GpuledgerError):
 def is_definite(error: GpuledgerError) -> bool:
     """Whether the write is known not to have happened. One that timed out may have, or still may."""
     return isinstance(error, ChangedError) or (isinstance(error, StatusError) and error.status < 500)
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Writes:

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import datetime
 from fractions import Fraction
 
 from msgspec.structs import replace
 
 from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, ratio
+from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Holding
 from gpuledger.ledger.findings import Finding, finding
@@ -70,8 +70,5 @@ def _idle_share(
 
 
 def _is_younger(holding: Holding, telemetry: Telemetry) -> bool:
-    try:
-        created = datetime.fromisoformat(holding.holder.metadata.creation_timestamp).timestamp()
-    except ValueError:
-        return False
-    return created > telemetry.now - telemetry.window_seconds
+    created = moment_of(holding.holder.metadata.creation_timestamp)
+    return created is not None and created > telemetry.now - telemetry.window_seconds

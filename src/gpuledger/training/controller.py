@@ -61,13 +61,10 @@ class TrainController(Controller[Plan]):
         self._rival = ""
         self._jobs = Gauge("gpuledger_train_jobs", "TrainJobs by state.", ["state"], registry=loop.metrics)
         self._is_woken = False
-        self._tell_books = self._snapshot.on_change
-        self._snapshot.on_change = self._changed
+        self._snapshot.observers.append(self._changed)
 
     def _changed(self, old: Object | None, new: Object | None) -> None:
         """Pods come and go all the time, so what they change waits for the interval."""
-        if self._tell_books:
-            self._tell_books(old, new)
         if not self._is_woken and isinstance(new or old, _URGENT_KINDS):
             self._is_woken = True
             self._loop.wake()

@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from gpuledger.cluster.controllers import JobSet
-from gpuledger.cluster.meta import Ref, moment_of
+from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.times import moment_of
 from gpuledger.cluster.trainjobs import GROUP, KINDS
 from gpuledger.connect.api_objects import Address, Reader, Reply
 from gpuledger.connect.client import StatusError

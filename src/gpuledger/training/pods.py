@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from gpuledger.cluster.controllers import JobSet
 from gpuledger.cluster.links import claims_of
-from gpuledger.cluster.meta import Ref, moment_of
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.owners import JOBSET_LABEL
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.times import moment_of
 from gpuledger.cluster.trainjobs import NodeAllocation
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import number, plural

@@ -3,13 +3,12 @@
 There is no condition for running: the Python SDK calls a job Running only while it has no conditions at all.
 """
 
-from datetime import UTC, datetime
-
 import msgspec
 from msgspec.structs import replace
 
 from gpuledger.cluster.controllers import DetailedCondition, JobCounts, JobSet
-from gpuledger.cluster.meta import condition, moment_of
+from gpuledger.cluster.meta import condition
+from gpuledger.cluster.times import moment_of, timestamp
 from gpuledger.cluster.trainjobs import TrainJob, TrainJobStatus
 from gpuledger.workloads.json_types import Json
 
@@ -26,8 +25,7 @@ def with_condition(
     status: TrainJobStatus, type_: str, reason: str, message: str, now: float, *, holds: bool = True
 ) -> TrainJobStatus:
     """One that changes goes last, since kubectl shows the last as the job's state."""
-    stamp = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    new = DetailedCondition(type_, str(holds), reason, message[:_MAX_MESSAGE_CHARACTERS], stamp)
+    new = DetailedCondition(type_, str(holds), reason, message[:_MAX_MESSAGE_CHARACTERS], timestamp(now))
     old = next((each for each in status.conditions if each.type == type_), None)
     if old is None or old.is_true != holds:
         return replace(status, conditions=(*without_condition(status, type_).conditions, new))

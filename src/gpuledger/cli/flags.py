@@ -1,0 +1,55 @@
+"""Kinds of flags that several commands have."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeAlias
+
+import click
+
+from gpuledger.cluster.times import seconds_of
+
+Command: TypeAlias = Callable[..., None]
+Flag: TypeAlias = Callable[[Command], Command]
+
+FILE = click.Path(allow_dash=True, readable=False)
+
+
+def together(*flags: Flag) -> Flag:
+    """`--help` lists them in this order."""
+    return lambda command: functools.reduce(lambda wrapped, flag: flag(wrapped), reversed(flags), command)
+
+
+def time_flag(*names: str, default: str | None, help: str, zero: bool = False, never: bool = False) -> Flag:
+    """In seconds, from Go's form, a bare number or days. `zero` and `never` say whether it may be 0 or infinite."""
+
+    def parse(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+        if text is None or (never and text == "never"):
+            return None if text is None else math.inf
+        plain = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)(d?)", text, re.A)
+        seconds = float(plain[1]) * (86400 if plain[2] else 1) if plain else seconds_of(text)
+        if seconds is None or not 0 <= seconds < 2**32 or not (seconds or zero):
+            raise click.BadParameter(f"{text!r} is not a length of time, such as 30s or 1h30m")
+        return seconds
+
+    metavar = "TIME|never" if never else "TIME"
+    return click.option(*names, default=default, show_default=True, metavar=metavar, callback=parse, help=help)
+
+
+def switch(name: str, **options: Any) -> Flag:
+    """As in Go: alone it is true, and `--name=false` turns it off."""
+    return click.option(name, type=bool, is_flag=False, flag_value="true", metavar="[=BOOL]", **options)
+
+
+def moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        parsed = datetime.fromisoformat(text.upper())
+    except ValueError:
+        parsed = None
+    if parsed is None or parsed.tzinfo is None:
+        raise click.BadParameter(f"{text!r} is not an RFC 3339 time, such as 2026-01-15T08:30:00Z")
+    return parsed
