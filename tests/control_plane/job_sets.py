@@ -5,16 +5,12 @@ It knows defaults, labels, `dependsOn`, suspension, the success policy and count
 
 import copy
 import hashlib
-import threading
 from datetime import UTC, datetime
 
-from urllib3.exceptions import HTTPError
-
-from tests.control_plane.admin import ApiError
+from tests.control_plane.looping import Looping
 
 API_VERSION = "jobset.x-k8s.io/v1alpha2"
 PREFIX = "jobset.sigs.k8s.io"
-_POLL_SECONDS = 0.1
 _STEERING = ("nodeSelector", "tolerations", "schedulingGates")
 
 
@@ -31,19 +27,9 @@ def open_crd(api_version, kind):
 JOB_SET_CRD = open_crd(API_VERSION, "JobSet")
 
 
-class JobSets:
+class JobSets(Looping):
     def __init__(self, admin):
         self._admin = admin
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stopped.set()
-        self._thread.join()
 
     def pods(self, name, namespace="ml"):
         """The unfinished pods of a JobSet."""
@@ -55,13 +41,9 @@ class JobSets:
         for pod in self.pods(name, namespace):
             self._admin.patch(pod, {"status": {"phase": phase}}, "/status")
 
-    def _run(self):
-        while not self._stopped.wait(_POLL_SECONDS):
-            try:
-                for job_set in self._admin.list("JobSet", api_version=API_VERSION):
-                    self._sync(job_set)
-            except (ApiError, HTTPError):
-                continue  # Something has changed meanwhile, or a test has stopped the server.
+    def sync(self):
+        for job_set in self._admin.list("JobSet", api_version=API_VERSION):
+            self._sync(job_set)
 
     def _sync(self, job_set):
         metadata, spec, status = job_set["metadata"], job_set["spec"], job_set.get("status", {})

@@ -1,34 +1,12 @@
 """A stand-in for every node's kubelet. It starts bound pods and ends deleted ones, and runs nothing."""
 
-import threading
-
-from urllib3.exceptions import HTTPError
-
-from tests.control_plane.admin import ApiError, path_of
-
-_POLL_SECONDS = 0.1
+from tests.control_plane.admin import path_of
+from tests.control_plane.looping import Looping
 
 
-class Kubelet:
+class Kubelet(Looping):
     def __init__(self, admin):
         self._admin = admin
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stopped.set()
-        self._thread.join()
-
-    def _run(self):
-        while not self._stopped.wait(_POLL_SECONDS):
-            try:
-                self.sync()
-            except (ApiError, HTTPError):
-                continue  # The pod has gone, or a test has stopped the server.
 
     def sync(self):
         for pod in self._admin.list("Pod"):

@@ -1,18 +1,14 @@
 """A stand-in for Cluster API's controllers and a cloud. Its nodes are Ready before their GPUs appear."""
 
 import itertools
-import threading
 import time
 from contextlib import contextmanager
 
-from urllib3.exceptions import HTTPError
-
 from tests import builders as b
-from tests.control_plane.admin import ApiError
+from tests.control_plane.looping import Looping
 from tests.nodes import builders as n
 
 GROUP_KINDS = ("MachineDeployment", "MachineSet", "MachinePool")
-_POLL_SECONDS = 0.1
 
 
 def crds(version=n.V1BETA2):
@@ -46,7 +42,7 @@ def installed(admin, definitions=None):
         admin.uninstall(*definitions)
 
 
-class Machines:
+class Machines(Looping):
     """`hardware` is by group name. Machines of a group that it lacks never join."""
 
     def __init__(self, admin, hardware, *, gpu_delay=0.5, version=n.V1BETA2, management=None):
@@ -62,23 +58,6 @@ class Machines:
         self.created, self.deleted = [], []
         self._booting = {}
         self._numbers = itertools.count()
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stopped.set()
-        self._thread.join()
-
-    def _run(self):
-        while not self._stopped.wait(_POLL_SECONDS):
-            try:
-                self.sync()
-            except (ApiError, HTTPError):
-                continue
 
     def _list(self, kind):
         return self._management.list(kind, api_version=self._version)

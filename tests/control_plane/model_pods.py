@@ -1,26 +1,24 @@
 """Stand-ins for what runs in a model's pods, for a router that turns requests away, and for a metrics adapter."""
 
 import json
+import math
 import ssl
-import threading
 from contextlib import contextmanager
 from itertools import count
 from urllib.parse import parse_qs, urlsplit
 
 import trustme
-from urllib3.exceptions import HTTPError
 
 from gpuledger.telemetry.series import NO_ENDPOINT
 from tests.builders import resource
-from tests.control_plane.admin import ApiError, wait_for
+from tests.control_plane.admin import wait_for
+from tests.control_plane.looping import Looping
 from tests.control_plane.model_server import ModelServer
 from tests.control_plane.processes import free_port
 from tests.control_plane.stand_in import StandIn, series
 
-_POLL_SECONDS = 0.1
 
-
-class ModelPods(StandIn):
+class ModelPods(Looping, StandIn):
     """Each running pod whose `app` label is a key of `demand` gets an address and a ModelServer on `pod_port`.
 
     A demand is in whole KV caches, and is spread over the app's pods. Its own page has the series of all of them.
@@ -29,16 +27,13 @@ class ModelPods(StandIn):
     def __init__(self, admin, **demand):
         super().__init__()
         self.demand, self.pod_port, self.servers = demand, free_port(), {}
-        self._admin, self._numbers, self._stopped = admin, count(1), threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._admin, self._numbers = admin, count(1)
 
     def __enter__(self):
-        self._thread.start()
-        return self.start()
+        return super().__enter__().start()
 
     def __exit__(self, *_):
-        self._stopped.set()
-        self._thread.join()
+        super().__exit__()
         for server in (self, *self.servers.values()):
             server.stop()
 
@@ -46,14 +41,7 @@ class ModelPods(StandIn):
         lines = (line for server in list(self.servers.values()) for line in server.page().splitlines(keepends=True))
         return "".join(line for line in lines if not line.startswith("#"))
 
-    def _run(self):
-        while not self._stopped.wait(_POLL_SECONDS):
-            try:
-                self._sync()
-            except (ApiError, HTTPError):
-                continue  # The pod has gone.
-
-    def _sync(self):
+    def sync(self):
         apps = {}
         for pod in self._admin.list("Pod"):
             metadata = pod["metadata"]
@@ -72,7 +60,7 @@ class ModelPods(StandIn):
             excess_tokens = max(0, share - 1) * server.blocks * server.block_size
             server.kv_usage, server.running = min(1, share), int(share > 0)
             server.waiting = round(excess_tokens / (server.prompt_tokens + server.output_tokens))
-            server.finish(server.running)
+            server.finish(math.ceil(10 * server.kv_usage))
 
 
 class Refusals(StandIn):

@@ -163,7 +163,8 @@ class ControlPlane:
             self.start_api_server("another-api", port, **options)
             yield self.kubeconfig(server=f"https://127.0.0.1:{port}")
         finally:
-            self.kill("another-api")
+            if "another-api" in self._processes:
+                self.kill("another-api")
 
     def start_controller_manager(self):
         self._start_client(

@@ -208,7 +208,7 @@ def test_one_look_through_the_api_servers_proxy(plane, admin, live):
     admin.create(NODE, made := r.variant("a", 1))
     settles(admin, made, 1)
     page = ModelServer(kv_usage=0.75).page().encode()
-    with relay(plane, lambda path: (200, [page], {}) if ":8000/proxy/metrics" in path else None) as kubeconfig:
+    with relay(plane, lambda path: (200, page, {}) if ":8000/proxy/metrics" in path else None) as kubeconfig:
         plan = live("scale-replicas", "--once", "--scrape=proxy", kubeconfig=kubeconfig)
     assert (plan["warnings"], plan["variants"][0]["target"]) == ([], 2)
 

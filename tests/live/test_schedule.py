@@ -27,7 +27,7 @@ def scheduler(plane, admin):
     def start(*words, on_write=None, kubeconfig=None):
         kubeconfig = kubeconfig or as_installed(plane, "schedule")
         with meddling(plane, kubeconfig, on_write) if on_write else nullcontext(kubeconfig) as config:
-            words = "--kubeconfig", config, "--apply", "--allow-shared-nodes", "--interval=1h", *words
+            words = "--kubeconfig", config, "--apply", "--allow-shared-nodes", *words
             with serving(*words, command="schedule") as running:
                 try:
                     yield running
@@ -64,7 +64,8 @@ def count(running, name):
 
 def one_gpu_two_pods(admin, scheduler, live):
     admin.create(b.nvidia_class(), *dra_node("n1", 1), queue("team", 1, 1), b.unallocated("shared"), b.template("one"))
-    with scheduler() as running:
+    # It is changes that start its passes.
+    with scheduler("--interval=1h") as running:
         admin.create(*pods("sharer", 2, queue="team", claims=["shared"]))
         assert [runs_on(admin, f"sharer-{n}") for n in range(2)] == ["n1", "n1"]
         admin.create(pod("plain", queue="team", limits={"cpu": 1}), pod("greedy", queue="team", templates=["one"]))
@@ -105,8 +106,10 @@ def test_it_refuses_nodes_that_other_schedulers_use(plane, admin, run):
     words = "--kubeconfig", as_installed(plane, "schedule"), "--apply", "--node-selector", "pool=a"
     with serving(*words, command="schedule"):
         admin.create(gpu_node("late", 1, labels={"pool": "a"}))
-        admin.create(*pods("p", 2, 1, tolerations=[{"operator": "Exists"}]))
+        first, second = pods("p", 2, 1, tolerations=[{"operator": "Exists"}])
+        admin.create(first)
         assert runs_on(admin, "p-0") == "ours"
+        admin.create(second)
         assert "No taint fences off late" in why(admin, "p-1", "Unschedulable")
 
 
@@ -203,8 +206,8 @@ def test_a_gang_waits_whole_for_its_volumes(admin, scheduler):
     with scheduler():
         admin.create(group, first, second)
         assert "waits for the volume claim ml/made" in why(admin, "g-1", "Preparing")
-        admin.create(*pods("late", 2, 1))
-        why(admin, "late-1", "Unschedulable")
+        admin.create(pod("late", 2))
+        why(admin, "late", "Unschedulable")
         assert (selected(), "nodeName" in state(admin, "g-0")["spec"]) == ("n1", False)
         provisioned = b.volume("new", of="made", claim="made")
         provisioned["spec"]["claimRef"]["uid"] = admin.get(made)["metadata"]["uid"]
@@ -241,7 +244,7 @@ def test_binding_conditions_and_the_older_api(plane, admin, scheduler):
             device = {"driver": b.NVIDIA, "pool": node, "device": "gpu-0", "conditions": [condition]}
             other.patch(claim, {"status": {"devices": [device]}}, "/status")
 
-        with scheduler("--interval=1s", kubeconfig=kubeconfig):
+        with scheduler(kubeconfig=kubeconfig):
             report("n1", "Broken")
             report("n2", "Attached")
             assert runs_on(admin, "p") == "n2"
@@ -302,7 +305,7 @@ def test_it_backs_out_when_another_scheduler_gave_out_the_same_device(admin, sch
         if path.endswith("/ours/status") and rival:
             admin.create(rival.pop())
 
-    with scheduler("--interval=1s", on_write=get_there_first) as running:
+    with scheduler(on_write=get_there_first) as running:
         runs_on(admin, "p")
         assert count(running, "clashes") == 1
     assert claim_status(admin, "ours")["allocation"]["devices"]["results"][0]["device"] == "gpu-1"
@@ -320,9 +323,13 @@ def test_a_failed_reservation_is_rolled_back_and_a_lost_reply_is_looked_up(admin
     group, *members = gang("g", 2)
     for number, member in enumerate(members):
         member["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": f"c{number}"}]
-    admin.create(b.nvidia_class(), *dra_node("n1", 2), b.unallocated("c0"), b.unallocated("c1"), group, *members)
+    # These parameters are stored with a space in them, so the server refuses every patch of the claim's metadata.
+    (unpatchable := b.unallocated("c1"))["spec"]["devices"]["config"] = [
+        {"opaque": {"driver": b.NVIDIA, "parameters": {"a": 1}}}
+    ]
+    admin.create(b.nvidia_class(), *dra_node("n1", 2), b.unallocated("c0"), unpatchable, group, *members)
     verdict = [403]
-    with scheduler("--interval=1s", on_write=lambda path: verdict[0] if path.endswith("c1/status") else None):
+    with scheduler(on_write=lambda path: verdict[0] if path.endswith("c1/status") else None):
         why(admin, "g-0", "SchedulerError")
         wait_for(lambda: not claim_status(admin, "c0"), "the rollback")
         verdict[0] = LOSE_REPLY
@@ -333,7 +340,7 @@ def test_a_failed_reservation_is_rolled_back_and_a_lost_reply_is_looked_up(admin
 
 def test_a_short_gang_is_evicted_after_its_grace_unless_a_pod_has_succeeded(admin, scheduler):
     admin.create(gpu_node("n1", 4), *gang("broken", 2, 1), *gang("ending", 2, 1))
-    with scheduler("--interval=1s", "--staleness-grace-period=1s") as running:
+    with scheduler("--staleness-grace-period=1s") as running:
         for name in ("broken-0", "broken-1", "ending-0", "ending-1"):
             runs_on(admin, name)
         admin.patch(pod("ending-0"), {"status": {"phase": "Succeeded"}}, "/status")
@@ -350,7 +357,7 @@ def test_a_job_is_a_gang_in_the_queue_that_it_names(admin, scheduler):
         "labels": {"kai.scheduler/queue": "team"},
         "annotations": {"kai.scheduler/batch-min-member": "3"},
     }
-    with scheduler("--interval=1s"):
+    with scheduler():
         admin.create(job)
         name = wait_for(lambda: admin.list("Pod"), "the pods")[0]["metadata"]["name"]
         assert "Job ml/train needs 3 pods together, and there is room for 2" in why(admin, name, "Unschedulable")

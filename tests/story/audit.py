@@ -1,15 +1,13 @@
 """Checks all the time what must always hold, from the API server's own objects and with none of gpuledger's code."""
 
-import threading
 from collections import Counter, defaultdict
-from contextlib import suppress
 from itertools import pairwise
 
 from urllib3.exceptions import HTTPError
 
 from tests.control_plane.admin import ApiError
+from tests.control_plane.looping import Looping
 
-_POLL_SECONDS = 0.25
 _STATES = ("allocated", "free", "unavailable", "unknown")
 
 
@@ -32,7 +30,9 @@ def units_held(admin):
     return held
 
 
-class Audit:
+class Audit(Looping):
+    poll_seconds = 0.25
+
     def __init__(self, admin, report):
         """`report` returns the JSON of `report --by node`."""
         self._admin, self._report = admin, report
@@ -40,16 +40,6 @@ class Audit:
         self.rounds = 0
         # By Deployment, each count that it has had.
         self.replicas = defaultdict(list)
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stopped.set()
-        self._thread.join()
 
     def turns(self, name):
         """How often a Deployment went from growing to shrinking, or back."""
@@ -57,14 +47,14 @@ class Audit:
         rises = [after > before for before, after in pairwise(counts)]
         return sum(before != after for before, after in pairwise(rises))
 
-    def _run(self):
-        while not self._stopped.wait(_POLL_SECONDS):
-            try:
-                with suppress(ApiError, HTTPError):  # Something has been killed.
-                    self.breaches.update(self._look())
-                    self.rounds += 1
-            except Exception as error:
-                self.breaches.add(f"the audit itself failed: {error!r}")
+    def sync(self):
+        try:
+            self.breaches.update(self._look())
+            self.rounds += 1
+        except (ApiError, HTTPError):
+            raise
+        except Exception as error:
+            self.breaches.add(f"the audit itself failed: {error!r}")
 
     def _look(self):
         admin = self._admin

@@ -33,7 +33,7 @@ write:
 # Creating and deleting are for the claims that stand for extended resources.
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
-  verbs: [get, patch, create, delete]
+  verbs: [get, patch, update, create, delete]
 # From Kubernetes 1.36 a change to an allocation needs the second too.
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims/status, resourceclaims/binding]

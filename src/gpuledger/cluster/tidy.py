@@ -14,6 +14,8 @@ from msgspec import inspect
 _TRUE = frozenset({"true", "yes", "y", "on"})
 _FALSE = frozenset({"false", "no", "n", "off"})
 _OCTAL = re.compile(r"[+-]?0[0-7]+")
+# YAML also has `.5`, `5.` and `+5`, which JSON does not.
+_DECIMAL = re.compile(r"[+-]?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][+-]?\d{1,2})?", re.A)
 
 
 def tidy(value: Any, wanted: type, unread: list[str]) -> Any:
@@ -53,6 +55,8 @@ def _tidy(value: Any, wanted: inspect.Type, path: str, unread: list[str]) -> Any
             return value.lower() in _TRUE
         case inspect.IntType() if isinstance(value, str | float):
             return _whole_number(value)
+        case inspect.FloatType() if isinstance(value, str) and _DECIMAL.fullmatch(value):
+            return float(value)
     return value
 
 

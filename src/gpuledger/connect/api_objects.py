@@ -11,9 +11,10 @@ from urllib.parse import quote
 import msgspec
 
 from gpuledger.cluster.decode import convert, decode_clean
-from gpuledger.cluster.meta import Object, Ref, api_kind_of
+from gpuledger.cluster.meta import EMPTY, Object, Ref, api_kind_of
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.settings import ConfigMap
+from gpuledger.connect import protobuf
 from gpuledger.connect.client import JSON, Client, StatusError
 from gpuledger.connect.discovery import Resource, resources_in
 from gpuledger.errors import ClusterError
@@ -112,6 +113,29 @@ class Writer(Reader):
     ) -> Reply:
         """With `metadata.resourceVersion` or `metadata.uid` among the changes, it fails unless they still hold."""
         return self._send("PATCH", self._path(Address.of(target), subresource), changes, patch_type, dry_run)
+
+    def mark(self, target: Object, *, annotations: Mapping[str, str] = EMPTY, finalizer: str = "") -> Reply:
+        """Add to its metadata, even where a patch is refused for rewriting its spec.
+
+        A finalizer is added only if the object has not changed since.
+        """
+        metadata = target.metadata
+        changes: dict[str, object] = {"annotations": dict(annotations)} if annotations else {}
+        if finalizer:
+            changes |= {"resourceVersion": metadata.resource_version, "finalizers": [*metadata.finalizers, finalizer]}
+        try:
+            return self.patch(target, {"metadata": changes})
+        except StatusError as error:
+            if error.status != 422:
+                raise
+        path = self._path(Address.of(target))
+        current = self.client.get(path, accept=protobuf.MEDIA_TYPE)
+        try:
+            version = metadata.resource_version if finalizer else ""
+            body = protobuf.with_metadata(current, version, annotations, filter(None, [finalizer]))
+        except ValueError as error:
+            raise ClusterError(f"the API server's answer for {target.ref} cannot be used: {error}") from error
+        return Reply(self.client.send("PUT", path, body, protobuf.MEDIA_TYPE, {}, self._permit()))
 
     def store(self, config: ConfigMap, changes: Mapping[str, str | None]) -> ConfigMap:
         """None removes a key. A ConfigMap that does not exist is made, with the data that `config` has too."""

@@ -29,7 +29,7 @@ _PARALLEL_PAGES = 32
 
 
 def fetch(
-    url: str, *, seconds: float, ca_file: str | None = None, token: str = "", max_bytes: int = MAX_PAGE_BYTES
+    url: str, *, seconds: float, ca_file: str | None = None, token: str = "", max_bytes: int | None = None
 ) -> tuple[int, bytes]:
     """The status and the body. A user and password in the URL are sent as basic authentication."""
     if not is_valid_url(url):
@@ -48,14 +48,16 @@ def fetch(
                 "GET", name, headers=headers, timeout=seconds, retries=False, preload_content=False
             )
             try:
-                return response.status, _whole(iter(partial(response.read1, 2**20), b""), deadline, max_bytes)
+                return response.status, _whole(
+                    iter(partial(response.read1, 2**20), b""), deadline, max_bytes or MAX_PAGE_BYTES
+                )
             finally:
                 response.close()
     except HTTPError as error:
         raise ClusterError(cause_of(error)) from None
 
 
-def page_at(url: str, *, token: str = "", max_bytes: int = MAX_PAGE_BYTES) -> bytes:
+def page_at(url: str, *, token: str = "", max_bytes: int | None = None) -> bytes:
     status, body = fetch(url, seconds=PAGE_SECONDS, token=token, max_bytes=max_bytes)
     if status != 200:
         raise ClusterError(f"it answered {status}")

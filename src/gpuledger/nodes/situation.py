@@ -111,7 +111,10 @@ class Situation:
         gaps = [*snapshot.gaps, *(sources.management.gaps if sources.management else ())]
         self.warnings += [gap.message for gap in gaps]
         self.complete = books.complete and not gaps
-        self.spare_cards = dict(_spare_cards(books)) if self.complete and not self.has_roaming_devices else {}
+        spare = _spare_cards(books) if self.complete and not self.has_roaming_devices else ()
+        # A node that is starting will have more cards than it shows.
+        starting = {name for name, member in self.members.items() if member.state == "starting"}
+        self.spare_cards = {name: cards for name, cards in spare if name not in starting}
         unready = sum(member.state == "unready" and not member.deleting for member in self.members.values())
         is_unwell = settings.too_many_unready(unready, len(self.members))
         unwell = f"{unready} of {len(self.members)} nodes are unready" if is_unwell else ""

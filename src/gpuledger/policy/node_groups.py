@@ -16,7 +16,7 @@ from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.cluster.times import moment_of
+from gpuledger.cluster.times import moment_of, parse_duration
 from gpuledger.ledger.wording import listing
 from gpuledger.placement.world import World
 from gpuledger.policy import node_templates

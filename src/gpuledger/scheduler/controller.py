@@ -26,7 +26,7 @@ from gpuledger.scheduler.evictor import evict, rehearse
 from gpuledger.scheduler.metrics import Metrics
 from gpuledger.scheduler.plan import Clearance, Decision, Memory, Setback, Settings, is_fenced
 from gpuledger.scheduler.reporter import Reporter
-from gpuledger.scheduler.writes import Writes
+from gpuledger.scheduler.writes import Writes, is_definite
 from gpuledger.workloads.gangs import key_of
 
 KINDS: tuple[type[Object], ...] = (*scheduling.KINDS, Job, JobSet, LeaderWorkerSet, PodDisruptionBudget)
@@ -142,8 +142,9 @@ class Scheduler(Controller[Decision]):
             if needs_pause(error):
                 last = setbacks.get(unit.gang, Setback("", 0, 0, frozenset()))
                 pause = min(2 ** min(last.times, 10), _LONGEST_PAUSE_SECONDS)
-                setbacks[unit.gang] = Setback(str(error), now + pause, last.times + 1, last.nodes | {node})
-                self._has_changed = True
+                nodes = last.nodes | {node}
+                setbacks[unit.gang] = Setback(str(error), now + pause, last.times + 1, nodes, not is_definite(error))
+                self._again()
 
     def _rehearsed(self, clearances: list[Clearance]) -> list[Clearance]:
         if stale := [each.victims[0] for each in clearances if not each.claimants]:

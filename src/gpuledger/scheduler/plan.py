@@ -51,6 +51,8 @@ class Setback(NamedTuple):
     times: int
     # Where it failed. Other nodes are tried first.
     nodes: frozenset[str]
+    # Whether the write may have gone through after all.
+    is_doubtful: bool = False
 
 
 @dataclass

@@ -30,10 +30,12 @@ def hold_of_gang(gang: Gang, settings: Settings, memory: Memory, now: float) -> 
     if is_new and (unseen := next((workload for workload, owner in gang.owners if owner is None), None)):
         return Hold(NOT_YET, f"Its {unseen.kind} {unseen.ref}, which may name a queue, has not been seen yet.")
     setback = memory.setbacks.get(gang.key)
-    # A gang that is partly bound keeps its room through the first few pauses.
-    if setback and now < setback.until and not (gang.is_real and gang.bound and setback.times <= _PATIENT_TIMES):
-        return Hold(FAILED, f"It could not be bound, and will be tried again: {setback.message}")
-    return None
+    if setback is None or now >= setback.until:
+        return None
+    # A gang that is partly bound, or whose write may have gone through, keeps its room through the first few pauses.
+    if setback.times <= _PATIENT_TIMES and (setback.is_doubtful or (gang.is_real and gang.bound)):
+        return None
+    return Hold(FAILED, f"It could not be bound, and will be tried again: {setback.message}")
 
 
 def hold_of_pod(snapshot: Snapshot, pod: Pod, settings: Settings, now: float) -> Hold | None:

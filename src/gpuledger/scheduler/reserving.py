@@ -142,8 +142,7 @@ class Reserver:
                 if FINALIZER in claim.metadata.finalizers:
                     reply = self._read(claim)
                 else:
-                    finalizers = [*claim.metadata.finalizers, FINALIZER]
-                    reply = self._writer.patch(claim, {"metadata": _unchanged(claim) | {"finalizers": finalizers}})
+                    reply = self._writer.mark(claim, finalizer=FINALIZER)
                     claim = reply.typed(ResourceClaim)
                 now = timestamp(self._writes.loop.clock())
                 status["allocation"] = allocation_data(order.allocation, reply.data(), self._config_of, now)

@@ -71,8 +71,7 @@ class Writes:
             if isinstance(obj, Pod):
                 return self.writer.read(Pod, obj.ref)
             try:
-                fence = {"metadata": {"annotations": {_FENCE: obj.metadata.resource_version}}}
-                return self.writer.patch(obj, fence).typed(ResourceClaim)
+                return self.writer.mark(obj, annotations={_FENCE: obj.metadata.resource_version}).typed(ResourceClaim)
             except StatusError as error:
                 if error.status != 404:
                     raise

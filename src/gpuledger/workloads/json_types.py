@@ -19,15 +19,20 @@ _BOOLEANS = frozenset({
     "readOnlyRootFilesystem", "runAsNonRoot", "runLauncherAsNode", "setHostnameAsFQDN", "shareProcessNamespace",
     "sslEnabled", "stdin", "stdinOnce", "suspend", "tty",
 })  # fmt: skip
-# `mode` and `port` may also be words, which stay as they are.
+# `port` may also be a word, which stays as it is.
 _INTEGERS = frozenset({
-    "backoffLimit", "backoffLimitPerIndex", "completions", "containerPort", "defaultMode", "failureThreshold",
-    "fsGroup", "generation", "highestTierAllowed", "hostPort", "jobIndex", "lun", "maxFailedIndexes", "maxRestarts",
-    "maxSkew", "minCount", "minDomains", "mode", "numNodes", "numProcPerNode", "parallelism", "partition", "podIndex",
-    "port", "priority", "replicas", "runAsGroup", "runAsUser", "seconds", "succeededCount", "successThreshold",
-    "supplementalGroups", "ttlSecondsAfterFinished", "weight",
+    "backoffLimit", "backoffLimitPerIndex", "completions", "containerPort", "defaultMode", "defaultUser",
+    "failureThreshold", "fsGroup", "generation", "highestTierAllowed", "hostPort", "jobIndex", "lun",
+    "maxFailedIndexes", "maxRestarts", "maxSkew", "minCount", "minDomains", "numNodes", "numProcPerNode",
+    "parallelism", "partition", "podIndex", "port", "priority", "replicas", "runAsGroup", "runAsUser", "seconds",
+    "succeededCount", "successThreshold", "supplementalGroups", "ttlSecondsAfterFinished", "weight",
 })  # fmt: skip
-_EXIT_CODES = ("onExitCodes", "exitCodes")
+# These are text under any other parent.
+_INTEGERS_WITHIN = {
+    "mode": ("items", "emptyDir"),
+    "user": ("items", "clusterTrustBundle", "podCertificate", "serviceAccountToken"),
+    "values": ("onExitCodes", "exitCodes"),
+}
 # Their keys are the user's own, so they say nothing of a type.
 _TEXT_MAPS = frozenset({
     "allocatedResourceStatuses", "annotations", "labels", "matchLabels", "nodeSelector", "options", "userAnnotations",
@@ -54,7 +59,7 @@ def _copy(value: Any, name: str, parent: str, depth: int) -> Any:
         return {key: _copy(item, key, name, depth + 1) for key, item in value.items() if item is not None}
     if name in _BOOLEANS:
         return tidy(value, bool, [])
-    if name in _INTEGERS or name.endswith("Seconds") or (name == "values" and parent in _EXIT_CODES):
+    if name in _INTEGERS or name.endswith("Seconds") or parent in _INTEGERS_WITHIN.get(name, ()):
         return tidy(value, int, [])
     return _quantity(value) if name in ("divisor", "sizeLimit") else value
 
