@@ -154,6 +154,8 @@ def test_allocations_are_those_that_kube_scheduler_writes(admin, scheduler):
         results = allocation["devices"]["results"]
         for result in results:
             result["shareID"] = len(result.get("shareID", ""))
+            # The API asks for this copy, and kube-scheduler 1.34 leaves it out.
+            assert result.pop("tolerations", []) == tolerant * ((who, result["request"]) == ("gpuledger", "r1"))
         # Releases differ in how they spell out which requests an entry is for.
         config = {
             result["request"]: [

@@ -31,7 +31,10 @@ def until(site, what, *, replicas, **totals):
 
 def every_replica_answers(site):
     unheard = {server.address for server in site.models.servers.values()}
-    wait_for(lambda: site.figure("route", "gpuledger_router_endpoints") == len(unheard), "the router to follow")
+    wait_for(
+        lambda: site.figure("route", "gpuledger_router_endpoints", state="ready") == len(unheard),
+        "the router to follow",
+    )
 
     def ask():
         response = site.envoy.complete(f"Question {time.time()}")

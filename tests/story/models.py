@@ -10,7 +10,7 @@ from tests.control_plane.processes import free_port
 LABELS = {"model": "llama"}
 
 
-class ModelPods(Kubelet):
+class ModelKubelet(Kubelet):
     def __init__(self, admin, targets_file):
         """`targets_file` is kept current for Prometheus' file_sd."""
         super().__init__(admin)

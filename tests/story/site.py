@@ -20,7 +20,7 @@ from tests.replicas.builders import variant
 from tests.router.builders import pool
 from tests.scheduler.builders import queue
 from tests.story.audit import Audit
-from tests.story.models import LABELS, ModelPods
+from tests.story.models import LABELS, ModelKubelet
 from tests.training.builders import replicated, runtime, train_job
 
 AMD, INTEL = "amd.com/gpu", "gpu.intel.com/i915"
@@ -105,7 +105,7 @@ class Site:
         self.release = self._scraped_release(enter, exporter)
         admin.wipe()
         enter(self._crds())
-        self.models = enter(ModelPods(admin, self._folder / "models.json"))
+        self.models = enter(ModelKubelet(admin, self._folder / "models.json"))
         self.machines = enter(machines.Machines(admin, {"burst": BURST}, gpu_delay=2))
         self.job_sets = enter(JobSets(admin))
         admin.create(*_objects(self.models.port))
@@ -167,7 +167,6 @@ class Site:
         deployments = self.admin.list("Deployment", "ml")
         return {d["metadata"]["name"].removeprefix("llama-"): d["status"].get("readyReplicas", 0) for d in deployments}
 
-    def figure(self, command, name):
-        return sum(
-            each.value for family in self.running[command].metrics().values() for each in family if each.name == name
-        )
+    def figure(self, command, name, **labels):
+        samples = (each for family in self.running[command].metrics().values() for each in family)
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())

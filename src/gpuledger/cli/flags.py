@@ -22,14 +22,16 @@ def together(*flags: Flag) -> Flag:
     return lambda command: functools.reduce(lambda wrapped, flag: flag(wrapped), reversed(flags), command)
 
 
-def time_flag(*names: str, default: str | None, help: str, zero: bool = False, never: bool = False) -> Flag:
-    """In seconds, from Go's form, a bare number or days. `zero` and `never` say whether it may be 0 or infinite."""
+def time_flag(
+    *names: str, default: str | None, help: str, zero: bool = False, never: bool = False, bare: bool = False
+) -> Flag:
+    """In seconds, from Go's form or days. The switches allow 0, infinity, and seconds with no unit."""
 
     def parse(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
         if text is None or (never and text == "never"):
             return None if text is None else math.inf
-        plain = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)(d?)", text, re.A)
-        seconds = float(plain[1]) * (86400 if plain[2] else 1) if plain else seconds_of(text)
+        days = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)d", text, re.A)
+        seconds = float(days[1]) * 86400 if days else seconds_of(f"{text}s" if bare and text[-1:].isdigit() else text)
         if seconds is None or not 0 <= seconds < 2**32 or not (seconds or zero):
             raise click.BadParameter(f"{text!r} is not a length of time, such as 30s or 1h30m")
         return seconds

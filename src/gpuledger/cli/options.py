@@ -211,6 +211,7 @@ _SHARED = together(
         "--request-timeout",
         default=f"{DEFAULT_TIMEOUT_SECONDS}s",
         help="How long to wait for the API server to answer.",
+        bare=True,
     ),
     click.option("--demo", is_flag=True, help="Read a made-up cluster that comes with gpuledger."),
     click.option(

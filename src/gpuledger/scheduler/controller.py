@@ -32,6 +32,8 @@ from gpuledger.workloads.gangs import key_of
 KINDS: tuple[type[Object], ...] = (*scheduling.KINDS, Job, JobSet, LeaderWorkerSet, PodDisruptionBudget)
 _MOST_BINDINGS = 256
 _LONGEST_PAUSE_SECONDS = 60
+# A large gang takes many writes, so on a server that drops answers it fails often and still gets further each time.
+_WEIGHT_OF_DOUBT = 1 / 8
 _SPARE_SECONDS = 30
 _FINISHED_PODS_SECONDS = 10
 # When nothing has changed, only a timer can change the plan, and planning takes at most a tenth of the time.
@@ -141,9 +143,9 @@ class Scheduler(Controller[Decision]):
             log.warning(f"{unit.gang} was not bound: {error}")
             if needs_pause(error):
                 last = setbacks.get(unit.gang, Setback("", 0, 0, frozenset()))
-                pause = min(2 ** min(last.times, 10), _LONGEST_PAUSE_SECONDS)
-                nodes = last.nodes | {node}
-                setbacks[unit.gang] = Setback(str(error), now + pause, last.times + 1, nodes, not is_definite(error))
+                pause, is_doubtful = min(2 ** min(int(last.times), 10), _LONGEST_PAUSE_SECONDS), not is_definite(error)
+                times = last.times + (_WEIGHT_OF_DOUBT if is_doubtful else 1)
+                setbacks[unit.gang] = Setback(str(error), now + pause, times, last.nodes | {node}, is_doubtful)
                 self._again()
 
     def _rehearsed(self, clearances: list[Clearance]) -> list[Clearance]:

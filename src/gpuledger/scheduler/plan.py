@@ -48,10 +48,10 @@ class Setback(NamedTuple):
 
     message: str
     until: float
-    times: int
+    # How often. One that may have gone through counts for a fraction.
+    times: float
     # Where it failed. Other nodes are tried first.
     nodes: frozenset[str]
-    # Whether the write may have gone through after all.
     is_doubtful: bool = False
 
 
