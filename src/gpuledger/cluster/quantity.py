@@ -58,6 +58,8 @@ class Quantity:
 
     @classmethod
     def of(cls, value: Exact) -> "Quantity":
+        if value and not value % 2**20:
+            return cls(f"{value // 2**20}Mi" if value % 2**30 else f"{value // 2**30}Gi")
         return cls(str(value) if value == int(value) else f"{math.ceil(value * _NANO)}n")
 
     def __eq__(self, other: object) -> bool:
