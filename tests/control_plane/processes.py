@@ -185,6 +185,9 @@ class ControlPlane:
         process.kill()
         process.wait()
 
+    def process(self, name):
+        return self._processes[name]
+
     def log(self, name):
         return self.folder / f"{name}.log"
 
