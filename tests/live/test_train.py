@@ -181,7 +181,7 @@ def test_bad_jobs_are_refused_with_their_field_paths_and_warnings_never_refuse(a
         done = apply(train_job("lost", 1, {"gpu": "absent"}), train_job("huge", 1, {"gpu": "nine"}))
         assert done.returncode == 0
         assert "Warning: ResourceClaimTemplate ml/absent was not found" in done.stderr
-        assert "Warning: no node could take a pod of node, even if empty" in done.stderr
+        assert "Warning: no node could take a pod of the job node, even if empty" in done.stderr
         wait_for(lambda: "absent" in status_of(admin, "lost").get("waiting", ""), "the reason")
         wait_for(lambda: any("ResourceClaimTemplate" in each for each in events(admin, "Waiting")), "the event")
         admin.create(template("absent", ask(1)))

@@ -1,5 +1,6 @@
 """The TrainJob controller: the loop's side of deciding, writing and reporting."""
 
+import sys
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -77,6 +78,8 @@ class TrainController(Controller[Plan]):
 
     def extend(self, app: web.Application) -> None:
         if listener := self._settings.webhook:
+            # An admission changes threads several times, and during a pass it waits this long each time.
+            sys.setswitchinterval(0.0005)
             admission = Admission(self._snapshot, self._reader, allows_dra=self._settings.allows_dra)
             webhook = Webhook(admission, lambda: self._foresight, self._settings.own_namespace, self._loop.metrics)
             app.cleanup_ctx.append(lambda _: webhook.serve(listener))

@@ -66,6 +66,8 @@ class Foresight:
         self._likenesses: dict[frozenset[str] | None, dict[str, int]] = {}
         # What is worked out on first use would otherwise fall on one admission.
         self._plain_devices = {name: self._plain_devices_at(name) for name in hardware.nodes}
+        builds: dict[Hashable, int] = {}
+        self._builds = {name: builds.setdefault(_build_of(node), len(builds)) for name, node in hardware.nodes.items()}
         self._demand.warm_up()
 
     def warnings(self, shape: Shape, sources: Sources) -> list[str]:
@@ -90,23 +92,23 @@ class Foresight:
             if len(self._answers) >= _MAX_REMEMBERED:
                 self._answers.clear()
             self._answers[key] = self._refusal(pod)
-        return self._answers[key] and f"no node could take a pod of {role.name}, even if empty. {self._answers[key]}"
+        return (
+            self._answers[key]
+            and f"no node could take a pod of the job {role.name}, even if empty. {self._answers[key]}"
+        )
 
     def _refusal(self, pod: Pod) -> str:
-        """The allocator is the slow step, so it runs once for all nodes whose devices this pod cannot tell apart."""
+        """Nodes that this pod cannot tell apart are tried once."""
         applicant, refused = Applicant(self._world, pod), {}
         likeness = self._likeness(_attributes_read(applicant))
-        with_devices: dict[Hashable, object] = {}
+        verdicts: dict[tuple[int, int], Refusal | None] = {}
         for name, node in self._world.snapshot.nodes.items():
-            verdict: object = applicant.refusal or check_selection(pod.spec, node) or check_taints(pod.spec, node)
+            verdict = applicant.refusal or check_selection(pod.spec, node)
             if verdict is None:
-                key = likeness[name], *(bool(node.units(resource).healthy) for resource in applicant.classes)
-                if key not in with_devices:
-                    with_devices[key] = applicant.try_devices(node, choosy=False)
-                verdict = with_devices[key]
-            if not isinstance(verdict, Refusal):
-                verdict = applicant.try_all_but_devices(node)
-            if not isinstance(verdict, Refusal) or verdict.unsure:
+                if (key := (likeness[name], self._builds[name])) not in verdicts:
+                    verdicts[key] = _verdict(applicant, node)
+                verdict = verdicts[key]
+            if verdict is None or verdict.unsure:
                 return ""
             refused[name] = verdict
         first = reasons(applicant, Survey({}, refused))[0]
@@ -135,6 +137,27 @@ class Foresight:
         ):
             return None
         return _Plain(offers, tuple(size.value.value for each in offers for size in each.device.capacity.values()))
+
+
+def _build_of(node: Node) -> Hashable:
+    """All that an empty node's verdict depends on, but for its labels and devices."""
+    return (
+        node.spec.taints,
+        node.spec.unschedulable,
+        node.ready,
+        *node.allocatable.items(),
+        *node.status.capacity.items(),
+    )
+
+
+def _verdict(applicant: Applicant, node: Node) -> Refusal | None:
+    """A cordon is named only where lifting it would help."""
+    barred = check_taints(applicant.pod.spec, node)
+    if barred and barred.code != "cordoned":
+        return barred
+    found: object = applicant.try_devices(node, choosy=False)
+    found = found if isinstance(found, Refusal) else applicant.try_all_but_devices(node)
+    return found if isinstance(found, Refusal) and not (barred and found.unsure) else barred
 
 
 def _attributes_read(applicant: Applicant) -> frozenset[str] | None:
