@@ -45,10 +45,12 @@ def _wait_for_bindings(plane: ControlPlane, count: int) -> None:
     headers = {"Authorization": f"Bearer {plane.tokens['admin']}", "Accept": accept}
     url = f"{plane.url}{path_of('Pod')}?watch=1&resourceVersion=0&fieldSelector=spec.nodeName!%3D"
     pools = urllib3.PoolManager(ca_certs=str(plane.ca_file), timeout=120)
-    for line in pools.request("GET", url, headers=headers, preload_content=False):
-        if not (count := count - line.startswith(b'{"type":"ADDED"')):
-            return
-    raise RuntimeError("the watch ended before all pods were bound")
+    # The server ends a watch that falls behind. A new one begins with every pod that is bound by then.
+    while True:
+        left = count
+        for line in pools.request("GET", url, headers=headers, preload_content=False):
+            if not (left := left - line.startswith(b'{"type":"ADDED"')):
+                return
 
 
 def drain(name: str, through_dra: bool, nodes: int = 200, count: int = 1000) -> Drain:

@@ -87,7 +87,7 @@ crds:
   scheduling: false
   # TrainJob, TrainingRuntime and ClusterTrainingRuntime.
   trainer: false
-  # InferencePool.
+  # InferencePool and InferenceObjective.
   inference: false
 
 monitoring:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ import gpuledger
 from gpuledger.connect.files import DEMO
 from gpuledger.views.snapshot import export
 from tests import builders as b
+from tests.replicas.builders import config_map, scaled_object, variant
 from tests.strategies import clusters
 
 GROUPINGS = ("model", "node", "device", "namespace", "workload", "pod")
@@ -117,3 +119,31 @@ def test_anonymizing_renames_hami_cards_that_have_no_uuid(cards, run, save):
     hidden = run("snapshot", "--anonymize", "-f", path).stdout
     assert "acme" not in hidden
     assert json.loads(run("report", "-f", save(hidden), "-o", "json").stdout)["totals"] == before
+
+
+@pytest.mark.parametrize(
+    "command, example, words",
+    [
+        ("schedule", "schedule.yaml", ""),
+        ("scale-nodes", "scale-nodes.yaml", ""),
+        ("scale-replicas", "serving.yaml", "--metrics=examples/serving.prom"),
+        ("route", "serving.yaml", "--metrics=examples/serving.prom --pool=ml/llama"),
+    ],
+)
+def test_with_controllers_it_replays_their_plans(command, example, words, run, save, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent.parent)
+    saved = save(run("snapshot", "--controllers", "-f", f"examples/{example}").stdout)
+    words = *words.split(), "--now=2026-01-15T12:00:00Z", "-o", "json"
+    before, after = (json.loads(run(command, "-f", file, *words).stdout) for file in (f"examples/{example}", saved))
+    assert after == before
+
+
+def test_with_controllers_it_keeps_engine_flags_and_no_secret(run, save):
+    made = variant("a", 1, args=["--max-num-seqs=7", "--api-key=hush", "--hf-token", "hush"])
+    made["metadata"]["annotations"]["note"] = "hush"
+    made["spec"]["template"]["spec"]["containers"][0]["env"] = [{"name": "TOKEN", "value": "hush"}]
+    scaler = scaled_object("a", triggers=[{"type": "prometheus", "metadata": {"customHeaders": "hush"}}])
+    file = save([made, scaler, config_map("other", key="hush")])
+    text = run("snapshot", "--controllers", "-f", file).stdout
+    assert ("max-num-seqs" in text, "ScaledObject" in text, "hush" in text) == (True, True, False)
+    assert run("snapshot", "--controllers", "--anonymize", "-f", file).exit_code == 2

@@ -11,6 +11,7 @@ from tests import builders as b
 from tests.nodes import builders as n
 from tests.replicas import builders as r
 from tests.replicas.cluster import FULL, IDLE, LIGHT, NODE, STEADY, Cluster, load
+from tests.scheduler.builders import queue
 
 BOTH = pytest.mark.parametrize("analyzer", ["tokens", "percent"])
 FLOOD = {"backlog": Backlog(5000)}
@@ -212,3 +213,21 @@ def test_node_groups_count_only_when_asked(hardware, spec):
     cluster.put(r.variant("a", 7, **spec))
     assert cluster.decide(FULL, **FLOOD).targets == {"a": 7}
     assert "no room" not in cluster.decide(LIGHT).rows["a"].reason
+
+
+@pytest.mark.parametrize(
+    ("limits", "scheduler", "added", "words"),
+    [
+        ({"limit": 3}, "gpuledger", 2, "queue serving has a limit of 3 GPUs, with 3 GPUs in use"),
+        ({"cpu": {"limit": 1000}}, "gpuledger", 1, "a limit of 1 CPU"),
+        ({"name": "other"}, "gpuledger", 0, "its queue serving does not exist"),
+        ({"limit": 3}, "default-scheduler", 9, ""),
+    ],
+)
+def test_no_replica_is_granted_that_its_queue_would_hold_back(limits, scheduler, added, words):
+    labels = {"kai.scheduler/queue": "serving"}
+    made = r.variant("a", 1, labels=labels, schedulerName=scheduler)
+    running = r.replica("a", "a-0", labels=labels, schedulerName=scheduler)
+    row = Cluster(NODE, made, running, queue(**{"name": "serving"} | limits)).decide(FULL, **FLOOD).rows["a"]
+    assert (row.target - row.current, row.limited) == (added, bool(words))
+    assert words in row.reason

@@ -12,6 +12,8 @@ from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph, say
 from gpuledger.cluster import variants
+from gpuledger.cluster.meta import Object
+from gpuledger.cluster.scheduling import KaiPodGroup, PriorityClass, Queue
 from gpuledger.cluster.selectors import LabelSelector, parse_selector
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.errors import InputError
@@ -127,7 +129,8 @@ def command(options: Options, control: Control, **flags: Any) -> None:
             shown[:] = gist
             _show(options, plan, is_running=not control.once)
 
-    kinds = (*variants.KINDS, *TARGET_KINDS, *(GROUP_KINDS if tuning.count_on_node_groups else ()))
+    kinds: tuple[type[Object], ...] = (*variants.KINDS, *TARGET_KINDS, Queue, KaiPodGroup, PriorityClass)
+    kinds += GROUP_KINDS if tuning.count_on_node_groups else ()
     pace = Pace(control.interval, flags["wake_interval"])
     # Each reading starts a pass, so the loop's own timer is only for when none comes.
     dataclasses.replace(control, interval=2 * control.interval).run(

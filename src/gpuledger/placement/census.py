@@ -1,14 +1,16 @@
 """How many pods of some kind each node has, kept current while pods are placed and removed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from gpuledger.cluster.affinity import AffinityTerm
 from gpuledger.cluster.nodes import Namespace
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.selectors import LabelSelector, Requirement
 from gpuledger.cluster.snapshot import Snapshot
+
+T = TypeVar("T")
 
 _NOTHING = (Requirement("", "In"),)
 
@@ -24,6 +26,10 @@ class PodSet(NamedTuple):
 
     def __str__(self) -> str:
         return ",".join(map(str, dict.fromkeys(self.labels))) or "any labels"
+
+
+# An anti-affinity term with its topology key, and by domain the bound pods that have it.
+Repeller: TypeAlias = tuple[tuple[PodSet, str], Counter[str]]
 
 
 def selected_labels(
@@ -45,12 +51,33 @@ def pods_of_term(term: AffinityTerm, pod: Pod) -> PodSet:
     return PodSet(labels, frozenset(term.namespaces), term.namespace_selector.requirements)
 
 
+class _ByLabel(Generic[T]):
+    """Items, each filed under a label that its set's pods must have, so that a pod is not tried against them all."""
+
+    def __init__(self) -> None:
+        self._items: dict[tuple[str, str] | None, list[T]] = defaultdict(list)
+
+    def add(self, pods: PodSet, item: T) -> None:
+        needed = _needed_label(pods)
+        for label in {(needed.key, value) for value in needed.values} if needed else [None]:
+            self._items[label].append(item)
+
+    def that_may_include(self, pod: Pod) -> list[T]:
+        return [item for label in (None, *pod.metadata.labels.items()) for item in self._items.get(label, ())]
+
+
+def _needed_label(pods: PodSet) -> Requirement | None:
+    return next((each for each in pods.labels if each.operator == "In"), None)
+
+
 class Census:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         # By the sets that a pod is in all of, and a topology key ("" for the node's name).
         self._counts: dict[tuple[tuple[PodSet, ...], str], Counter[str]] = {}
         self._repelled: dict[tuple[PodSet, str], Counter[str]] | None = None
+        self._counts_by_label = _ByLabel[tuple[tuple[PodSet, ...], str]]()
+        self._repellers_by_label = _ByLabel[Repeller]()
 
     def includes(self, pods: PodSet, pod: Pod) -> bool:
         metadata = pod.metadata
@@ -63,10 +90,15 @@ class Census:
         """The bound pods that are in all of `sets`, by the value that their node has for the key. It stays current."""
         if (sets, topology_key) not in self._counts:
             counts = self._counts[sets, topology_key] = Counter()
-            by_namespace = self._snapshot.pods_by_namespace
+            self._counts_by_label.add(sets[0], (sets, topology_key))
+            by_namespace, needed = self._snapshot.pods_by_namespace, _needed_label(sets[0])
             for namespace in [name for name in by_namespace if self._covers(sets[0], name)]:
-                for pod in by_namespace[namespace]:
-                    if self.includes(sets[0], pod) and all(self.includes(each, pod) for each in sets[1:]):
+                pods: Iterable[Pod] = by_namespace[namespace]
+                if needed:
+                    key, values = needed.key, needed.values
+                    pods = [pod for pod in pods if pod.metadata.labels.get(key) in values]
+                for pod in pods:
+                    if all(self.includes(each, pod) for each in sets):
                         self._add(counts, pod, topology_key, 1)
         return self._counts[sets, topology_key]
 
@@ -78,10 +110,15 @@ class Census:
                 self._add_repeller(pod, 1)
         return self._repelled
 
+    def repellers_of(self, pod: Pod) -> list[Repeller]:
+        """Those of `repelled` whose term selects it."""
+        self.repelled()
+        return [each for each in self._repellers_by_label.that_may_include(pod) if self.includes(each[0][0], pod)]
+
     def record(self, pod: Pod, change: int) -> None:
-        for (sets, topology_key), counts in self._counts.items():
+        for sets, topology_key in self._counts_by_label.that_may_include(pod):
             if all(self.includes(each, pod) for each in sets):
-                self._add(counts, pod, topology_key, change)
+                self._add(self._counts[sets, topology_key], pod, topology_key, change)
         self._add_repeller(pod, change)
 
     def _add_repeller(self, pod: Pod, change: int) -> None:
@@ -91,6 +128,7 @@ class Census:
                 counts = self._repelled.get(key)
                 if counts is None:
                     counts = self._repelled[key] = Counter()
+                    self._repellers_by_label.add(key[0], (key, counts))
                 self._add(counts, pod, term.topology_key, change)
 
     def _add(self, counts: Counter[str], pod: Pod, topology_key: str, change: int) -> None:

@@ -8,7 +8,7 @@ from gpuledger.cluster.affinity import Spread
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.taints import first_untolerated
-from gpuledger.placement.census import PodSet, pods_of_term, selected_labels
+from gpuledger.placement.census import PodSet, Repeller, pods_of_term, selected_labels
 from gpuledger.placement.node_filters import check_selection
 from gpuledger.placement.verdicts import Refusal
 from gpuledger.placement.world import World
@@ -25,7 +25,7 @@ class Neighbours:
         self.apart = [(pods_of_term(term, pod), term.topology_key) for term in affinity.pod_anti_affinity.required]
         hard = [each for each in pod.spec.topology_spread_constraints if each.when_unsatisfiable == "DoNotSchedule"]
         self.spreads = [_SpreadRule(world, pod, each, [other.topology_key for other in hard]) for each in hard]
-        self._repellers: list[tuple[tuple[PodSet, str], Counter[str]]] = []
+        self._repellers: list[Repeller] = []
         self._terms_seen = 0
 
     @property
@@ -45,7 +45,7 @@ class Neighbours:
         terms = census.repelled()
         if len(terms) != self._terms_seen:
             self._terms_seen = len(terms)
-            self._repellers = [(term, counts) for term, counts in terms.items() if census.includes(term[0], self._pod)]
+            self._repellers = census.repellers_of(self._pod)
         for term, counts in self._repellers:
             if term[1] in labels and labels[term[1]] in counts:
                 return Refusal("repelled", term)

@@ -25,6 +25,7 @@ from gpuledger.placement.funnel import STEPS
 from gpuledger.placement.node_filters import check_selection
 from gpuledger.placement.reasons import reasons
 from gpuledger.placement.verdicts import NEW, Placement, Refusal
+from gpuledger.placement.wishes import Option
 from gpuledger.placement.world import World
 from gpuledger.selection.matching import Failure
 
@@ -88,6 +89,7 @@ class Room:
         self._selected: dict[Hashable, list[str]] = {}
         self._refused: dict[Hashable, dict[str, Refusal]] = defaultdict(dict)
         self._errors: dict[Hashable, Refusal | None] = {}
+        self._failing: dict[Hashable, bool] = {}
         self._applicants: dict[Hashable, Applicant] = {}
         self._hopeless: dict[Hashable, str] = {}
         self._numbers = count()
@@ -147,7 +149,7 @@ class Room:
         applicant = self._applicants[key] = Applicant(self._world, pod, self._applicants.get(key))
         selection, names = self._nodes_for(wanted)
         devices = _devices_key(applicant)
-        if refusal := applicant.refusal or self._selector_error(applicant, (selection, devices), names):
+        if refusal := applicant.refusal or self._selector_error(applicant, selection, devices, names):
             return _in_words(applicant, {"": refusal})
         refused, others = self._refused[devices], dict[str, Refusal]()
         enough = bisect_left(names, wanted.gpus, key=lambda name: self._free.get(name, 0))
@@ -213,16 +215,22 @@ class Room:
             self._selected[key] = sorted(selected, key=lambda name: (self._free.get(name, 0), name))
         return key, self._selected[key]
 
-    def _selector_error(self, applicant: Applicant, key: Hashable, names: list[str]) -> Refusal | None:
+    def _selector_error(
+        self, applicant: Applicant, selection: Hashable, devices: str, names: list[str]
+    ) -> Refusal | None:
         """A selector that fails on one node keeps the pod off all of them, so the first that fits is not enough."""
-        if key not in self._errors:
+        if (key := (selection, devices)) not in self._errors:
             options = [option for wish in applicant.wishes for request in wish.requests for option in request]
-            pools = (pool for name in names for pool in self._snapshot.pools_at(name)) if options else ()
-            offers = (offer for pool in pools for offer in pool.offers.values())
-            may_fail = any(isinstance(option.selects(offer), Failure) for offer in offers for option in options)
+            may_fail = any(self._may_fail(option, selection, names) for option in options)
             refusals = applicant.survey().refused.values() if may_fail else ()
             self._errors[key] = next((each for each in refusals if each.fatal), None)
         return self._errors[key]
+
+    def _may_fail(self, option: Option, selection: Hashable, names: list[str]) -> bool:
+        if (key := (selection, option.of_class, option.own)) not in self._failing:
+            offers = (each for name in names for pool in self._snapshot.pools_at(name) for each in pool.offers.values())
+            self._failing[key] = any(isinstance(option.selects(offer), Failure) for offer in offers)
+        return self._failing[key]
 
     def _forget_refusals(self, pods: list[Pod]) -> None:
         for refused in self._refused.values() if pods else ():

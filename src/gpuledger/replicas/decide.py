@@ -18,6 +18,7 @@ from gpuledger.replicas.limiter import Claim, hand_out
 from gpuledger.replicas.memory import Memory
 from gpuledger.replicas.percent import analyze_percent
 from gpuledger.replicas.plan import ReplicaPlan
+from gpuledger.replicas.queue_limits import QueueLimits
 from gpuledger.replicas.quotas import Quotas
 from gpuledger.replicas.roster import Roster, rosters_of
 from gpuledger.replicas.rows import rows_for
@@ -50,7 +51,7 @@ def decide(
     variants = find_variants(books, tuning.scope, warnings)
     rosters = rosters_of(snapshot, variants)
     configuration = Configuration(config_maps, tuning, warnings)
-    quotas = Quotas(configuration.quotas(), variants)
+    caps = Quotas(configuration.quotas(), variants), QueueLimits(books, rosters)
     models = _teams(snapshot, rosters, readings, configuration)
     warnings += _misplaced(config_maps, tuning, {model.namespace for model in models})
 
@@ -68,7 +69,7 @@ def decide(
         }
         learns = readings.at != memory.learned_from
         claims = [each for teams in models.values() for each in _claims(teams, memory, tuning, now, learns)]
-        hand_out(claims, room, quotas, by_tokens=tuning.analyzer == "tokens")
+        hand_out(claims, room, caps, by_tokens=tuning.analyzer == "tokens")
 
     rows = dict(each for claim in claims for each in rows_for(claim, memory, tuning, now, learns=learns).items())
     memory.last_pass_at, memory.learned_from = now, readings.at

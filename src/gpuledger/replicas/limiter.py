@@ -3,13 +3,22 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.placement.room import Booking, Room
 from gpuledger.replicas.mix import Choice, cheapest_mix
-from gpuledger.replicas.quotas import Quotas
 from gpuledger.replicas.roster import Roster, new_replica, unknown_constraint
+from gpuledger.replicas.variants import Variant
 from gpuledger.replicas.verdict import Team, Verdict
+
+
+class Cap(Protocol):
+    """Something other than room that bounds growth."""
+
+    def refusal(self, variant: Variant) -> str: ...
+
+    def charge(self, variant: Variant, replicas: int) -> None: ...
 
 
 class Claim:
@@ -41,14 +50,16 @@ class Claim:
         short = [roster for roster, count in self._wanted.items() if len(self.bookings[roster]) < count]
         return max(short, key=lambda r: (len(self.bookings[r]) < self._floors[r], r.variant.gpus or 0), default=None)
 
-    def step(self, room: Room, quotas: Quotas) -> None:
+    def step(self, room: Room, caps: Sequence[Cap]) -> None:
         roster = self.next_variant()
         assert roster is not None
         variant, bookings = roster.variant, self.bookings[roster]
-        found = _objection(roster) or quotas.refusal(variant) or room.take(new_replica(variant, f"+{len(bookings)}"))
+        capped = next(filter(None, (cap.refusal(variant) for cap in caps)), "")
+        found = _objection(roster) or capped or room.take(new_replica(variant, f"+{len(bookings)}"))
         if isinstance(found, Booking):
             bookings.append(found)
-            quotas.charge(variant, 1)
+            for cap in caps:
+                cap.charge(variant, 1)
             return
         # Without more of this variant, the cheapest set may have no use for some that were granted.
         self.refusals[roster] = found
@@ -56,7 +67,8 @@ class Claim:
         for each, granted in self.bookings.items():
             while len(granted) > self._wanted[each]:
                 room.release(granted.pop())
-                quotas.charge(each.variant, -1)
+                for cap in caps:
+                    cap.charge(each.variant, -1)
 
     def _cheapest(self) -> dict[Roster, int]:
         capacities = self.verdict.capacities
@@ -75,7 +87,7 @@ class Claim:
         return max(0, variant.most - variant.current)
 
 
-def hand_out(claims: Sequence[Claim], room: Room, quotas: Quotas, *, by_tokens: bool) -> None:
+def hand_out(claims: Sequence[Claim], room: Room, caps: Sequence[Cap], *, by_tokens: bool) -> None:
     models: dict[Ref, list[Claim]] = defaultdict(list)
     for claim in claims:
         models[claim.team.model].append(claim)
@@ -98,7 +110,7 @@ def hand_out(claims: Sequence[Claim], room: Room, quotas: Quotas, *, by_tokens: 
         # Prefill is of no use without decode, so where GPUs are short both get a like share of their need.
         growing = [claim for claim in models[model] if claim.next_variant() and not _is_useless(claim, models[model])]
         if growing:
-            max(growing, key=lambda c: (c.is_below_minimum, c.unmet / (c.verdict.need or 1))).step(room, quotas)
+            max(growing, key=lambda c: (c.is_below_minimum, c.unmet / (c.verdict.need or 1))).step(room, caps)
             heapq.heappush(heap, urgency(model))
 
 
