@@ -20,6 +20,12 @@ class Inventory:
         self._plugin: dict[str, dict[Vendor, PluginCards]] = {}
         self._promised: dict[str, list[Vendor]] = {}
 
+    def copy(self) -> "Inventory":
+        """It starts with what this one has worked out, and then goes its own way."""
+        other = Inventory(self.snapshot, self.catalog)
+        other._dra, other._plugin, other._promised = dict(self._dra), dict(self._plugin), dict(self._promised)
+        return other
+
     def sites(self) -> list[str]:
         """Every node that any object names, and every pool whose devices belong to no single node."""
         snapshot = self.snapshot

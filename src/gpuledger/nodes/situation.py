@@ -93,7 +93,7 @@ class Situation:
         self.snapshot = snapshot = books.snapshot
         self.settings, self.record, self.now = settings, record, now
         self.accounts = books.accounts
-        self.world = World(snapshot, books.catalog)
+        self.world = World(snapshot, books.catalog, books.inventory)
         self.groups, self.families, self.warnings = node_groups(
             snapshot, books.catalog, now, settings.rules, management=sources.management, remembered=sources.templates
         )

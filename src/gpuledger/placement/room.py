@@ -63,7 +63,7 @@ class Booking(NamedTuple):
 @contextmanager
 def room_in(books: Books, reserves: Sequence[Reserve] = ()) -> Iterator["Room"]:
     """The books must not be read inside the block. They are not told of its changes, which are all undone."""
-    snapshot, world = books.snapshot, World(books.snapshot, books.catalog)
+    snapshot, world = books.snapshot, World(books.snapshot, books.catalog, books.inventory)
     room = Room(books, world, reserves)
     with snapshot.unobserved(), world.trial():
         room.add_coming()

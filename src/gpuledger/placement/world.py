@@ -45,9 +45,10 @@ class PoolState(Struct, gc=False):
 class World(Draft):
     """Each figure is worked out when it is first needed, so a node that is refused early costs little."""
 
-    def __init__(self, snapshot: Snapshot, catalog: Catalog) -> None:
+    def __init__(self, snapshot: Snapshot, catalog: Catalog, known: Inventory | None = None) -> None:
+        """`known` is a current inventory of the same snapshot, which spares reading its cards again."""
         super().__init__(snapshot)
-        self.inventory = Inventory(snapshot, catalog)
+        self.inventory = known.copy() if known else Inventory(snapshot, catalog)
         self.census = Census(snapshot)
         self._requested: dict[str, dict[str, int]] = {}
         self._pools: dict[PoolId, PoolState] = {}

@@ -45,9 +45,7 @@ class Board:
     def __init__(self, books: Books, roster: Roster, settings: Settings) -> None:
         self.snapshot = snapshot = books.snapshot
         self.roster = roster
-        self.world = World(snapshot, books.catalog)
-        # No node or slice changes here, so what the books have worked out about them holds.
-        self.world.inventory = books.inventory
+        self.world = World(snapshot, books.catalog, books.inventory)
         selected = {
             n: node for n, node in snapshot.nodes.items() if settings.node_selector.matches(node.metadata.labels)
         }

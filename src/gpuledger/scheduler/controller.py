@@ -38,6 +38,8 @@ _SPARE_SECONDS = 30
 _FINISHED_PODS_SECONDS = 10
 # When nothing has changed, only a timer can change the plan, and planning takes at most a tenth of the time.
 _IDLE_FACTOR = 10
+# With no pod waiting and no gang short, there is no timer either.
+_QUIET_SECONDS = 30
 
 
 class _PodList(msgspec.Struct):
@@ -59,6 +61,7 @@ class Scheduler(Controller[Decision]):
         self._decision: Decision | None = None
         self._applied: Decision | None = None
         self._has_changed = True
+        self._gaps = list(self._snapshot.gaps)
         self._good_until = self._fetched_at = 0.0
         self._snapshot.observers.append(self._changed)
 
@@ -79,6 +82,8 @@ class Scheduler(Controller[Decision]):
     def decide(self) -> Decision:
         self._writes.overlay()
         begun = time.monotonic()
+        self._has_changed |= self._gaps != self._snapshot.gaps
+        self._gaps = list(self._snapshot.gaps)
         if self._decision is None or self._has_changed or begun >= self._good_until:
             self._decision = self._decide()
             if self._decision.short_namespaces and begun >= self._fetched_at + _FINISHED_PODS_SECONDS:
@@ -88,7 +93,9 @@ class Scheduler(Controller[Decision]):
                 if any(pods != known.get(name, []) for name, pods in self._memory.succeeded.items()):
                     self._decision = self._decide()
             self._has_changed = False
-            self._good_until = begun + max(0.9, _IDLE_FACTOR * (time.monotonic() - begun))
+            has_timers = self._decision.units or self._decision.waits or self._decision.short_namespaces
+            rest = max(0.9 if has_timers else _QUIET_SECONDS, _IDLE_FACTOR * (time.monotonic() - begun))
+            self._good_until = begun + rest
             self._metrics.show(self._decision.plan)
         return self._decision
 
