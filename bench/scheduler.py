@@ -1,7 +1,9 @@
 """The scheduler beside kube-scheduler on a real control plane, and the time to plan a large reclaim."""
 
+import gc
 import os
 import random
+import statistics
 import subprocess
 import tempfile
 import time
@@ -12,6 +14,7 @@ from typing import NamedTuple
 import urllib3
 
 from bench.measure import target
+from gpuledger.runtime.memory import collect_from_now_on
 from tests import builders as b
 from tests.control_plane.admin import path_of, wait_for
 from tests.control_plane.processes import ControlPlane
@@ -20,6 +23,7 @@ from tests.scheduler.builders import Planned, books_of, dra_node, gpu_node, pod,
 from tests.serving import serving
 
 OURS, THEIRS = "gpuledger", "default-scheduler"
+ROUNDS = 3
 
 
 class Drain(NamedTuple):
@@ -105,9 +109,12 @@ def reclaim(through_dra: bool, nodes: int = 500) -> float:
             objects.append(pod(name, on=node, queue=f"q{rng.randrange(5)}", limits=limits, **holds))
             objects.append(pod(f"new-{name}", queue=f"q{rng.randrange(5, 10)}", limits=limits, **asks))
     books = books_of(*objects)
+    # As the running scheduler does.
+    collect_from_now_on()
     start = time.perf_counter()
     result = Planned(books)
     seconds = time.perf_counter() - start
+    gc.unfreeze()
     assert len(result.evicted) == len(result.nominated) == nodes * 4
     return seconds
 
@@ -117,7 +124,9 @@ def main() -> bool:
     for through_dra, kind in ((True, "DRA"), (False, "device plugin")):
         what = f"seconds to plan a reclaim with 500 nodes, 4,000 running and 4,000 pending jobs ({kind})"
         met.append(target(what, reclaim(through_dra), at_most=10))
-        theirs, ours = drain(THEIRS, through_dra), drain(OURS, through_dra)
+        # They take turns, so that a slow spell of the machine hits both.
+        rounds = [[drain(name, through_dra) for name in (THEIRS, OURS)] for _ in range(ROUNDS)]
+        theirs, ours = (Drain(*map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True))
         for who, found in (("kube-scheduler", theirs), ("gpuledger", ours)):
             print(
                 f"      {who}, {kind}: {found.pods_per_second:.0f} pods/s, {found.cpu_ms_per_pod:.1f} ms of CPU a pod"

@@ -10,11 +10,13 @@ from urllib.parse import urlencode
 
 import msgspec
 import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError
 
 from gpuledger.connect.credentials import Access, authenticate
 from gpuledger.connect.kubeconfig import Target
 from gpuledger.connect.transport import cause_of, pools_for, without_password
+from gpuledger.connect.wire import Wire
 from gpuledger.errors import ClusterError, InputError
 
 JSON = "application/json"
@@ -39,6 +41,13 @@ class _Write(NamedTuple):
     content_type: str
 
 
+class _Session(NamedTuple):
+    access: Access
+    pools: urllib3.PoolManager
+    # None behind a proxy.
+    wire: Wire | None
+
+
 class Client:
     """Safe to use from several threads."""
 
@@ -48,7 +57,9 @@ class Client:
         self._target = target._replace(cluster=target.cluster | {"server": self._url})
         self._timeout_seconds = timeout_seconds
         self._lock = threading.Lock()
-        self._session: tuple[Access, urllib3.PoolManager] | None = None
+        self._session: _Session | None = None
+        # As behind Rancher, where a cluster is at a path of the server.
+        self._prefix = "".join(self._url.partition("://")[2].partition("/")[1:])
         self.namespace = target.namespace
         self.server = without_password(self._url)
 
@@ -62,6 +73,15 @@ class Client:
         """A write is tried once: whether it is still right a moment later is for the next pass to decide."""
         with self._translated():
             seconds = min(seconds, self._timeout_seconds)
+            session = self._current_session(None)
+            if session.wire:
+                target = self._prefix + (f"{path}?{urlencode(query)}" if query else path)
+                status, answer = session.wire.send(method, target, content_type, body, seconds)
+                if status in (200, 201, 202):
+                    return answer
+                # After a 401 nothing was written, and the other way knows how to log in again.
+                if status != 401:
+                    raise self._status_error(status, answer, path, session.access)
             write = _Write(method, body, content_type)
             return self._request(path, query, JSON, seconds, stream=False, retry=False, write=write).data
 
@@ -100,7 +120,7 @@ class Client:
         )
         rejected = None
         while True:
-            access, pools = self._current_session(rejected)
+            access, pools, _ = self._current_session(rejected)
             headers = urllib3.HTTPHeaderDict([("Accept", accept), ("User-Agent", "gpuledger"), *access.headers])
             if not stream and not self._target.cluster.get("disable-compression"):
                 headers["Accept-Encoding"] = "gzip"
@@ -127,12 +147,26 @@ class Client:
                 raise error
             rejected = access
 
-    def _current_session(self, rejected: Access | None) -> tuple[Access, urllib3.PoolManager]:
+    def _current_session(self, rejected: Access | None) -> _Session:
         with self._lock:
-            if self._session is None or self._session[0] is rejected or time.time() > self._session[0].good_until:
+            if (
+                self._session is None
+                or self._session.access is rejected
+                or time.time() > self._session.access.good_until
+            ):
                 access = authenticate(self._target)
-                self._session = access, self._new_pools(access)
+                pools = self._new_pools(access)
+                self._session = _Session(access, pools, self._new_wire(access, pools))
             return self._session
+
+    def _new_wire(self, access: Access, pools: urllib3.PoolManager) -> Wire | None:
+        url = urllib3.util.parse_url(self._url)
+        if type(pools) is not urllib3.PoolManager or not url.host:
+            return None
+        host, options = url.host.strip("[]"), {k: v for k, v in pools.connection_pool_kw.items() if k != "maxsize"}
+        kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        headers = ("Host", url.netloc or host), ("Accept", JSON), ("User-Agent", "gpuledger"), *access.headers
+        return Wire(lambda seconds: kind(host, url.port, timeout=min(seconds, _CONNECT_SECONDS), **options), headers)
 
     def _new_pools(self, access: Access) -> urllib3.PoolManager:
         options: dict[str, Any] = {"maxsize": _KEPT_CONNECTIONS}

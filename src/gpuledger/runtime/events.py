@@ -1,5 +1,6 @@
 """Kubernetes Events. They are a courtesy: sent in the background, not repeated, and dropped when too many wait."""
 
+import itertools
 import queue
 import threading
 import time
@@ -15,7 +16,8 @@ from gpuledger.runtime.logs import log
 
 # The API server forgets an event after an hour, so one that still holds is sent again before that.
 _REPEAT_SECONDS = 1800
-_PAUSE_SECONDS = 0.02
+# Fifty a second, which is kube-scheduler's default for all its requests.
+_BURST, _PAUSE_SECONDS = 25, 0.5
 _MAX_WAITING = 1000
 _MAX_REMEMBERED = 50_000
 _MAX_MESSAGE_CHARACTERS = 1024
@@ -59,11 +61,12 @@ class Events:
 
     def _run(self) -> None:
         is_refused = False
-        while True:
+        for number in itertools.count(1):
             try:
                 self._writer.create(self._waiting.get())
             except GpuledgerError as error:
                 if isinstance(error, StatusError) and error.status == 403 and not is_refused:
                     is_refused = True
                     log.warning(f"an event was not recorded: {error}")
-            time.sleep(_PAUSE_SECONDS)
+            if not number % _BURST:
+                time.sleep(_PAUSE_SECONDS)

@@ -30,7 +30,7 @@ from gpuledger.scheduler.writes import Writes, is_definite
 from gpuledger.workloads.gangs import key_of
 
 KINDS: tuple[type[Object], ...] = (*scheduling.KINDS, Job, JobSet, LeaderWorkerSet, PodDisruptionBudget)
-_MOST_BINDINGS = 256
+_MOST_BINDINGS = 512
 _LONGEST_PAUSE_SECONDS = 60
 # A large gang takes many writes, so on a server that drops answers it fails often and still gets further each time.
 _WEIGHT_OF_DOUBT = 1 / 8
