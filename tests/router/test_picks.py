@@ -71,6 +71,13 @@ def test_a_prefix_scores_by_the_blocks_that_lead_it():
     assert send(router, blocks("abcd") + b"tail").scores == [0.75, 0.25, 0]
 
 
+@pytest.mark.parametrize("shared", [64, 65, 127, 333, 1023, 1500, 2048])
+def test_a_long_match_is_at_most_3_percent_short(shared):
+    router = router_with("prefix-cache-scorer")
+    send(router, blocks("a" * shared + "b" * (2048 - shared)), 0)
+    assert 0.97 * shared <= send(router, blocks("a" * 2048)).scores[0] * 2048 <= shared
+
+
 def test_the_length_of_a_match_can_count():
     router = router_with(plugin("prefix-cache-scorer", matchLengthWeight=0.5, matchLengthScaleTokens=256))
     send(router, blocks("ab"), 0)

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.builders import ask, generated, gpus, node, owned_by, pod, resource, resource_slice, unallocated, user
+from tests.builders import GPU, ask, generated, gpus, node, owned_by, pod, resource, resource_slice, unallocated, user
 from tests.training.builders import (
     CLAIMS,
     container,
@@ -118,6 +118,16 @@ def waiting_pod(index, created=EARLIER):
 def test_why_a_job_waits(objects, words):
     (row,) = plan(*CLAIMS, node(), resource_slice("n1", gpus(4)), job(), *objects())["jobs"]
     assert (row["state"], words in row["message"], bool(row["message"])) == ("waiting", True, bool(words)), row
+
+
+@pytest.mark.parametrize(
+    "cordoned, words",
+    [({}, "largest of these nodes has 4"), ({GPU: 6}, "largest of these nodes has 6"), ({GPU: 8}, "cordoned")],
+)
+def test_a_cordon_is_named_only_where_lifting_it_would_help(cordoned, words):
+    nodes = node("n1", {GPU: 4}), node("n2", cordoned, unschedulable=True)
+    (row,) = plan(runtime(), *nodes, train_job(resourcesPerNode={"limits": {GPU: 8}}))["jobs"]
+    assert words in row["warnings"][0]
 
 
 @pytest.mark.parametrize("output", ["table", "wide", "yaml", "csv"])

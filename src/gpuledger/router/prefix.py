@@ -1,8 +1,10 @@
 """A guess at what each server's prefix cache holds, from the prompts that this router sent it."""
 
-from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict, defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gpuledger.router.endpoints import Endpoint
@@ -12,6 +14,10 @@ _TOKEN_BYTES = 4
 _LEAST_BLOCK_TOKENS = 64
 # Whatever a server says of its cache. This many take about 30 MB.
 _MAX_TUNED_BLOCKS = 250_000
+# The first 64 blocks are hashed one by one, and after that the step doubles whenever the length does. So a long prompt
+# costs a few hundred entries and not thousands, and a match is never more than 3% short.
+_STEPS = [1] * 32 + [2**power for power in range(20) for _ in range(32)]
+_ENDS = list(accumulate(_STEPS))
 
 
 class PrefixProducer(Plugin, frozen=True):
@@ -23,15 +29,23 @@ class PrefixProducer(Plugin, frozen=True):
 
 
 class Blocks(NamedTuple):
-    # Each covers its block and all before it.
+    # Each covers the prompt up to one of `ends`, which are counted in blocks.
     hashes: list[int]
+    ends: list[int]
     tokens_each: int
+
+
+@dataclass
+class _Cache:
+    # By hash, the blocks that it adds to the one before; the least recently used first.
+    sizes: OrderedDict[int, int] = field(default_factory=OrderedDict)
+    blocks: int = 0
 
 
 class PrefixIndex:
     def __init__(self, settings: PrefixProducer) -> None:
         self._settings = settings
-        self._held: dict[Endpoint, OrderedDict[int, None]] = {}
+        self._caches: dict[Endpoint, _Cache] = defaultdict(_Cache)
 
     def blocks_of(self, request: Request, endpoints: Sequence[Endpoint]) -> Blocks:
         settings, prompt = self._settings, request.prompt
@@ -39,30 +53,36 @@ class PrefixIndex:
         tokens = max(_LEAST_BLOCK_TOKENS, told or settings.block_size_tokens)
         most = settings.max_prefix_tokens_to_match // tokens or settings.max_prefix_blocks_to_match
         size, last = tokens * _TOKEN_BYTES, hash((request.model, request.cache_salt))
+        ends = _ENDS[: bisect_right(_ENDS, min(len(prompt) // size, most))]
         # Python's own hash will do, since the index never leaves the process.
-        starts = range(0, min(len(prompt) // size, most) * size, size)
-        return Blocks([last := hash((last, prompt[at : at + size])) for at in starts], tokens)
+        hashes = [last := hash((last, prompt[start * size : end * size])) for start, end in pairwise((0, *ends))]
+        return Blocks(hashes, ends, tokens)
 
     def match(self, blocks: Blocks, candidates: Sequence[Candidate]) -> None:
-        hashes = blocks.hashes
+        hashes, ends, tokens_each = blocks
         for each in candidates if hashes else ():
-            if (held := self._held.get(each.endpoint)) and hashes[0] in held:
-                count = _leading(hashes, held)
-                each.matched_share, each.matched_tokens = count / len(hashes), count * blocks.tokens_each
+            if (cache := self._caches.get(each.endpoint)) and hashes[0] in cache.sizes:
+                count = ends[_leading(hashes, cache.sizes) - 1]
+                each.matched_share, each.matched_tokens = count / ends[-1], count * tokens_each
 
     def record(self, blocks: Blocks, endpoint: Endpoint) -> None:
-        held = self._held.setdefault(endpoint, OrderedDict())
+        cache = self._caches[endpoint]
+        sizes = cache.sizes
         # Last block first, so that a prompt is forgotten from its end, and what is held is always a prefix.
-        for block in reversed(blocks.hashes):
-            held[block] = None
-            held.move_to_end(block)
+        for at in reversed(range(len(blocks.hashes))):
+            if (key := blocks.hashes[at]) in sizes:
+                sizes.move_to_end(key)
+            else:
+                sizes[key] = _STEPS[at]
+                cache.blocks += _STEPS[at]
         told = endpoint.load.cache_tokens // blocks.tokens_each if self._settings.auto_tune else 0
-        for _ in range(len(held) - (min(told, _MAX_TUNED_BLOCKS) or self._settings.lru_capacity_per_server)):
-            held.popitem(last=False)
+        capacity = min(told, _MAX_TUNED_BLOCKS) or self._settings.lru_capacity_per_server
+        while cache.blocks > capacity:
+            cache.blocks -= sizes.popitem(last=False)[1]
 
     def forget(self, endpoint: Endpoint) -> None:
-        self._held.pop(endpoint, None)
+        self._caches.pop(endpoint, None)
 
 
-def _leading(hashes: Sequence[int], held: OrderedDict[int, None]) -> int:
+def _leading(hashes: Sequence[int], held: Container[int]) -> int:
     return bisect_left(hashes, True, key=lambda block: block not in held)
