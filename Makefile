@@ -4,7 +4,7 @@ SHARED ?= ../shared
 BIN := .venv/bin
 CASE_AREAS := ledger placement telemetry schedule nodes replicas route train
 
-.PHONY: demo test lint acceptance bench lock clean bytecode
+.PHONY: demo test lint acceptance bench soak lock clean bytecode
 
 demo: .venv/.runtime
 	$(BIN)/gpuledger report --demo
@@ -25,6 +25,9 @@ acceptance: .venv/.dev bytecode
 
 bench: .venv/.dev bytecode
 	$(BIN)/python -m bench $(ARGS)
+
+soak: .venv/.dev bytecode
+	$(BIN)/python -m bench.soak $(ARGS)
 
 # Pin the newest versions that pyproject.toml allows.
 lock:

@@ -56,6 +56,8 @@ class Machines(Looping):
         self.keeps_surplus = False
         # The names of all Machines, which are also those of their nodes, in order.
         self.created, self.deleted = [], []
+        # A Machine whose name is added fails, whatever runs there, and is replaced.
+        self.lost = []
         self._booting = {}
         self._numbers = itertools.count()
 
@@ -64,6 +66,9 @@ class Machines(Looping):
 
     def sync(self):
         deployments, sets, pools = map(self._list, GROUP_KINDS)
+        for machine in self._list("Machine") if self.lost else ():
+            if machine["metadata"]["name"] in self.lost:
+                self._delete(machine)
         machines = self._list("Machine")
         for group in deployments:
             wanted = n.machine_set(group)
