@@ -46,14 +46,21 @@ requests = st.tuples(st.sampled_from([0, 1, 2, 3, 4, 8]), st.integers(1, 40), st
 shapes = st.tuples(st.sampled_from([0, 2, 4, 8]), st.sampled_from([32, 64]), st.integers(1, 6), st.booleans())
 
 
-@given(st.lists(requests, min_size=1, max_size=12), st.tuples(shapes, shapes, shapes), st.integers(0, 60))
-def test_pods_are_bought_for_once_and_within_every_bound(asks, groups, most_cards):
+@given(
+    st.lists(requests, min_size=1, max_size=12),
+    st.tuples(shapes, shapes, shapes),
+    st.integers(0, 60),
+    st.lists(st.tuples(st.sampled_from([2, 4, 8]), st.sampled_from("ab")), max_size=3),
+)
+def test_pods_are_bought_for_once_and_within_every_bound(asks, groups, most_cards, empty_nodes):
     pods = [b.nvidia_class(extendedResourceName=b.GPU)] + [
         n.pending(f"p{at}", {b.GPU: gpus, "cpu": cpu}, nodeSelector={"pool": pool} if pool else {})
         for at, (gpus, cpu, pool) in enumerate(asks)
     ]
 
     def cluster(sizes):
+        for at, (cards, pool) in enumerate(empty_nodes):
+            yield b.node(f"own-{at}", {b.GPU: cards}, labels={"pool": pool})
         for name, (cards, cpu, most, is_dra) in zip("abc", groups, strict=True):
             hardware = dra(count=cards, cpu=cpu) if is_dra else plugin(units=cards, cpu=cpu)
             yield from fleet(
@@ -65,6 +72,29 @@ def test_pods_are_bought_for_once_and_within_every_bound(asks, groups, most_card
     assert all(bought.get(name, 0) <= group[2] for name, group in zip("abc", groups, strict=True))
     assert sum(bought.get(name, 0) * group[0] for name, group in zip("abc", groups, strict=True)) <= most_cards
     assert passes(*cluster(bought), *pods).purchases == []
+
+
+def test_a_pod_that_was_bought_for_leaves_the_room_that_others_were_counted_in():
+    pods = [n.pending("first", {b.GPU: 4}, nodeSelector={"pool": "a"}), n.pending("second", {b.GPU: 2})]
+    own = b.node("own", {b.GPU: 4}, labels={"pool": "a"})
+    passes, groups = Passes(), {"a": plugin(units=4), "b": plugin(units=2)}
+
+    def cluster(sizes):
+        for name, hardware in groups.items():
+            yield from fleet(name, hardware, replicas=sizes.get(name, 0), capacity={"labels": f"pool={name}"})
+
+    assert passes.buy(*cluster({}), own, *pods) == {"b": 1}
+    decision = passes(*cluster({"b": 1}), own, *pods)
+    assert (decision.purchases, [pod.outcome for pod in decision.plan.pods]) == ([], ["fits", "coming"])
+
+
+def test_a_group_that_grows_does_not_change_where_pods_are_seated():
+    def seat(replicas):
+        nodes = *fleet("a", plugin(), 1, replicas=replicas), *fleet("b", plugin(), 1)
+        (pod,) = Passes()(*nodes, running("held", "b-0", ONE), n.replica_set(), n.pending("p", ONE)).plan.pods
+        return pod.reason
+
+    assert seat(1) == seat(2) == "it fits on b-0"
 
 
 def test_never_fewer_nodes_than_the_pods_need_and_seldom_more():

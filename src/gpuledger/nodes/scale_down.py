@@ -46,7 +46,6 @@ class ScaleDown:
         self._utilizations = utilizations
         self._budgets = Budgets(situation.snapshot)
         self._going: Counter[NodeGroup] = Counter()
-        self._of_groups = {group: why_not_shrink(group) for group in situation.groups}
         self.unneeded: list[str] = []
         # By node, why it stays.
         self.reasons = {name: why for name, member in situation.members.items() if (why := self._why_keep(member))}
@@ -57,15 +56,21 @@ class ScaleDown:
             if name not in self.reasons
         }
         blockers = Blockers(situation, self._budgets, {name for name, pods in self.moving.items() if pods})
+        paused = {group: situation.no_shrinking or why_not_shrink(group) for group in situation.groups}
+        # By node that could go but for a pause, whether it is empty. A purchase pauses its group, and if that changed
+        # where pods are seated, the next pass might find less room for them and buy again.
+        self._may_go: dict[str, bool] = {}
         for name, pods in list(self.moving.items()):
-            if why := next((f"{pod.ref} {why}" for pod in pods if (why := blockers.why(pod))), ""):
+            if not (blocked := next((f"{pod.ref} {why}" for pod in pods if (why := blockers.why(pod))), "")):
+                self._may_go[name] = not pods
+            if why := paused[situation.group_of[name]] or blocked:
                 self.reasons[name] = why
                 del self.moving[name]
 
     def preference(self, name: str) -> tuple[object, ...]:
         """Pods go to nodes that stay before those that might not, and to the fullest first."""
         is_draining = tainted_at(self._situation.members[name].node) is not None
-        return is_draining, name in self.moving, not self.moving.get(name), -(self._utilizations[name] or 0), name
+        return is_draining, name in self._may_go, self._may_go.get(name), -(self._utilizations[name] or 0), name
 
     def simulate(self, seating: Seating, shapes: Shapes, expected: Mapping[str, Pod], memory: Memory) -> None:
         situation, receiving = self._situation, dict(expected)
@@ -123,9 +128,7 @@ class ScaleDown:
                 return f"the claim {holding.holder.ref} holds a GPU of it"
         if member.settling and group.name in situation.record.orders:
             return "it is new, and not yet as its group describes it"
-        if not situation.settings.scale_down_enabled:
-            return "scale-down is switched off"
-        return situation.no_shrinking or self._of_groups[group]
+        return "" if situation.settings.scale_down_enabled else "scale-down is switched off"
 
     def _is_needed_for_bounds(self, name: str) -> str:
         group = self._situation.group_of[name]

@@ -77,18 +77,29 @@ class ScaleUp:
 
         def urgency(bundle: Bundle) -> tuple[object, ...]:
             shape = bundle.wants[0].shape
-            return not all(orders[bundle]), -bundle.priority, -shape.gpus, -shape.first.needs_milli.get("cpu", 0)
+            return any(orders[bundle]), -bundle.priority, -shape.gpus, -shape.first.needs_milli.get("cpu", 0)
+
+        # Pods that were bought for take those nodes first and any other room last. That room was counted on for other
+        # pods, which would otherwise be bought for in their turn.
+        unseated, bought = [], dict[frozenset[str], Seating]()
+        for bundle in sorted(bundles, key=urgency):
+            if (names := frozenset(orders[bundle])) not in bought:
+                own = (node for node in seating.nodes if (of := self._coming.get(node.ref.name)) and of.name in names)
+                bought[names] = Seating(self._world, own)
+            if "" in names or not _seat_bundle(bought[names], bundle):
+                unseated.append(bundle)
+        seating.seats += [seat for each in bought.values() for seat in each.seats]
 
         others = {
             name: {node for node, group in self._coming.items() if group.name != name}
             for name in situation.record.orders
         }
         left = []
-        for bundle in sorted(bundles, key=urgency):
+        for bundle in unseated:
             groups = set(orders[bundle])
             # A pod keeps to the nodes that were bought for it, or it might take those of a choosier pod.
             seating.closed = others.get(next(iter(groups)), set()) if len(groups) == 1 else set()
-            if self._seat_bundle(bundle):
+            if _seat_bundle(seating, bundle):
                 continue
             if "" in groups:
                 left.append(bundle)
@@ -101,19 +112,6 @@ class ScaleUp:
             else:
                 self.notes[pod.ref] = "fits", f"it fits on {node.ref.name}"
         return left
-
-    def _seat_bundle(self, bundle: Bundle) -> bool:
-        seating, values = self._seating, [bundle.domain]
-        if bundle.topology and bundle.domain is None:
-            labelled = (node.metadata.labels.get(bundle.topology) for node in seating.nodes)
-            values = [value for value in dict.fromkeys(labelled) if value is not None]
-        for value in values:
-            checkpoint = seating.checkpoint()
-            if seat_together(bundle, seating.seat, value):
-                return True
-            if len(seating.seats) > checkpoint.seats:
-                seating.roll_back(checkpoint)
-        return False
 
     def _worth_buying_for(self, bundles: list[Bundle]) -> list[Bundle]:
         situation, doubts = self._situation, self._seating.doubts
@@ -257,6 +255,20 @@ class ScaleUp:
 _ERROR = "its claim raises an error on a node, which keeps it off all nodes; `gpuledger why` tells more"
 _UNDESCRIBED = ("selector-error", "no-device-matches", "device-too-small")
 _DESCRIBE = "A group with no node has only the device attributes and capacities that gpuledger/devices gives it."
+
+
+def _seat_bundle(seating: Seating, bundle: Bundle) -> bool:
+    values = [bundle.domain]
+    if bundle.topology and bundle.domain is None:
+        labelled = (node.metadata.labels.get(bundle.topology) for node in seating.nodes)
+        values = [value for value in dict.fromkeys(labelled) if value is not None]
+    for value in values:
+        checkpoint = seating.checkpoint()
+        if seat_together(bundle, seating.seat, value):
+            return True
+        if len(seating.seats) > checkpoint.seats:
+            seating.roll_back(checkpoint)
+    return False
 
 
 def _is_described(group: NodeGroup) -> bool:
