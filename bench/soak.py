@@ -31,17 +31,18 @@ QUIET_LOAD, MOST_JOBS = 0.3, 3
 class Client(Looping):
     def __init__(self, site: Site) -> None:
         self._site = site
-        self.statuses = Counter[int]()
+        self.outcomes = Counter[str]()
         self.is_router_down = False
 
     def sync(self) -> None:
         was_down = self.is_router_down
         try:
-            status = self._site.envoy.complete(f"Question {time.time()}").status
-        except HTTPError:
-            status = 0
+            response = self._site.envoy.complete(f"Question {time.time()}")
+            outcome = "200" if response.status == 200 else f"{response.status} {response.data.decode()[:120]}"
+        except HTTPError as error:
+            outcome = type(error).__name__
         if not (was_down or self.is_router_down):
-            self.statuses[status] += 1
+            self.outcomes[outcome] += 1
 
 
 class Soak:
@@ -179,7 +180,7 @@ def main(minutes: float = 10, seed: float = 0) -> bool:
         faults = [*sorted(site.audit.breaches), *soak.faults]
         print("Done:", ", ".join(f"{name.replace('_', ' ')} {times}" for name, times in sorted(soak.done.items())))
         print(f"{len(site.machines.created)} machines, {site.audit.rounds} audits. At rest after {seconds:.0f} s.")
-        print("Requests while the router was up, by status:", dict(sorted(client.statuses.items())))
+        print("Requests while the router was up:", dict(sorted(client.outcomes.items())))
     print(f"{'Resident MiB':<16}{'after a fifth':>14}{'at the end':>12}{'highest':>9}")
     for command, samples in soak.memory.items():
         print(f"{command:<16}{samples[len(samples) // 5]:14.0f}{samples[-1]:12.0f}{max(samples):9.0f}")

@@ -33,9 +33,9 @@ def units_held(admin):
 class Audit(Looping):
     poll_seconds = 0.25
 
-    def __init__(self, admin, report):
-        """`report` returns the JSON of `report --by node`."""
-        self._admin, self._report = admin, report
+    def __init__(self, admin, report, lost):
+        """`report` returns the JSON of `report --by node`. `lost` lists the nodes that have been made to fail."""
+        self._admin, self._report, self._lost = admin, report, lost
         self.breaches = set()
         self.rounds = 0
         # By Deployment, each count that it has had.
@@ -70,4 +70,7 @@ class Audit(Looping):
         for row in (report["totals"], *report["rows"]):
             if row["gpus"] != sum(row[state] for state in _STATES) or min(row[state] for state in _STATES) < 0:
                 yield f"the books do not balance: {row}"
-        yield from (each["message"] for each in report["findings"] if each["severity"] == "error")
+        for each in report["findings"]:
+            is_true = each["code"] == "missing-device" and each["node"] in self._lost
+            if each["severity"] == "error" and not is_true:
+                yield f"{each['object']}: {each['message']}"

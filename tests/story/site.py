@@ -114,7 +114,7 @@ class Site:
             self.start(command)
         enter(self.release.webhook())
         self.envoy = enter(Envoy(self.release.port("route", 9002), tls=True))
-        self.audit = enter(Audit(admin, lambda: self.running["serve"].api("report?by=node")))
+        self.audit = enter(Audit(admin, lambda: self.running["serve"].api("report?by=node"), self.machines.lost))
 
     @contextmanager
     def _crds(self):
