@@ -35,12 +35,14 @@ class Client(Looping):
         self.is_router_down = False
 
     def sync(self) -> None:
-        was_down = self.is_router_down
+        was_down, had_replica = self.is_router_down, bool(self._site.models.servers)
         try:
             response = self._site.envoy.complete(f"Question {time.time()}")
             outcome = "200" if response.status == 200 else f"{response.status} {response.data.decode()[:120]}"
         except HTTPError as error:
             outcome = type(error).__name__
+        if outcome != "200" and not (had_replica and self._site.models.servers):
+            outcome = "failed while no replica ran"
         if not (was_down or self.is_router_down):
             self.outcomes[outcome] += 1
 
