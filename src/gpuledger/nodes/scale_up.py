@@ -79,23 +79,12 @@ class ScaleUp:
             shape = bundle.wants[0].shape
             return any(orders[bundle]), -bundle.priority, -shape.gpus, -shape.first.needs_milli.get("cpu", 0)
 
-        # Pods that were bought for take those nodes first and any other room last. That room was counted on for other
-        # pods, which would otherwise be bought for in their turn.
-        unseated, bought = [], dict[frozenset[str], Seating]()
-        for bundle in sorted(bundles, key=urgency):
-            if (names := frozenset(orders[bundle])) not in bought:
-                own = (node for node in seating.nodes if (of := self._coming.get(node.ref.name)) and of.name in names)
-                bought[names] = Seating(self._world, own)
-            if "" in names or not _seat_bundle(bought[names], bundle):
-                unseated.append(bundle)
-        seating.seats += [seat for each in bought.values() for seat in each.seats]
-
         others = {
             name: {node for node, group in self._coming.items() if group.name != name}
             for name in situation.record.orders
         }
         left = []
-        for bundle in unseated:
+        for bundle in self._seat_on_bought(sorted(bundles, key=urgency), orders):
             groups = set(orders[bundle])
             # A pod keeps to the nodes that were bought for it, or it might take those of a choosier pod.
             seating.closed = others.get(next(iter(groups)), set()) if len(groups) == 1 else set()
@@ -112,6 +101,25 @@ class ScaleUp:
             else:
                 self.notes[pod.ref] = "fits", f"it fits on {node.ref.name}"
         return left
+
+    def _seat_on_bought(self, bundles: list[Bundle], orders: Mapping[Bundle, list[str]]) -> list[Bundle]:
+        """Returns the rest. `orders` has, for each pod, the group that was grown for it, or "".
+
+        Pods that were bought for take those nodes first and any other room last. That room was counted on for other
+        pods, which would otherwise be bought for in their turn.
+        """
+        coming = [(node, group.name) for node in self._seating.nodes if (group := self._coming.get(node.ref.name))]
+        seatings = {
+            groups: Seating(self._world, (node for node, group in coming if group in groups))
+            for groups in dict.fromkeys(frozenset(orders[bundle]) for bundle in bundles if all(orders[bundle]))
+        }
+        rest = []
+        for bundle in bundles:
+            seating = seatings.get(frozenset(orders[bundle]))
+            if seating is None or not _seat_bundle(seating, bundle):
+                rest.append(bundle)
+        self._seating.seats += [seat for each in seatings.values() for seat in each.seats]
+        return rest
 
     def _worth_buying_for(self, bundles: list[Bundle]) -> list[Bundle]:
         situation, doubts = self._situation, self._seating.doubts

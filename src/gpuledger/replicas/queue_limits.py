@@ -16,8 +16,9 @@ from gpuledger.workloads.gangs import Gang, GangKey
 
 class QueueLimits:
     def __init__(self, books: Books, rosters: Sequence[Roster]) -> None:
-        # By variant: its place in a queue and what one replica costs there, or why it has no queue.
-        self._jobs: dict[Variant, tuple[quota.Job, Amounts] | Hold] = {}
+        # By variant: its place in a queue and what one replica costs there.
+        self._jobs: dict[Variant, tuple[quota.Job, Amounts]] = {}
+        self._without_queue: dict[Variant, Hold] = {}
         ours = [r for r in rosters if r.variant.shape.roles[0].pod.spec.scheduler_name == quota.SCHEDULER_NAME]
         if not (ours and books.snapshot.table(Queue)):
             return
@@ -32,7 +33,7 @@ class QueueLimits:
             gang = Gang(GangKey(*workload), [roles[0].pod], owners=[(workload, variant.target)])
             terms = terms_of(books.snapshot, gang)
             if isinstance(queue := charged.queues.leaf(terms.queue), Hold):
-                self._jobs[variant] = queue
+                self._without_queue[variant] = queue
                 continue
             cards = charged.queues.of_cards({variant.accelerator: variant.gpus or 0})
             cost = total([cards, *(cpu_and_memory(role.pod) for role in roles for _ in range(role.pods))])
@@ -40,11 +41,14 @@ class QueueLimits:
             self.charge(variant, max(0, variant.current - len(roster.replicas)))
 
     def charge(self, variant: Variant, replicas: int) -> None:
-        if (found := self._jobs.get(variant)) and not isinstance(found, Hold):
-            found[0].charge(found[1], replicas)
+        if variant in self._jobs:
+            job, cost = self._jobs[variant]
+            job.charge(cost, replicas)
 
     def refusal(self, variant: Variant) -> str:
         """Why it may not have one more replica, or ""."""
-        found = self._jobs.get(variant)
-        hold = found if found is None or isinstance(found, Hold) else found[0].refusal(found[1])
+        hold = self._without_queue.get(variant)
+        if variant in self._jobs:
+            job, cost = self._jobs[variant]
+            hold = job.refusal(cost)
         return f"{hold.message[0].lower()}{hold.message[1:].removesuffix('.')}" if hold else ""
