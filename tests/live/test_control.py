@@ -91,6 +91,25 @@ def test_a_watch_that_lags_does_not_take_back_a_write(plane, admin):
     assert seen == ["3", None]
 
 
+def test_catching_up_does_not_take_back_what_happened_during_the_list(plane, admin, monkeypatch):
+    admin.create(node("n1"))
+    lister = connect(plane.admin_kubeconfig, None)
+    follower, list_all = Follower(lister, read_kinds(lister, [Node])), lister.list_all
+
+    def overtaken(resource):
+        listing = list_all(resource)
+        admin.patch(node("n1"), {"metadata": {"labels": {"step": "later"}}})
+        admin.create(node("n2"))
+        wait_for(lambda: follower._messages.qsize() >= 2, "the watch")
+        return listing
+
+    monkeypatch.setattr(lister, "list_all", overtaken)
+    follower.catch_up()
+    follower.stop()
+    nodes = follower.snapshot.nodes
+    assert (sorted(nodes), nodes["n1"].metadata.labels.get("step")) == (["n1", "n2"], "later")
+
+
 def test_a_write_meant_for_an_earlier_object_of_the_same_name_is_refused(plane, admin):
     writer = Writer(connect(plane.admin_kubeconfig, None).client)
     admin.create(node("n1"), pod("p"))

@@ -36,7 +36,7 @@ class Follower:
         self._gaps = {r.kind: listing.gaps for r, listing in reading.listings.items() if not r.metadata_only}
         self._stale: dict[str, Gap] = {}
         self._touched: list[Object] = []
-        # Whether `reach` has applied events that `update` has not yet followed up and reported.
+        # Whether `reach` or `catch_up` has applied events that `update` has not yet followed up.
         self._is_unsettled = False
         self._confirmed: set[Suspect] = set()
         self._poll_seconds = poll_seconds
@@ -101,7 +101,10 @@ class Follower:
         for kind, resource in list(self._resources.items()):
             if not resource.metadata_only:
                 begun_at = time.monotonic()
-                self._messages.put(Relisted(kind, resource, self._lister.list_all(resource), begun_at))
+                # Not through the queue, where it would come after events that are newer, and undo them.
+                self._apply(Relisted(kind, resource, self._lister.list_all(resource), begun_at))
+                self._is_unsettled = True
+        self._publish_gaps()
         self.update(wait_seconds=0)
 
     def update(self, wait_seconds: float) -> bool:
@@ -134,8 +137,11 @@ class Follower:
             return False
         for _ in range(self._messages.qsize()):
             self._apply(self._messages.get())
-        self.snapshot.gaps = [*(gap for gaps in self._gaps.values() for gap in gaps), *self._stale.values()]
+        self._publish_gaps()
         return True
+
+    def _publish_gaps(self) -> None:
+        self.snapshot.gaps = [*(gap for gaps in self._gaps.values() for gap in gaps), *self._stale.values()]
 
     def _apply(self, message: Message) -> None:
         kind = message.kind
