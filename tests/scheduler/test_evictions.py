@@ -93,6 +93,14 @@ def test_elastic_pods_go_one_by_one_and_a_minimum_goes_together():
     assert plan(*cluster, pod("urgent", 2, priority=90)).evicted == ["g-0", "g-1", "g-2"]
 
 
+def test_a_pod_that_only_has_room_kept_for_it_counts_towards_no_minimum():
+    kept = pod("g-2", 2, group="g", priority=60, status={"nominatedNodeName": "n2"})
+    cluster = gpu_node("n1", 2), gpu_node("n2", 2), pod("old", 2, "n2", **LEAVING), *gang("g", 2, 1, "n1", priority=60)
+    claimant = pod("urgent", 1, queue="b", nodeSelector={"kubernetes.io/hostname": "n1"})
+    result = plan(*cluster, kept, queue("default-queue"), queue("b", 1), claimant)
+    assert (result.evicted, result.nominated) == ([], {"g-2": "n2"})
+
+
 def test_a_victim_that_a_later_one_makes_needless_is_spared():
     nodes = [gpu_node(f"n{n}", 1) for n in range(3)]
     running = pod("lone", 1, "n0"), pod_group("g", 2), pod("g-0", 1, "n1", group="g"), pod("g-1", 1, "n2", group="g")

@@ -80,8 +80,10 @@ class Victims:
         root, active = job.gang.root, self.board.active[job]
         if job.gang.key.kind == "Pod":
             return [pod]
+        # One that has room kept for it may not start for a long time, so it cannot stand in for this one.
+        present = active.keys() - (active.keys() & self.untouchable & self.board.seats.keys())
         broken = (
-            root.broken_without(pod.ref, active) if root.children else root if len(active) <= root.min_pods else None
+            root.broken_without(pod.ref, present) if root.children else root if len(present) <= root.min_pods else None
         )
         if broken is root:
             stages = self._stages[job.gang.key._replace(stage="")]
