@@ -103,15 +103,6 @@ class Oracle:
     def uses(self, key):
         return [each for each in self.held if (each["driver"], each["pool"], each["device"]) == key]
 
-    def has_room(self, ask, key):
-        """Under `All`, a shared device that is too full is passed over."""
-        found = self.devices[key].device
-        return not found.get("allowMultipleAllocations") or all(
-            taken + sum(amount(use["consumedCapacity"][name]) for use in self.uses(key))
-            <= amount(found["capacity"][name])
-            for name, taken in self.charges(ask, key).items()
-        )
-
     def ways(self, node, request):
         """Every list of picks that meets a request if nothing else is considered."""
         options = [(request["name"], request["exactly"])] if "exactly" in request else [
@@ -119,8 +110,6 @@ class Oracle:
         ]  # fmt: skip
         for name, ask in options:
             keys = self.matching(node, ask)
-            if ask.get("allocationMode") == "All":
-                keys = [key for key in keys if self.has_room(ask, key)]
             count = max(1, len(keys)) if ask.get("allocationMode") == "All" else ask.get("count", 1)
             for chosen in itertools.combinations(keys, count):
                 if all(self.devices[key].complete and self.tolerates(ask, key) for key in chosen):

@@ -51,7 +51,7 @@ PLUGIN_NODES = {
     "whole and sliced beside mig": ({GPU: 8, "nvidia.com/mig-7g.80gb": 2}, nvidia_labels(count=4, replicas=4), 4, F(1, 4), True),
     "as many replicas as cards could be, beside mig": ({GPU: 2, "nvidia.com/mig-3g.40gb": 3}, nvidia_labels(count=4, replicas=2), 4, F(1, 2), True),
     "gke mig with the operator's labels": ({GPU: 14}, nvidia_labels(count=2) | {f"{GKE}gpu-partition-size": "1g.10gb"}, 2, F(1, 7), True),
-    "two plugins on the same cards": ({"volcano.sh/vgpu-number": 20, GPU: 2}, nvidia_labels(count=2), 2, F(1, 10), True),
+    "two plugins on the same cards": ({"volcano.sh/vgpu-number": 20, GPU: 2}, nvidia_labels(count=2), 2, 1, True),
     "amd mixed naming, one card lost": ({"amd.com/cpx_nps4": 56}, {"beta.amd.com/gpu.device-id.74a1": 8}, 8, F(1, 8), True),
     "mig with no labels": ({"nvidia.com/mig-2g.10gb": 6}, {}, 2, F(2, 7), False),
     "vgpu guest": ({GPU: 1}, nvidia_labels("GRID-A100-4C", count=1), 1, 1, False),
@@ -63,7 +63,7 @@ PLUGIN_NODES = {
     ),
     "karpenter": ({GPU: 40}, {f"{KARPENTER}count": 4, f"{KARPENTER}manufacturer": "nvidia"}, 4, F(1, 10), True),
     "aks": ({GPU: 2}, {"karpenter.azure.com/sku-gpu-count": 2}, 2, 1, True),
-    "volcano": ({"volcano.sh/vgpu-number": 20, "volcano.sh/vgpu-memory": 9000}, nvidia_labels(count=2), 2, F(1, 10), True),
+    "volcano": ({"volcano.sh/vgpu-number": 20, "volcano.sh/vgpu-memory": 9000}, nvidia_labels(count=2), 2, 1, True),
     "amd": ({AMD: 8}, MI300X, 8, 1, False),
     "amd counted": ({AMD: 8}, {"beta.amd.com/gpu.device-id.74a1": 8}, 8, 1, True),
     "amd cpx": ({AMD: 64}, MI300X | {MODE: "cpx_nps4"}, 8, F(1, 8), True),
@@ -182,8 +182,8 @@ class TestHami:
         assert held(*cluster) == {"ml/a": F(1, 4), "ml/b": F(1, 2)}
         assert ledger(*cluster).who("n1", "GPU-b").holders == []
 
-    def test_a_pod_with_no_record_holds_a_tenth(self):
-        assert books(self.node(), pod("p", limits={GPU: 1})) == (2, F(1, 10), F(19, 10), 0, 0)
+    def test_a_pod_with_no_record_holds_what_it_asks_for(self):
+        assert books(self.node(), pod("p", limits={GPU: 1})) == (2, 1, 1, 0, 0)
 
     @pytest.mark.parametrize(
         "asked, pending", [({}, 1), ({f"{GPU}mem": 6000}, F(1, 4)), ({f"{GPU}mem-percentage": 50}, F(1, 2))]
@@ -255,3 +255,42 @@ class TestCatalogFile:
     def test_a_mistake_is_named(self, text, cause):
         with pytest.raises(InputError, match=f"catalog.yaml: .*{cause}"):
             ledger(node(), catalog=text)
+
+
+MIG_GEOMETRY = [
+    # product, profile, instances on one card
+    *[("A100-SXM4-40GB", "1g.5gb", 7), ("A100-SXM4-40GB", "1g.10gb", 4), ("A100-SXM4-80GB", "1g.10gb", 7)],
+    *[("H100-80GB-HBM3", "1g.20gb", 4), ("H100-PCIe", "1g.10gb", 7), ("H100-PCIe", "1g.20gb", 4), ("H100-PCIe", "3g.40gb", 2)],
+    *[("H100-NVL", "1g.12gb", 7), ("H100-NVL", "1g.24gb", 4), ("H100-NVL", "2g.24gb", 3), ("H20", "1g.24gb", 4)],
+    *[("H200", "1g.18gb", 7), ("H200-NVL", "1g.35gb", 4), ("GH200-480GB", "1g.12gb", 7), ("GH200-480GB", "1g.24gb", 4)],
+    *[("GH200-144G-HBM3e", "1g.36gb", 4), ("B200", "1g.23gb", 7), ("B200", "1g.45gb", 4), ("GB200", "1g.47gb", 4)],
+    *[("B300-SXM6-AC", "1g.34gb", 7), ("B300-SXM6-AC", "1g.67gb", 4), ("GB300", "1g.35gb", 7), ("GB300", "1g.70gb", 4)],
+    *[("GB300", "1g.35gb.me", 1), ("A30", "1g.6gb", 4), ("RTX-PRO-6000-Blackwell-Server-Edition", "1g.24gb-me", 4)],
+    *[("RTX-PRO-5000-Blackwell", "1g.24gb", 2), ("RTX-PRO-4500-Blackwell", "1g.16gb", 2), ("A100-SXM4-40GB", "1c.3g.20gb", 6)],
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("product, profile, per_card", MIG_GEOMETRY)
+def test_mig_instances_make_as_many_cards_as_their_geometry_needs(product, profile, per_card):
+    labels = nvidia_labels(f"NVIDIA-{product}-MIG-{profile}", count=8 * per_card)
+    assert books(node(units={GPU: 8 * per_card}, labels=labels))[0] == 8
+
+
+OLD, NEW = "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb"
+MIXED = nvidia_labels(count=8, replicas=0) | {f"{NEW}.count": 16}
+SINGLE = nvidia_labels("NVIDIA-H100-80GB-HBM3-MIG-3g.40gb", count=16)
+
+
+@pytest.mark.parametrize(
+    "units, healthy, labels",
+    [
+        ({OLD: 56, NEW: 16, GPU: 8}, {OLD: 0, GPU: 0}, MIXED),
+        ({OLD: 56, NEW: 16, GPU: 8}, {}, MIXED),
+        ({OLD: 56, NEW: 16}, {OLD: 0}, {}),
+        ({OLD: 56, GPU: 16}, {}, SINGLE),
+        ({GPU: 56}, {GPU: 16}, SINGLE),
+        ({OLD: 56, NEW: 16, GPU: 8}, {}, nvidia_labels(count=8)),
+    ],
+)
+def test_what_an_earlier_mig_layout_left_behind_adds_no_cards(units, healthy, labels):
+    assert books(node(units=units, healthy=healthy, labels=labels))[0] == 8

@@ -6,7 +6,7 @@ import threading
 from base64 import b64encode
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -19,6 +19,7 @@ from tests.control_plane.processes import free_port
 from tests.control_plane.relay import serving
 
 NODES = [node(name, {GPU: 1}, b.nvidia_labels()) for name in ("n1", "n2")]
+NAMES = "/api/v1/label/__name__/values"
 OK = b"HTTP/1.0 200 OK\r\n\r\n"
 
 
@@ -214,7 +215,7 @@ def test_only_the_login_is_taken_out_of_a_url(url, shown):
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
 def test_the_bearer_token_for_prometheus(by_node, server, save, requests, encoding):
     """Prometheus itself checks no tokens; a proxy in front of it does."""
-    url = server({"/api/v1/query": replying(b'{"status": "success", "data": {"result": []}}')})
+    url = server({NAMES: replying(b'{"status": "success", "data": []}')})
     token = save("made-up\r\n".encode(encoding), "token")
     by_node("-f", save(NODES), "--prometheus", url, "--prometheus-token-file", token)
     assert {login for _, login in requests} == {"Bearer made-up"}
@@ -230,7 +231,7 @@ def test_the_bearer_token_for_prometheus(by_node, server, save, requests, encodi
     ],
 )
 def test_what_stands_in_front_of_prometheus_exits_3(run, server, save, requests, reply, message):
-    url = server({"/api/v1/query": reply})
+    url = server({NAMES: reply})
     result = run("report", "-f", save(NODES), "--prometheus", url, "--request-timeout", "1s")
     assert (result.exit_code, message in result.stderr, len(requests)) == (3, True, 1), result.stderr
 
@@ -240,3 +241,33 @@ def test_a_bad_token_file_is_named(run, server, save, requests, content):
     token = save(content, "token")
     result = run("report", "-f", save(NODES), "--prometheus", server({}), "--prometheus-token-file", token)
     assert (result.exit_code, str(token) in result.stderr, requests) == (2, True, [])
+
+
+def test_a_store_that_needs_a_tenant_and_refuses_patterns_and_unknown_parameters(by_node, save):
+    """A stand-in with the restrictions of Mimir and of Google's managed service."""
+
+    class Store(BaseHTTPRequestHandler):
+        def do_GET(self):
+            query = parse_qs(urlsplit(self.path).query)
+            value = [0, "0" if "timestamp" in self.path else "40"]
+            series = {"result": [{"metric": {"UUID": "GPU-0", "Hostname": "n1"}, "value": value}]}
+            data = ["DCGM_FI_DEV_GPU_UTIL", "up"] if NAMES in self.path else series
+            code, reply = 200, {"status": "success", "data": data, "isPartial": True}
+            if self.headers["X-Scope-OrgID"] != "a|b":
+                code, reply = 401, "no org id"
+            elif "nocache" in query or "=~" in query.get("query", [""])[0]:
+                code, reply = 400, {"status": "error", "error": f"cannot bind {sorted(query)}"}
+            self.send_response(code)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    with serving(Store) as url:
+        words = "--prometheus", url, "--prometheus-header", "X-Scope-OrgID: a|b", "--now", "1970-01-01T00:00:10Z"
+        readings, warnings = by_node("-f", save(NODES), *words)
+    assert (readings, warnings) == ({"n1": 0.4, "n2": None}, [f"Prometheus at {url} warns: its answer is partial"])
+
+
+@pytest.mark.parametrize("header", ["hush", "A: hush\r\nB: c", "A B: hush"])
+def test_a_bad_header_is_refused_and_not_shown(run, server, save, requests, header):
+    result = run("report", "-f", save(NODES), "--prometheus", server({}), "--prometheus-header", header)
+    assert (result.exit_code, "hush" in result.stderr, requests) == (2, False, [])

@@ -12,6 +12,7 @@ import gpuledger
 from gpuledger.connect.files import DEMO
 from gpuledger.views.snapshot import export
 from tests import builders as b
+from tests.nodes.builders import fleet, plugin
 from tests.replicas.builders import config_map, scaled_object, variant
 from tests.strategies import clusters
 
@@ -58,6 +59,35 @@ def test_anonymizing_leaves_no_name_and_changes_no_figure(run, save):
     private = "acme|zurich|dbabb552|198.51|research|serving|finetune|chat|h100-1|a100-mig|nlp|7c9d8b6f5|00000000-0000"
     assert re.findall(private, text) == []
     assert without_names(gpuledger.load(save(text))) == without_names(gpuledger.load(DEMO, path))
+
+
+def test_cloud_identifiers_are_replaced_and_answers_stay_the_same(run, save):
+    def disk(name):
+        return [{"name": "d", "iscsi": {"iqn": f"iqn.2026.example:hush-{name}", "targetPortal": "hush"}}]
+
+    account = {"kubernetes.azure.com/network-subscription": "hush-0000-0000"}
+    cluster = [
+        b.node("n1", labels=account, providerID="azure:///subscriptions/hush/virtualMachineScaleSets/a/0"),
+        b.node("n2", providerID="gce://hush/zone/n2"),
+        b.volume("disk") | {"spec": {"csi": {"driver": "d", "volumeHandle": "projects/hush/disks/a"}}},
+        b.pod("holder", volumes=disk("a")),
+        *(b.pod(name, None, volumes=disk(name), nodeSelector=account) for name in "ab"),
+    ]
+    text = run("snapshot", "-f", save(cluster)).stdout
+    assert "hush" not in text
+    assert [gpuledger.load(save(text)).why(f"ml/{name}").nodes for name in "ab"] == [[], ["n1"]]
+
+
+def test_machines_still_find_their_nodes_in_a_snapshot(run, save):
+    cluster = fleet("a", plugin(), 3)
+    for each in (each for each in cluster if each["kind"] in ("Node", "Machine")):
+        each["spec"]["providerID"] = f"aws:///{each['kind']}/hush-{each['metadata']['name']}"
+        each["status"].pop("nodeRef", None)
+    text = run("snapshot", "--controllers", "-f", save(cluster)).stdout
+    before, after = (
+        run("scale-nodes", "-f", save(each), "--now=2026-03-01T12:00:00Z").stdout for each in (cluster, text)
+    )
+    assert ("hush" in text, after) == (False, before)
 
 
 def test_a_snapshot_of_a_snapshot_is_the_same(run, save):

@@ -183,6 +183,14 @@ def test_pods_that_are_measured_apart_show_their_own_share(column, idle):
     assert list(idle(text, objects)) == ["ml/b"]
 
 
+def test_a_slice_is_joined_although_the_exporter_names_its_profile_differently(column):
+    slices = [mig(0, "1g.12gb+me"), mig(0, "1g.24gb", 2), mig(0, "3g.47gb", 4)]
+    holders = [each for name, held in zip("abc", slices, strict=True) for each in user(name, held["name"])]
+    names = ("1g.11gb", "1g.22gb", "3g.46gb")
+    text = "".join(card(0, {ENGINE: at / 4}, GPU_I_PROFILE=name, GPU_I_ID=at) for at, name in enumerate(names, 1))
+    assert column(text, (node(), resource_slice("n1", slices), *holders), "pod") == {"a": 0.25, "b": 0.5, "c": 0.75}
+
+
 def test_mig_slices(column, reading):
     slices = [mig(0, "3g.20gb"), mig(0, "1g.5gb", 4), mig(0, "1g.5gb", 5), mig(0, "1g.5gb", 6)]
     holders = [each for name, held in zip("abcd", slices, strict=True) for each in user(name, held["name"])]

@@ -139,7 +139,7 @@ def test_list_attributes_match_on_a_common_value():
             "devices[0].compatibilityGroups",
         ),
         ((*TWO, *waiting(ask(allocationMode="Most"))), "allocationMode Most"),
-        ((*TWO, *waiting(ask(where="ip('::1').family() == 6"))), "cannot run the selector"),
+        ((*TWO, *waiting(ask(where="type(ip('::1')) == net.IP"))), "cannot run the selector"),
         ((*TWO, pod("a", claims=["lost"]), *waiting()), "names a claim that was not found"),
         ((*TWO, pod("a", containers=1), *waiting()), "not every Pod could be read"),
     ],

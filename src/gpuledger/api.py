@@ -85,7 +85,7 @@ def connect(
     namespace: str | None = None,
     progress: Progress | None = None,
 ) -> "Lister":
-    # Imported here, and in this order, because the client library takes longer to load than a small file to count.
+    # Imported here, and in this order, because the HTTP client takes longer to load than a small file to count.
     from gpuledger.connect.kubeconfig import find_target
 
     target = find_target(os.fspath(kubeconfig) if kubeconfig else None, context)

@@ -13,7 +13,7 @@ from gpuledger.connect.scraping import fetch_all, page_at, page_of_pod
 from gpuledger.connect.transport import without_password
 from gpuledger.errors import GpuledgerError, InputError
 from gpuledger.telemetry.join import Telemetry
-from gpuledger.telemetry.metrics import NAME_PATTERN, UTILIZATION, exporter_port, metric_called
+from gpuledger.telemetry.metrics import UTILIZATION, exporter_port, metric_called
 from gpuledger.telemetry.readings import FRESH_SECONDS, Gauge, gauges_from
 from gpuledger.telemetry.scanner import Sample, scan
 
@@ -107,22 +107,19 @@ def _samples(name: str, text: str, warnings: list[str]) -> list[Sample]:
 
 
 def current_samples(
-    prometheus: Prometheus,
-    now: float,
-    selector: str = f'{{__name__=~"{NAME_PATTERN}"}}',
-    is_wanted: Callable[[str], object] = metric_called,
+    prometheus: Prometheus, now: float, is_wanted: Callable[[str], object] = metric_called
 ) -> list[Sample]:
     """An instant query leaves out series that have ended, but does not say how old its values are."""
-    series = prometheus.query(selector, now)
-    names = sorted({name for labels, _ in series if is_wanted(name := labels.get("__name__", ""))})
-    times = {
-        (name, frozenset(labels.items())): points[0][1]
-        for name in names
-        for labels, points in prometheus.query(f"timestamp({name})", now)
-    }
     samples = []
-    for labels, points in series:
-        name = labels.pop("__name__", "")
-        if (at := times.get((name, frozenset(labels.items())))) is not None:
-            samples.append(Sample(name, labels, points[0][1], at))
+    for name in filter(is_wanted, prometheus.names(now - FRESH_SECONDS, now)):
+        series = prometheus.query(name, now)
+        stamps = prometheus.query(f"timestamp({name})", now) if series else []
+        times = {_without_name(labels): points[0][1] for labels, points in stamps}
+        for labels, points in series:
+            if (at := times.get(key := _without_name(labels))) is not None:
+                samples.append(Sample(name, dict(key), points[0][1], at))
     return samples
+
+
+def _without_name(labels: dict[str, str]) -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in labels.items() if item[0] != "__name__")

@@ -112,3 +112,25 @@ def _varint(number):
 def _snappy(data):
     """One literal, which is valid and compresses nothing."""
     return _varint(len(data)) + b"\xfc" + struct.pack("<I", len(data) - 1) + data
+
+
+@contextmanager
+def victoria_metrics(program, folder, *scrapes):
+    """A real VictoriaMetrics that has seen these scrapes."""
+    address = f"127.0.0.1:{free_port()}"
+    command = [program, f"-storageDataPath={folder / 'vm'}", "-retentionPeriod=100y", f"-httpListenAddr={address}"]
+    server = Server(f"http://{address}", None, command, folder / "vm.log")
+    try:
+        server.start()
+        server.backfill(*scrapes)
+        samples = sum(len(times) for page, times, _ in scrapes if "\ngpuledger_stale " in page)
+
+        def has_stored_all():
+            urllib3.request("GET", f"{server.url}/internal/force_flush")
+            rows = urllib3.request("GET", f"{server.url}/api/v1/export?match[]=gpuledger_stale").data.splitlines()
+            return sum(len(json.loads(row)["values"]) for row in rows) == samples
+
+        wait_for(has_stored_all, "VictoriaMetrics to store the samples")
+        yield server
+    finally:
+        server.stop()

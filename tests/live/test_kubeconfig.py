@@ -3,7 +3,9 @@
 import base64
 import json
 import os
+import pty
 import socket
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -108,6 +110,17 @@ def test_several_files_are_merged_with_the_first_winning(plane, run, save, monke
 def test_an_exec_plugin_runs_once(version, plane, works, plugin):
     assert works(plane.kubeconfig(plugin({"token": plane.tokens["admin"]}, version=version)))
     assert plugin.runs() == 1
+
+
+def test_an_exec_plugin_can_ask_the_user_to_log_in_while_output_is_piped(plane, plugin):
+    user = plugin({"token": plane.tokens["admin"]})
+    user["exec"]["args"][1] = f"import sys; print('Code?', file=sys.stderr); assert input() == '42'\n{PLUGIN}"
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"42\n")
+    command = [sys.executable, "-m", "gpuledger", "report", "-o", "json", "--kubeconfig", plane.kubeconfig(user)]
+    result = subprocess.run(command, stdin=terminal, capture_output=True, text=True, timeout=60)
+    os.close(keyboard), os.close(terminal)
+    assert (result.stderr, json.loads(result.stdout)["totals"]["gpus"]) == ("Code?\n", 1)
 
 
 def test_an_exec_plugin_may_give_a_certificate(plane, works, plugin, certificate):

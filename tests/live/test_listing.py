@@ -104,10 +104,18 @@ def test_pages_and_an_expired_continue_token(plane, live):
     assert ["continue=" in path for path in seen if "/resourceslices" in path] == [False, True, False, True]
 
 
-def test_retry_after_is_honoured(plane, admin, live):
+def test_a_run_of_429s_is_waited_out(plane, admin, live):
+    admin.create(*DRA_NODE)
+    refusals = [status(429, Retry_After="0")] * 8
+    with relay(plane, lambda path: "/nodes" in path and refusals and refusals.pop()) as kubeconfig:
+        assert (live("report", kubeconfig=kubeconfig)["totals"]["free"], refusals) == (2, [])
+
+
+@pytest.mark.parametrize("code", [429, 500])
+def test_retry_after_is_honoured(plane, admin, live, code):
     admin.create(*DRA_NODE)
     times = []
-    throttle = once("/nodes", lambda: status(429, Retry_After="1"))
+    throttle = once("/nodes", lambda: status(code, Retry_After="1"))
     with relay(
         plane, lambda path: ("/nodes" in path and times.append(time.monotonic())) or throttle(path)
     ) as kubeconfig:

@@ -18,8 +18,8 @@ from tests import builders as b
 from tests.builders import GPU, H100, gpus, node, pod, resource_slice, user
 from tests.control_plane.admin import wait_for
 from tests.control_plane.processes import free_port
-from tests.control_plane.prometheus import prometheus
-from tests.needs import fetched
+from tests.control_plane.prometheus import prometheus, victoria_metrics
+from tests.needs import fetched, on_path
 
 START = datetime(2026, 3, 2, 8, tzinfo=UTC).timestamp()
 L4 = "NVIDIA L4"
@@ -168,6 +168,55 @@ def test_clusters_are_added_up_and_have_their_own_gaps(start, usage, both):
     assert result["totals"]["gpus"] == 18
     assert result["gaps"] == [{"from": clock(0), "to": clock(60), "reason": "no data", "cluster": "y"}]
     assert "cluster y" in result["warnings"][0]
+
+
+@pytest.mark.parametrize("step", ["10s", "1m", "30m", "2h"])
+def test_a_job_that_is_shorter_than_a_step_counts_for_as_long_as_it_ran(start, usage, both, train_only, step):
+    server = start((train_only, minutes(0, 3) + minutes(6, 120), A), (both, minutes(3, 6), A))
+    assert column(usage(server, "--step", step), "gpuHours") == {"ml": 4, "web": 0.05}
+
+
+def test_a_gap_that_is_shorter_than_a_step_adds_no_hours(start, usage, both):
+    result = usage(start((both, minutes(0, 4) + minutes(12, 120), A)), "--step", "1h")
+    assert [(gap["from"], gap["to"]) for gap in result["gaps"]] == [(clock(6), clock(12))]
+    assert result["totals"]["gpus"] == 11.4
+
+
+def test_two_clusters_with_no_cluster_label_are_told_apart_by_their_figures(start, usage, both, train_only):
+    server = start(
+        (both, minutes(0, 120), A), (train_only, minutes(0, 120), B), (both, minutes(0, 120), B | {"pod": "c"})
+    )
+    result = usage(server)
+    assert (column(result, "gpuHours"), result["totals"]["gpus"]) == ({"ml": 8, "web": 2}, 24)
+    assert "give each cluster's series a `cluster` label" in result["warnings"][0]
+
+
+def test_two_clusters_with_the_same_figures_are_told_apart_by_their_uids(start, usage, tmp_path):
+    pages = []
+    for uid in ("east", "west"):
+        with serve(tmp_path, *HARDWARE, *TRAIN, b.resource("v1", "Namespace", "kube-system", None, {"uid": uid})) as at:
+            pages.append(page_of(at))
+    result = usage(start((pages[0], minutes(0, 120), A), (pages[1], minutes(60, 120), B)))
+    assert (result["totals"]["gpus"], [gap["cluster"] for gap in result["gaps"]]) == (18, ["west"])
+
+
+def test_victoria_metrics_gives_what_prometheus_gives(start, usage, ask, both, train_only, tmp_path):
+    scrapes = (
+        (both, minutes(0, 20, 3) + minutes(70, 73, 3), A),
+        (train_only, minutes(20, 40, 3) + minutes(60, 70, 3) + minutes(73, 90, 3), A),
+        (train_only, minutes(80, 120, 11), B),
+        (utilization(90, 0), minutes(0, 120), A),
+    )
+    prometheus_server = start(*scrapes)
+    with victoria_metrics(on_path("victoria-metrics"), tmp_path, *scrapes) as victoria:
+        for words in ([], ["--step", "7m", "--by", "workload"], ["--from", text_of(START + 17), "--step", "20s"]):
+            expected = usage(prometheus_server, *words)
+            assert len(expected["gaps"]) == 1
+            assert usage(victoria, *words) == expected
+        expected, got = (
+            json.loads(ask(each, "report", "--by", "pod").stdout) for each in (prometheus_server, victoria)
+        )
+        assert (got["rows"], got["findings"]) == (expected["rows"], expected["findings"])
 
 
 def test_a_gap_is_listed_and_not_filled(start, usage, both):

@@ -1,7 +1,10 @@
 """A cluster that the real kube-scheduler has filled, read in every way that there is."""
 
 import json
+import os
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +13,7 @@ from tests import builders as b
 from tests.builders import GPU, NVIDIA, ask, pod
 from tests.control_plane.admin import wait_for
 from tests.control_plane.kubelet import Kubelet
+from tests.needs import fetched
 
 GROUPINGS = ("model", "node", "device", "namespace", "workload", "pod", "label=team")
 KINDS = "nodes,pods,resourceslices,resourceclaims,resourceclaimtemplates,deviceclasses,devicetaintrules"
@@ -147,3 +151,18 @@ def test_a_server_with_only_an_older_dra_version(version, plane, live):
     apis = f"resource.k8s.io/v1=false,resource.k8s.io/{version}=true,resource.k8s.io/v1alpha3=true"
     with plane.another_api_server(apis=apis) as kubeconfig:
         assert live("report", "--by", "device", kubeconfig=kubeconfig) == live("report", "--by", "device")
+
+
+def test_the_readmes_dump_command_misses_nothing(plane, admin, live, run, save):
+    rule = {"deviceSelector": {"device": "gpu-0"}, "taint": b.taint()}
+    rule = b.resource("resource.k8s.io/v1alpha3", "DeviceTaintRule", "broken", spec=rule)
+    admin.create(b.node(), b.resource_slice("n1", b.gpus(2)), rule)
+    script = re.search(r"^kinds=.*?-o json", (Path(__file__).parents[2] / "README.md").read_text(), re.S | re.M)[0]
+    env = {
+        "PATH": f"{fetched()}:{os.environ['PATH']}",
+        "KUBECONFIG": str(plane.kubeconfig()),
+        "HOME": str(save("", "x").parent),
+    }
+    dump = subprocess.run(["sh", "-c", script], env=env, capture_output=True, check=True).stdout
+    totals = json.loads(run("report", "-f", save(dump), "-o", "json").stdout)["totals"]
+    assert (totals["unavailable"], totals) == (1, live("report")["totals"])

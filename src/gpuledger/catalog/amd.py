@@ -12,6 +12,7 @@ from gpuledger.catalog.vendor import (
     Vendor,
     counter_keys,
     model_name,
+    numbered_card,
     pci_address,
     present,
     spread,
@@ -74,6 +75,10 @@ class Amd(Vendor):
             shares={resource: ratio(1, size) for resource, size in sizes.items()},
             exact=is_count_of_cards or count == needed or divides,
         )
+
+    def card_in_name(self, device: str) -> str:
+        """Only a partition mode's entry tells. In `gpu-1-128` the numbers are the partition's own."""
+        return numbered_card(device) if "px-nps" in device else ""
 
     def describe(self, offer: Offer) -> Accelerator | None:
         model = model_name(self.brand, offer.attribute("productName"))

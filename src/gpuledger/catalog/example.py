@@ -1,6 +1,6 @@
 """Kubernetes' example DRA driver, whose made-up GPUs people try DRA with."""
 
-from gpuledger.catalog.vendor import Accelerator, Vendor, counter_keys, model_name, present
+from gpuledger.catalog.vendor import Accelerator, Vendor, counter_keys, model_name, numbered_card, present
 from gpuledger.cluster.pools import Offer
 
 
@@ -9,6 +9,9 @@ class Example(Vendor):
     brand = "Example"
     drivers = ("gpu.example.com",)
     resources = ("example.com/gpu",)
+
+    def card_in_name(self, device: str) -> str:
+        return numbered_card(device)
 
     def describe(self, offer: Offer) -> Accelerator | None:
         return Accelerator(

@@ -1,17 +1,19 @@
 """HAMi, which lists a node's cards and a pod's shares of them in annotations."""
 
-import re
-from collections.abc import Callable, Mapping
-
 import msgspec
 
-from gpuledger.catalog.vendor import ListedCard, model_name, whole_number
+from gpuledger.catalog.scheme import NVIDIA_GPU, SharedCard, SharedPool, unchanged
+from gpuledger.catalog.vendor import model_name, whole_number
+from gpuledger.catalog.vgpu import Names, VgpuScheme, rename_ids, rows
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
-from gpuledger.cluster.quantity import Exact, ratio
 
-CARDS_ANNOTATION = "hami.io/node-nvidia-register"
-GRANTS_ANNOTATION = "hami.io/vgpu-devices-allocated"
+_CARDS, _CORDONED = "hami.io/node-nvidia-register", "hami.io/device-cordon"
+_NUMA, _POLICY = "nvidia.com/numa-bind", "hami.io/gpu-scheduler-policy"
+_NAMES = Names(
+    *(NVIDIA_GPU, "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores"),
+    *("nvidia.com/use-gpuuuid", "nvidia.com/nouse-gpuuuid", "nvidia.com/vgpu-mode"),
+)
 
 
 class _Card(msgspec.Struct):
@@ -20,57 +22,70 @@ class _Card(msgspec.Struct):
     devmem: int = 0
     devcore: int = 100
     type: str = ""
-    health: bool = False  # Go leaves out a false value.
+    # Absent when it is false.
+    health: bool = False
+    mode: str = ""
 
 
-def listed_cards(node: Node) -> tuple[ListedCard, ...]:
-    """Empty where the annotation is absent or garbled; the node is then counted from its labels."""
-    text = node.metadata.annotations.get(CARDS_ANNOTATION, "").strip()
-    try:
-        cards = msgspec.json.decode(text, type=list[_Card]) if text.startswith("[") else _old_format(text)
-    except (msgspec.DecodeError, RecursionError):
-        return ()
-    return tuple(
-        ListedCard(
-            card.id,
-            model_name("NVIDIA", card.type),
-            {"tasks": card.count, "memory": card.devmem, "cores": card.devcore},
-            card.health,
+class Hami(VgpuScheme):
+    name = "HAMi"
+    resources = (_NAMES.memory, _NAMES.percentage, _NAMES.cores, "nvidia.com/priority")
+    grants_annotation = "hami.io/vgpu-devices-allocated"
+
+    def __init__(self) -> None:
+        super().__init__(_NAMES, _CARDS)
+        self.annotations = {**self.annotations, _CORDONED: rename_ids, _NUMA: unchanged, _POLICY: unchanged}
+
+    def pool(self, node: Node, labelled_cards: int) -> SharedPool | None:
+        notes = node.metadata.annotations
+        listed = _read(notes[_CARDS].strip()) if _CARDS in notes else []
+        if not listed or not (resource := _resource(node, listed)):
+            return None
+        cordoned = {each.strip() for each in notes.get(_CORDONED, "").split(",")}
+        cards = tuple(
+            SharedCard(
+                each.id,
+                model_name("NVIDIA", each.type),
+                memory=max(0, each.devmem),
+                cores=max(0, each.devcore),
+                tasks=max(0, each.count),
+                healthy=each.health and each.id not in cordoned,
+                mode=each.mode or "hami-core",
+            )
+            for each in listed
         )
-        for card in {card.id: card for card in cards}.values()
-    )
+        return SharedPool(self, cards, resource)
+
+    def unsupported(self, pod: Pod, card: SharedCard) -> str:
+        notes = pod.metadata.annotations
+        if notes.get(_NUMA, "").lower() in ("true", "t", "1"):
+            return f"follows the annotation {_NUMA}"
+        return "keeps mutex pods apart" if "mutex" in notes.get(_POLICY, "") else super().unsupported(pod, card)
 
 
-def _old_format(text: str) -> list[_Card]:
-    """`uuid,count,memory,cores,type,numa,health`, with colons between cards. The oldest releases have no NUMA node."""
-    rows = [[field.strip() for field in row.split(",")] for row in text.split(":")]
-    return [
-        _Card(row[0], whole_number(row[1]), whole_number(row[2]), whole_number(row[3]), row[4], "false" not in row)
-        for row in rows
-        if len(row) >= 5
-    ]
+def _read(text: str) -> list[_Card]:
+    """JSON, or `uuid,count,memory,cores,type,numa,health`, of which the oldest releases have no NUMA node."""
+    try:
+        cards = msgspec.json.decode(text, type=list[_Card]) if text.startswith("[") else map(_from_row, _rows(text))
+    except (msgspec.DecodeError, RecursionError):
+        return []
+    return list({card.id: card for card in cards}.values())
 
 
-def grants(pod: Pod) -> list[tuple[str, Mapping[str, Exact]]]:
-    """`uuid,type,memory,cores`, with colons after devices and semicolons after containers."""
-    text = pod.metadata.annotations.get(GRANTS_ANNOTATION, "")
-    rows = [row.strip().split(",") for row in text.replace(";", ":").split(":")]
-    return [
-        # In MIG mode the instance follows the card's UUID in brackets.
-        (row[0].partition("[")[0], {"tasks": 1, "memory": whole_number(row[2]), "cores": whole_number(row[3])})
-        for row in rows
-        if len(row) >= 4
-    ]
+def _rows(text: str) -> list[list[str]]:
+    return [row for row in rows(text) if len(row) >= 5]
 
 
-def would_take(card: ListedCard, requests: Mapping[str, Exact]) -> Mapping[str, Exact]:
-    """A pod that names no amount of memory gets all of it."""
-    percent = requests.get("nvidia.com/gpumem-percentage") or 100
-    memory = requests.get("nvidia.com/gpumem") or ratio(card.capacities["memory"] * percent, 100)
-    return {"tasks": 1, "memory": memory, "cores": requests.get("nvidia.com/gpucores", 0)}
+def _from_row(row: list[str]) -> _Card:
+    count, memory, cores = map(whole_number, row[1:4])
+    return _Card(row[0], count, memory, cores, row[4], "false" not in row, "mig" if "mig" in row[5:] else "")
 
 
-def rename_cards(text: str, rename: Callable[[str], str]) -> str:
-    """An id is not always a UUID: some hold the node's name."""
-    pattern = r'("id"\s*:\s*")([^"]+)' if text.lstrip().startswith("[") else r"(^|[:;])([^,:;\[]+)"
-    return re.sub(pattern, lambda match: match[1] + rename(match[2].strip()), text)
+def _resource(node: Node, cards: list[_Card]) -> str:
+    """Its name is a setting, but it has a unit for each task slot. The annotation outlives an uninstalled HAMi."""
+    slots = sum(card.count for card in cards)
+    offered = {name: node.units(name).installed for name in node.status.capacity or node.allocatable if "/" in name}
+    if offered.get(NVIDIA_GPU) == slots or offered.get(NVIDIA_GPU, 0) > len(cards):
+        return NVIDIA_GPU
+    renamed = [name for name, units in offered.items() if units == slots > 0 and not name.startswith("volcano.sh/")]
+    return min(renamed, key=lambda name: ("gpu" not in name.lower(), name), default="")

@@ -1,28 +1,27 @@
-"""NVIDIA: the device plugin with the labels of the GPU operator and of the clouds, HAMi, and the DRA driver."""
+"""NVIDIA: the device plugin with the labels of the GPU operator and of the clouds, and the DRA driver."""
 
 import re
 from collections.abc import Hashable, Mapping
 
 from msgspec.structs import replace
 
-from gpuledger.catalog import hami, nvidia_plugin
+from gpuledger.catalog import gke, kubevirt, nvidia_plugin
 from gpuledger.catalog.clouds import aks_vendor, cloud_labels
 from gpuledger.catalog.mig import find_profile
 from gpuledger.catalog.nvidia_plugin import GPU, MIG_PREFIX, PRODUCT_LABEL, REPLICA_RESOURCES
 from gpuledger.catalog.vendor import (
     PCI_ATTRIBUTE,
     Accelerator,
-    ListedCard,
     PluginCards,
     Vendor,
     counter_keys,
     model_name,
+    numbered_card,
     pci_address,
     present,
-    spread,
+    side_by_side,
 )
 from gpuledger.cluster.nodes import Node
-from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.quantity import Exact
 
@@ -47,7 +46,6 @@ class Nvidia(Vendor):
     brand = "NVIDIA"
     drivers = ("gpu.nvidia.com",)
     resources = (GPU, *REPLICA_RESOURCES)
-    annotations = dict.fromkeys((hami.CARDS_ANNOTATION, hami.GRANTS_ANNOTATION), hami.rename_cards)
     public_labels = (
         *("nvidia.com/gpu.count", "nvidia.com/gpu.family", "nvidia.com/gpu.memory", "nvidia.com/gpu.present"),
         *("nvidia.com/gpu.replicas", "nvidia.com/gpu.sharing-strategy", PRODUCT_LABEL, "nvidia.com/vgpu.present"),
@@ -58,7 +56,7 @@ class Nvidia(Vendor):
     def share_by_name(self, resource: str) -> Exact | None:
         if resource.startswith(MIG_PREFIX) and (profile := find_profile(resource)):
             return profile.share("")
-        return super().share_by_name(resource)
+        return 1 if kubevirt.is_passed_through(resource) else super().share_by_name(resource)
 
     def share_in_name(self, name: str) -> Exact:
         profile = find_profile(name)
@@ -87,11 +85,21 @@ class Nvidia(Vendor):
 
     def plugin_cards(self, node: Node, units: Mapping[str, int]) -> PluginCards:
         model = self.labelled_model(node)
-        if set(units) == {GPU} and (listed := hami.listed_cards(node)):
-            return replace(spread(units, count=len(listed)), listed=listed, model=listed[0].model)
+        in_machines = {name: total for name, total in units.items() if kubevirt.is_passed_through(name)}
+        if in_machines:
+            return self._beside_machines(node, units, in_machines)
         cards = nvidia_plugin.plugin_cards(node, units, model)
         is_vgpu = node.metadata.labels.get("nvidia.com/vgpu.present") == "true" or _VGPU_MODEL.search(model)
-        return replace(cards, exact=False) if is_vgpu else cards
+        return replace(cards, exact=cards.exact and not is_vgpu, one_unit_each=gke.gives_one_unit(node, cards.count))
+
+    def _beside_machines(self, node: Node, units: Mapping[str, int], in_machines: Mapping[str, int]) -> PluginCards:
+        """A node that has changed between containers and machines keeps the old resources, with no healthy unit."""
+        others = {name: total for name, total in units.items() if name not in in_machines and node.units(name).healthy}
+        live = {name: total for name, total in in_machines.items() if node.units(name).healthy}
+        if not others:
+            return kubevirt.plugin_cards(live or in_machines, self.labelled_count(node))
+        cards = self.plugin_cards(node, others)
+        return side_by_side(cards, kubevirt.plugin_cards(live, 0)) if live else cards
 
     def describe(self, offer: Offer) -> Accelerator | None:
         name = offer.id.device
@@ -125,11 +133,8 @@ class Nvidia(Vendor):
         profile = find_profile(offer.attribute("profile") or offer.id.device)
         return profile.share(model) if profile else None
 
-    def grants(self, pod: Pod) -> list[tuple[str, Mapping[str, Exact]]]:
-        return hami.grants(pod)
-
-    def would_take(self, card: ListedCard, requests: Mapping[str, Exact]) -> Mapping[str, Exact]:
-        return hami.would_take(card, requests)
+    def card_in_name(self, device: str) -> str:
+        return numbered_card(device)
 
 
 def _model(product: str) -> str:

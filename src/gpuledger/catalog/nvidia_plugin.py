@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
+from gpuledger.catalog import gke
 from gpuledger.catalog.clouds import GKE_COUNT_LABEL, cloud_labels
 from gpuledger.catalog.mig import Profile, fewest_cards, find_profile
 from gpuledger.catalog.vendor import PluginCards, whole_number
@@ -12,7 +13,7 @@ from gpuledger.cluster.quantity import Exact, ratio
 
 GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
-REPLICA_RESOURCES = ("nvidia.com/gpu.shared", "volcano.sh/vgpu-number")
+REPLICA_RESOURCES = ("nvidia.com/gpu.shared",)
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 
 
@@ -25,7 +26,7 @@ def card_count(node: Node) -> int:
 
 
 def plugin_cards(node: Node, units: Mapping[str, int], model: str) -> PluginCards:
-    count = card_count(node)
+    count, units = card_count(node), _current_layout(node, units)
     cards = _side_by_side(units, count, node.metadata.labels, model)
     if not count or cards.count <= count or len(units) == 1:
         return cards
@@ -35,10 +36,37 @@ def plugin_cards(node: Node, units: Mapping[str, int], model: str) -> PluginCard
     if live and len(live) < len(units):
         return plugin_cards(node, live, model)
     alone = [_side_by_side({resource: total}, count, node.metadata.labels, model) for resource, total in units.items()]
-    if any(each.count > count for each in alone) or any(resource.startswith(MIG_PREFIX) for resource in units):
+    if any(each.count > count for each in alone):
         return cards
     shares = {resource: share for each in alone for resource, share in each.shares.items()}
-    return PluginCards(count=count, shares=shares, overlapping=True)
+    has_mig = any(resource.startswith(MIG_PREFIX) for resource in units)
+    return PluginCards(count=count, shares=shares, overlapping=True, exact=not has_mig)
+
+
+def _current_layout(node: Node, units: Mapping[str, int]) -> Mapping[str, int]:
+    """Without what earlier MIG layouts have left in the node's status. The labeller describes only the present one."""
+    labels = node.metadata.labels
+    is_single = "-MIG-" in labels.get(PRODUCT_LABEL, "")
+    if not (is_single or any(name.startswith(MIG_PREFIX) for name in units)):
+        return units
+    labelled = {name: whole_number(labels.get(f"{name.removesuffix('.shared')}.count")) for name in units}
+    is_mixed = any(count for name, count in labelled.items() if name.startswith(MIG_PREFIX))
+    any_healthy = any(node.units(name).healthy for name in units)
+    current = {}
+    for name, total in units.items():
+        healthy, is_profile = node.units(name).healthy, name.startswith(MIG_PREFIX)
+        if is_profile and (is_single or is_mixed):
+            is_current = is_mixed and not is_single and bool(labelled[name])
+        elif is_mixed and labels.get("nvidia.com/gpu.replicas") == "0":
+            is_current = False  # Every card has MIG on.
+        else:
+            is_current = bool(healthy or is_single or not any_healthy)
+        if is_current:
+            # Instances that are gone stay for a while as unhealthy units of the same resource.
+            replicas = whole_number(labels.get(f"{name.removesuffix('.shared')}.replicas"))
+            is_exact = (is_profile or is_single) and replicas <= 1 and healthy == labelled[name]
+            current[name] = healthy if is_exact and healthy else total
+    return current or units
 
 
 def _side_by_side(units: Mapping[str, int], count: int, labels: Mapping[str, str], model: str) -> PluginCards:
@@ -76,7 +104,7 @@ def _labelled_replicas(labels: Mapping[str, str]) -> int:
     """0 where no label says. `gpu.replicas` is itself 0 when every card has MIG on."""
     return max(
         whole_number(labels.get("nvidia.com/gpu.replicas")),
-        whole_number(labels.get("cloud.google.com/gke-max-shared-clients-per-gpu")),
+        whole_number(labels.get(gke.CLIENTS_LABEL)),
     )
 
 
@@ -104,7 +132,7 @@ def _replicas_per_card(
     unshared = units.get(GPU, 0) if len(units) > 1 else 0
     total, cards = sum(units.values()) - unshared, max(0, cards - unshared)
     replicas = _labelled_replicas(labels)
-    strategy = labels.get("nvidia.com/gpu.sharing-strategy") or labels.get("cloud.google.com/gke-gpu-sharing-strategy")
+    strategy = labels.get("nvidia.com/gpu.sharing-strategy") or labels.get(gke.STRATEGY_LABEL)
     is_shared = (
         replicas > 1
         or set(units) != {GPU}

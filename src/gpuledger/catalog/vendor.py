@@ -2,20 +2,16 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from typing import TypeAlias
 
 from msgspec import Struct
 
-from gpuledger.cluster.meta import EMPTY
+from gpuledger.catalog.scheme import SharedPool
 from gpuledger.cluster.nodes import Node
-from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.quantity import Exact, ratio
 
-# Takes a text and a function from a card's id to its new one.
-Renamer: TypeAlias = Callable[[str, Callable[[str], str]], str]
 PCI_ATTRIBUTE = "resource.kubernetes.io/pciBusID"
 _PCI_ADDRESS = re.compile(r"(?:0*([0-9a-f]{4}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
@@ -40,15 +36,6 @@ class Accelerator(Struct, frozen=True, gc=False, kw_only=True):
     exact: bool = True
 
 
-class ListedCard(Struct, frozen=True, gc=False):
-    """A card that a sharing plugin describes one by one, and hands out by capacity."""
-
-    id: str
-    model: str
-    capacities: Mapping[str, Exact]
-    healthy: bool
-
-
 class PluginCards(Struct, frozen=True, gc=False, kw_only=True):
     """The cards behind the extended resources of one vendor on one node."""
 
@@ -58,7 +45,10 @@ class PluginCards(Struct, frozen=True, gc=False, kw_only=True):
     exact: bool = True
     # True where every resource stands for all of the hardware, as devices and cores do.
     overlapping: bool = False
-    listed: tuple[ListedCard, ...] = ()
+    # Set where a scheduler of its own shares the cards out.
+    shared: SharedPool | None = None
+    # Whether the plugin fails a container that asks for several units.
+    one_unit_each: bool = False
     model: str = ""
 
 
@@ -74,8 +64,6 @@ class Vendor:
     resources: tuple[str, ...] = ()
     # The `type` attribute that its driver gives to a whole card.
     card_type = "gpu"
-    # The annotations of nodes and pods that it reads, each with a way to rename the cards in it.
-    annotations: Mapping[str, Renamer] = EMPTY
     # What describes a kind of hardware and not whose it is, and so stays in an anonymized snapshot: how the keys of
     # such labels and taints begin, and the names of such attributes.
     public_labels: tuple[str, ...] = ()
@@ -115,13 +103,9 @@ class Vendor:
         """The share of a partition that names no model, once that of its card is known."""
         return None
 
-    def grants(self, pod: Pod) -> list[tuple[str, Mapping[str, Exact]]]:
-        """What a pod was given of listed cards: each card's id, and what it takes of its capacities."""
-        return []
-
-    def would_take(self, card: ListedCard, requests: Mapping[str, Exact]) -> Mapping[str, Exact]:
-        """What each unit of a pod with these requests would take of a listed card."""
-        return EMPTY
+    def card_in_name(self, device: str) -> str:
+        """The card that a device is on, where its name alone tells."""
+        return ""
 
 
 def spread(units: Mapping[str, int], *, count: int = 0, units_per_card: int = 0) -> PluginCards:
@@ -164,3 +148,14 @@ def counter_keys(offer: Offer) -> tuple[Hashable, ...]:
 
 def present(*texts: str) -> tuple[str, ...]:
     return tuple(filter(None, texts))
+
+
+def numbered_card(device: str) -> str:
+    """`gpu-3` for a device of that name, or for one whose name goes on from there."""
+    match = re.match(r"gpu-\d+(?=-|$)", device)
+    return match[0] if match else ""
+
+
+def side_by_side(first: PluginCards, second: PluginCards) -> PluginCards:
+    shares = {**first.shares, **second.shares}
+    return PluginCards(count=first.count + second.count, shares=shares, exact=first.exact and second.exact)

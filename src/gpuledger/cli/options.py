@@ -50,6 +50,7 @@ class Options:
     prometheus: str | None
     prometheus_token_file: str | None
     prometheus_ca_file: str | None
+    prometheus_headers: tuple[str, ...]
     idle_below: float
     idle_window: float
 
@@ -95,7 +96,9 @@ class Options:
         from gpuledger.connect.prometheus import Prometheus
 
         files = {"token_file": self.prometheus_token_file, "ca_file": self.prometheus_ca_file}
-        return Prometheus(self.prometheus, **files, timeout_seconds=self.request_timeout)
+        return Prometheus(
+            self.prometheus, **files, headers=self.prometheus_headers, timeout_seconds=self.request_timeout
+        )
 
     def sources(self, *, demo_readings: bool = False) -> "Sources | None":
         """None where no telemetry was asked for."""
@@ -196,6 +199,13 @@ def _selector(_: click.Context, __: click.Parameter, text: str | None) -> str | 
     return text
 
 
+def _only_one(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """If the last one won, the answer would seem to cover both clusters."""
+    if len(set(values)) > 1:
+        raise click.BadParameter(f"it is given as {values[0]} and as {values[-1]}; read one cluster at a time")
+    return values[0] if values else None
+
+
 _SHARED = together(
     click.option(
         "-f",
@@ -205,8 +215,16 @@ _SHARED = together(
         type=FILE,
         help="Read the cluster from a file, a folder or - (standard input). Repeatable.",
     ),
-    click.option("--kubeconfig", type=FILE, help="As in kubectl. Without -f, the live cluster is read."),
-    click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
+    click.option(
+        "--kubeconfig",
+        type=FILE,
+        multiple=True,
+        callback=_only_one,
+        help="As in kubectl. Without -f, the live cluster is read.",
+    ),
+    click.option(
+        "--context", metavar="NAME", multiple=True, callback=_only_one, help="The kubeconfig's context to use."
+    ),
     time_flag(
         "--request-timeout",
         default=f"{DEFAULT_TIMEOUT_SECONDS}s",
@@ -234,6 +252,13 @@ _SHARED = together(
     click.option("--prometheus", metavar="URL", help="Ask a Prometheus server for the exporters' series."),
     click.option("--prometheus-token-file", type=FILE, help="A bearer token for it."),
     click.option("--prometheus-ca-file", type=FILE, help="The authority of its certificate."),
+    click.option(
+        "--prometheus-header",
+        "prometheus_headers",
+        multiple=True,
+        metavar="'NAME: VALUE'",
+        help="A header for it, such as a tenant's X-Scope-OrgID. Repeatable.",
+    ),
     click.option(
         "--idle-below",
         type=click.FloatRange(0, 1),

@@ -14,7 +14,8 @@ from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
 from gpuledger.errors import InputError
 from gpuledger.ledger.wording import plural
-from gpuledger.views.usage import GROUPINGS, Period, Usage, UsageGap, UsageRow, usage
+from gpuledger.views.history import Period
+from gpuledger.views.usage import GROUPINGS, Usage, UsageGap, UsageRow, usage
 
 _MOST_GAPS = 10
 

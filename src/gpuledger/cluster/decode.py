@@ -12,6 +12,7 @@ import msgspec
 
 from gpuledger.cluster import inference, machines, scheduling, trainjobs, variants
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
+from gpuledger.cluster.compute_domains import ComputeDomain
 from gpuledger.cluster.controllers import (
     CronJob,
     DaemonSet,
@@ -46,7 +47,7 @@ CONTROLLER_KINDS: tuple[type[Object], ...] = (
 _ALL_KINDS: tuple[type[Object], ...] = (
     *(Node, Namespace, Pod, PodGroup),
     *STORAGE_KINDS,
-    *(ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, DeviceTaintRule),
+    *(ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, DeviceTaintRule, ComputeDomain),
     *WORKLOAD_KINDS,
     *CONTROLLER_KINDS,
 )

@@ -20,10 +20,17 @@ class NodeSpec(Part, frozen=True):
     taints: tuple[Taint, ...] = ()
 
 
+class NodeInfo(Part, frozen=True):
+    # Only a node that a kubelet runs has one.
+    kubelet_version: str = ""
+
+
 class NodeStatus(Part, frozen=True):
     capacity: Mapping[str, Quantity] = EMPTY
     allocatable: Mapping[str, Quantity] = EMPTY
     conditions: tuple[Condition, ...] = ()
+    node_info: NodeInfo = NodeInfo()
+    declared_features: tuple[str, ...] = ()
 
 
 class Units(NamedTuple):

@@ -11,6 +11,9 @@ from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.cluster.storage import Named, Volume
 from gpuledger.cluster.taints import Toleration
 
+# With these a pod asks its scheduler for a part of a card, and names no resource.
+FRACTION_ANNOTATIONS = ("gpu-fraction", "gpu-memory")
+
 
 class ContainerClaim(Part, frozen=True):
     name: str = ""
@@ -30,11 +33,21 @@ class Port(Part, frozen=True, rename={"container_port": "containerPort", "host_p
     protocol: str = "TCP"
 
 
+class RestartRule(Part, frozen=True):
+    action: str = ""
+
+
+class Mount(Part, frozen=True):
+    bind_mount_options: tuple[str, ...] = ()
+
+
 class Container(Part, frozen=True):
     ports: tuple[Port, ...] = ()
     resources: Resources = Resources()
     restart_policy: str = ""
     name: str = ""
+    restart_policy_rules: tuple[RestartRule, ...] = ()
+    volume_mounts: tuple[Mount, ...] = ()
 
     @property
     def requests(self) -> Mapping[str, Quantity]:
@@ -68,6 +81,7 @@ class PodSpec(Part, frozen=True):
     topology_spread_constraints: tuple[Spread, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     host_network: bool = False
+    host_users: bool = True
     volumes: tuple[Volume, ...] = ()
     scheduler_name: str = ""
     priority: int | None = None
@@ -83,8 +97,19 @@ class PodSpec(Part, frozen=True):
                 return True
         return "/" in "".join(self.overhead)
 
-    def may_use_devices(self) -> bool:
-        return bool(self.resource_claims) or self.names_extended_resource()
+    def needed_features(self) -> list[str]:
+        """What a node has to declare in its status to run the pod."""
+        containers = self.containers + self.init_containers
+        needs = {
+            "RestartAllContainersOnContainerExits": any(
+                rule.action == "RestartAllContainers" for each in containers for rule in each.restart_policy_rules
+            ),
+            "UserNamespacesHostNetworkSupport": self.host_network and not self.host_users,
+            "VolumeBindMountOptions": any(
+                mount.bind_mount_options for each in containers for mount in each.volume_mounts
+            ),
+        }
+        return [name for name, is_needed in needs.items() if is_needed]
 
     def effective_requests(self) -> dict[str, Exact]:
         """The most of each resource that the pod needs at any moment of its life."""
@@ -124,6 +149,45 @@ class ExtendedClaimStatus(Part, frozen=True):
     request_mappings: tuple[RequestMapping, ...] = ()
 
 
+class DeviceHealth(Part, frozen=True):
+    resource_id: str = field(default="", name="resourceID")
+    health: str = ""
+
+
+class ResourceHealth(Part, frozen=True):
+    # An extended resource, or `claim:NAME/REQUEST`.
+    name: str = ""
+    resources: tuple[DeviceHealth, ...] = ()
+
+
+class InUse(Part, frozen=True):
+    requests: Mapping[str, Quantity] = EMPTY
+
+
+class ContainerStatus(Part, frozen=True):
+    name: str = ""
+    # During a resize, what the kubelet has granted and what is in force may both differ from the spec.
+    allocated_resources: Mapping[str, Quantity] = EMPTY
+    resources: InUse = InUse()
+    allocated_resources_status: tuple[ResourceHealth, ...] = ()
+
+
+class ClaimedAmount(Part, frozen=True):
+    name: str = ""
+    quantity: Quantity | None = None
+    per_pod: Quantity | None = None
+    per_container: Quantity | None = None
+
+
+class ClaimedResources(Part, frozen=True):
+    """The CPU and memory that come with a claim's devices. Kubernetes 1.36 has only `resources`."""
+
+    containers: tuple[str, ...] = ()
+    resources: Mapping[str, Quantity] = EMPTY
+    mapping: tuple[ClaimedAmount, ...] = ()
+    overhead: tuple[ClaimedAmount, ...] = ()
+
+
 class PodStatus(Part, frozen=True):
     phase: str = ""
     resource_claim_statuses: tuple[PodClaim, ...] = ()
@@ -133,6 +197,11 @@ class PodStatus(Part, frozen=True):
     nominated_node_name: str = ""
     pod_ip: str = field(default="", name="podIP")
     host_ip: str = field(default="", name="hostIP")
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    allocated_resources: Mapping[str, Quantity] = EMPTY
+    resources: InUse = InUse()
+    node_allocatable_resource_claim_statuses: tuple[ClaimedResources, ...] = ()
 
 
 class Pod(Object, frozen=True, kw_only=True):
@@ -143,6 +212,14 @@ class Pod(Object, frozen=True, kw_only=True):
     def finished(self) -> bool:
         """A terminating pod is not finished: it holds what it has until it is gone."""
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def asks_for_fraction(self) -> bool:
+        notes = self.metadata.annotations
+        return FRACTION_ANNOTATIONS[0] in notes or FRACTION_ANNOTATIONS[1] in notes
+
+    def may_use_devices(self) -> bool:
+        return bool(self.spec.resource_claims) or self.spec.names_extended_resource() or self.asks_for_fraction
 
     @property
     def ready(self) -> bool:

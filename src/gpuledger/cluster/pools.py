@@ -83,6 +83,9 @@ def build_pool(pool_id: PoolId, slices: Iterable[ResourceSlice]) -> Pool:
     in_pool = {(key.counter_set, key.counter): key for key in counters}
     offers: dict[str, Offer] = {}
     fault = ""
+    apart = [each.name for slice_ in newest if not slice_.spec.devices for each in slice_.spec.shared_counters]
+    if len(set(apart)) < len(apart):
+        fault = f"it defines the counter set {max(apart, key=apart.count)} twice"
     for slice_ in newest:
         for device in slice_.spec.devices:
             if device.name in offers:
@@ -90,6 +93,8 @@ def build_pool(pool_id: PoolId, slices: Iterable[ResourceSlice]) -> Pool:
                 continue
             uses = []
             for use in device.consumes_counters:
+                if not (use.counters or any(key.counter_set == use.counter_set for key in counters)):
+                    fault = f"device {device.name} draws on {use.counter_set}, which no slice defines"
                 for name, counter in use.counters.items():
                     key = CounterId(slice_.metadata.name, use.counter_set, name)
                     if key not in counters:

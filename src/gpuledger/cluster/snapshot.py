@@ -78,6 +78,9 @@ class Snapshot:
         self.pods_by_claim_name: Index[Ref, Pod] = Index()
         self.pods_by_group: Index[Ref, Pod] = Index()
         self.pods_by_namespace: Index[str, Pod] = Index()
+        self.fractional_pods_by_node: Index[str, Pod] = Index()
+        # The unbound pods that a scheduler has promised a node to.
+        self.pods_by_nominated_node: Index[str, Pod] = Index()
         # Under True, the bound pods that keep others away.
         self.pods_with_anti_affinity: Index[bool, Pod] = Index()
         self.groups_by_claim_name: Index[Ref, PodGroup] = Index()
@@ -197,6 +200,10 @@ class Snapshot:
             spec, status = obj.spec, obj.status
             self.pods_by_node.update(spec.node_name, ref, obj, present)
             self.pods_by_namespace.update(ref.namespace, ref, obj, present)
+            if obj.metadata.annotations and obj.asks_for_fraction:
+                self.fractional_pods_by_node.update(spec.node_name, ref, obj, present)
+            if status.nominated_node_name and not spec.node_name:
+                self.pods_by_nominated_node.update(status.nominated_node_name, ref, obj, present)
             if spec.affinity.pod_anti_affinity.required:
                 self.pods_with_anti_affinity.update(bool(spec.node_name), ref, obj, present)
             for entry in spec.resource_claims + status.resource_claim_statuses:

@@ -1,8 +1,11 @@
 """Taints and tolerations, which nodes and devices use alike."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from gpuledger.cluster.meta import Part
+
+_DECIMAL = re.compile(r"0|-?[1-9]\d{0,18}", re.A)
 
 
 class Taint(Part, frozen=True):
@@ -27,6 +30,10 @@ class Toleration(Part, frozen=True):
     def tolerates(self, taint: Taint) -> bool:
         if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
             return False
+        if self.operator in ("Gt", "Lt"):
+            if not (_DECIMAL.fullmatch(self.value) and _DECIMAL.fullmatch(taint.value)):
+                return False
+            return int(taint.value) > int(self.value) if self.operator == "Gt" else int(taint.value) < int(self.value)
         return self.operator == "Exists" or (self.operator in ("", "Equal") and self.value == taint.value)
 
 

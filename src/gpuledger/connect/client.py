@@ -23,7 +23,9 @@ JSON = "application/json"
 PARALLEL_REQUESTS = 8
 _KEPT_CONNECTIONS = 64
 _CONNECT_SECONDS = 10
-_MAX_RETRY_AFTER_SECONDS = 30
+# As in client-go.
+_MAX_RETRIES = 10
+_MAX_RETRY_AFTER_SECONDS = 60
 _MAX_EVENT_BYTES = 64 * 2**20
 
 
@@ -33,6 +35,10 @@ class StatusError(ClusterError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _Retry(urllib3.Retry):
+    RETRY_AFTER_STATUS_CODES = frozenset({429, *range(500, 600)})
 
 
 class _Write(NamedTuple):
@@ -108,13 +114,14 @@ class Client:
         retry: bool = True,
         write: _Write | None = None,
     ) -> urllib3.BaseHTTPResponse:
-        retries = urllib3.Retry(
-            total=6 if retry else 0,
+        retries = _Retry(
+            total=_MAX_RETRIES if retry else 0,
             connect=0,
             read=1,
             other=0,
             status_forcelist=(429, 502, 503, 504),
             backoff_factor=0.1,
+            backoff_max=1,
             retry_after_max=_MAX_RETRY_AFTER_SECONDS,
             raise_on_status=False,
         )

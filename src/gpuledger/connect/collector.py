@@ -29,6 +29,9 @@ UNTYPED = ListType()
 class Collector:
     def __init__(self) -> None:
         self.objects: list[Object] = []
+        # Each source, with where its objects are among them.
+        self.parts: list[tuple[str, slice]] = []
+        self.has_snapshot = False
         self._gaps: list[Gap] = []
         # By kind: where a page was seen that promises more, or None once a last page was.
         self._open_pages: dict[str, str | None] = {}
@@ -47,6 +50,7 @@ class Collector:
         self._source, self._recognised = source, 0
 
     def end(self) -> None:
+        self.parts.append((self._source, slice(self.parts[-1][1].stop if self.parts else 0, len(self.objects))))
         if not self._recognised:
             raise InputError("it holds no Kubernetes object; make one with `kubectl get ... -o json` or `-o yaml`")
 
@@ -58,6 +62,7 @@ class Collector:
         """A List is itself a Kubernetes object, so an empty one is a valid input."""
         if schema_version is not None and str(schema_version) != str(SNAPSHOT_VERSION):
             raise InputError(f"it is a snapshot of version {schema_version}, which needs a newer gpuledger")
+        self.has_snapshot |= schema_version is not None
         if isinstance(kind, str) and kind.endswith("List"):
             self._recognised += 1
             of = kind.removesuffix("List")

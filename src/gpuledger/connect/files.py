@@ -15,6 +15,7 @@ from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object, Other
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.connect.collector import Collector
+from gpuledger.connect.dumps import Dump, left_out, refuse_two_clusters
 from gpuledger.connect.json_files import JsonSyntaxError, read_json
 from gpuledger.connect.streams import check_size, utf8_blocks
 from gpuledger.errors import InputError
@@ -37,6 +38,11 @@ class Contents(NamedTuple):
 
 
 def read_files(paths: Sequence[AnyPath], progress: Progress | None = None) -> Contents:
+    collector = _collect(paths, progress)
+    return Contents(collector.objects, collector.gaps)
+
+
+def _collect(paths: Sequence[AnyPath], progress: Progress | None) -> Collector:
     files = [file for path in dict.fromkeys(paths) for file in _expand(os.fspath(path))]
     sizes = [_size(file) for file in files]
     total, done = sum(sizes) if all(sizes) else None, 0
@@ -54,20 +60,27 @@ def read_files(paths: Sequence[AnyPath], progress: Progress | None = None) -> Co
                 collector.begin(display_name(file))
                 _read_objects(blocks, collector)
                 collector.end()
-    return Contents(collector.objects, collector.gaps)
+    return collector
 
 
 def read_snapshot(paths: Sequence[AnyPath], progress: Progress | None = None) -> Snapshot:
     """Of an object given twice, the higher resourceVersion stands; failing that, the later one."""
-    objects, gaps = read_files(paths, progress)
-    snapshot = Snapshot(gaps=dict.fromkeys(gaps))
+    collector = _collect(paths, progress)
+    snapshot, twins = Snapshot(gaps=dict.fromkeys(collector.gaps)), []
     with _no_garbage_collection():
-        for obj in objects:
+        for obj in collector.objects:
             if isinstance(obj, Other) and not obj.metadata.owner_references:
                 continue
-            previous = snapshot.put(obj)
-            if previous is not None and _version(previous) > _version(obj):
+            if (previous := snapshot.put(obj)) is None:
+                continue
+            if "" != previous.metadata.uid != obj.metadata.uid != "":
+                twins.append((previous, obj))
+            if _version(previous) > _version(obj):
                 snapshot.put(previous)
+    if twins:
+        refuse_two_clusters([Dump(source, collector.objects[part]) for source, part in collector.parts], twins)
+    if not collector.has_snapshot:
+        snapshot.gaps += left_out(snapshot)
     return snapshot
 
 

@@ -1,7 +1,7 @@
 """Choose the cluster and the user that kubectl would.
 
-The client library has a merger of its own, but there the last file's `current-context` wins. In kubectl the first
-does, and showing the wrong cluster is the worst mistake that this module could make.
+Of several files, the first that sets something wins, `current-context` included. Showing the wrong cluster is the
+worst mistake that this module could make.
 """
 
 import os

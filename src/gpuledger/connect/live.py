@@ -109,7 +109,7 @@ def read_named(lister: Lister, snapshot: Snapshot, kind: type[Object], names: It
 def owner_matters(obj: Object) -> bool:
     """Of a pod, claim or owner. Owners name rows, and say which queue and gang a second scheduler's pod is in."""
     if isinstance(obj, Pod):
-        return obj.spec.may_use_devices() or obj.spec.scheduler_name not in ("", "default-scheduler")
+        return obj.may_use_devices() or obj.spec.scheduler_name not in ("", "default-scheduler")
     return True
 
 

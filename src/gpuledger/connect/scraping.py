@@ -13,7 +13,7 @@ from urllib.parse import quote, urlsplit
 import urllib3
 from urllib3.exceptions import HTTPError
 
-from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.meta import EMPTY, Ref
 from gpuledger.connect.transport import cause_of, is_valid_url, login_in, pools_for, without_password
 from gpuledger.errors import ClusterError, GpuledgerError, InputError
 
@@ -29,7 +29,13 @@ _PARALLEL_PAGES = 32
 
 
 def fetch(
-    url: str, *, seconds: float, ca_file: str | None = None, token: str = "", max_bytes: int | None = None
+    url: str,
+    *,
+    seconds: float,
+    ca_file: str | None = None,
+    token: str = "",
+    max_bytes: int | None = None,
+    extra_headers: Mapping[str, str] = EMPTY,
 ) -> tuple[int, bytes]:
     """The status and the body. A user and password in the URL are sent as basic authentication."""
     if not is_valid_url(url):
@@ -37,6 +43,7 @@ def fetch(
     name, parts = without_password(url), urlsplit(url)
     headers = urllib3.make_headers(accept_encoding="gzip", basic_auth=login_in(parts), user_agent="gpuledger")
     headers |= {"authorization": f"Bearer {token}"} if token else {}
+    headers |= extra_headers
     try:
         options = {"ssl_context": ssl.create_default_context(cafile=ca_file)} if parts.scheme == "https" else {}
     except OSError as error:

@@ -64,7 +64,7 @@ def _surroundings(
     pods = {each.ref for each in earlier if each.kind == "Pod"}
     claims = {each.ref for each in earlier if each.kind == "ResourceClaim"}
     for obj in near:
-        if isinstance(obj, Pod) and obj.spec.may_use_devices():
+        if isinstance(obj, Pod) and obj.may_use_devices():
             pods.add(obj.ref)
             claims.update(link.claim.ref for link in claims_of(snapshot, obj) if link.claim)
         elif isinstance(obj, ResourceClaim):

@@ -22,7 +22,12 @@ from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.site import Account, SiteCounter
 from gpuledger.ledger.wording import listing
 
-_NOT_COUNTED = ("Namespace", *(k.__name__ for k in STORAGE_KINDS), *(k.__name__ for k in CONTROLLER_KINDS))
+_NOT_COUNTED = (
+    "Namespace",
+    "ComputeDomain",
+    *(k.__name__ for k in STORAGE_KINDS),
+    *(k.__name__ for k in CONTROLLER_KINDS),
+)
 
 
 class Waiting(NamedTuple):
@@ -54,6 +59,7 @@ class Books:
         self._accounts: dict[str, Account] | None = None
         self._counts = Counts()
         self._lacking_claims: set[str] = set()
+        self._with_unknown_holders: set[str] = set()
         self._far_sites: set[str] = set()
         self._far_sites_outdated = False
         self._audits: dict[Hashable, list[Finding]] | None = None
@@ -108,11 +114,15 @@ class Books:
             if (old := accounts.pop(site, None)) and old.lines:
                 changes.append(negated(old.counts))
             self._lacking_claims.discard(site)
+            self._with_unknown_holders.discard(site)
             if site in snapshot.nodes or site in snapshot.slices_by_site or site in snapshot.pods_by_node:
                 counter = SiteCounter(self._inventory, site)
                 account = accounts[site] = counter.count(neighbour_lacks_claim=self._is_near_missing_claim(site))
                 changes.append(account.counts)
-                self._lacking_claims.update([site] * account.lacks_claim)
+                if account.lacks_claim:
+                    self._lacking_claims.add(site)
+                if account.has_unknown_holder:
+                    self._with_unknown_holders.add(site)
             else:
                 self._inventory.forget_site(site)
         self._counts = add_up(changes)
@@ -135,7 +145,7 @@ class Books:
 
     @property
     def complete(self) -> bool:
-        return not self.gaps and not (self.accounts and self._lacking_claims)
+        return not self.gaps and not (self.accounts and (self._lacking_claims or self._with_unknown_holders))
 
     @property
     def waiting(self) -> list[Waiting]:

@@ -59,7 +59,7 @@ class Outdated:
             self.sites.add(pod.spec.node_name)
         else:
             self.waiting = True
-        if pod.spec.may_use_devices():
+        if pod.may_use_devices():
             for link in claims_of(inventory.snapshot, pod):
                 self._claim(inventory, link.claim)
             for claim in inventory.snapshot.claims_by_owner[pod.ref]:

@@ -31,7 +31,7 @@ def cards_by_pod(account: Tally) -> dict[Ref, Cards]:
 def cards_asked(books: Books, pods: Sequence[Pod]) -> dict[Ref, Exact]:
     """What binding these pods would add: each claim once, split evenly, and none that a bound pod holds already."""
     snapshot, demand = books.snapshot, books.demand
-    needs = [(pod, demand.of_pod(pod)) for pod in pods if pod.spec.may_use_devices()]
+    needs = [(pod, demand.of_pod(pod)) for pod in pods if pod.may_use_devices()]
     sharers = Counter(need.claim for _, of_pod in needs for need in of_pod if need.shared)
     held = _held_claims(snapshot, (pod for pod, of_pod in needs if any(need.allocated for need in of_pod)))
     return {

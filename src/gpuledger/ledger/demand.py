@@ -4,18 +4,18 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from gpuledger.catalog.vendor import ListedCard, Vendor
 from gpuledger.cluster.capacity import charges
 from gpuledger.cluster.claims import Ask, ClaimSpec, DeviceClaim, Request, ResourceClaim
 from gpuledger.cluster.devices import CLASS_RESOURCE_PREFIX, DeviceId, expressions
 from gpuledger.cluster.links import ClaimKey, Link, claims_of
-from gpuledger.cluster.meta import Ref
-from gpuledger.cluster.pods import Container, Pod, PodClaim
+from gpuledger.cluster.meta import Metadata, Ref
+from gpuledger.cluster.pods import Container, Pod, PodClaim, PodSpec
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.cluster.usage import Use, is_shared
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.requests import unclaimed_requests
+from gpuledger.ledger.share_demand import ShareDemand
 from gpuledger.ledger.sharing import largest_fraction
 from gpuledger.selection.matching import drivers_singled_out, fingerprint, matcher, names_read_by, selects
 from gpuledger.selection.syntax import drivers_named
@@ -54,6 +54,7 @@ class Demand:
         self._inventory = inventory
         self._snapshot = inventory.snapshot
         self._catalog = inventory.catalog
+        self._of_shares = ShareDemand(inventory)
         self._asks: dict[Hashable, Amount] = {}
         self._samples: dict[frozenset[str] | None, list[Offer]] = {}
 
@@ -64,19 +65,27 @@ class Demand:
             for link in links
         ]
         requests = unclaimed_requests(self._snapshot, pod, links)
-        return needs + [Need(self._of_resource(name, requests)) for name in requests]
+        return needs + [Need(amount) for amount in self._of_resources(pod, requests)]
+
+    def _of_resources(self, pod: Pod, requests: Mapping[str, Exact]) -> list[Amount]:
+        amounts = []
+        if (requests or pod.asks_for_fraction) and (shares := self._of_shares.of_pod(pod, requests)):
+            amounts.append(Amount(shares.gpus))
+            requests = {name: amount for name, amount in requests.items() if name not in shares.resources}
+        return amounts + [self._of_resource(name, requests) for name in requests]
 
     def warm_up(self) -> None:
         """Work out now what would otherwise fall on the first question."""
         for name in self._snapshot.classes:
             self._per_device(Ask(name))
-        _ = self._unit_shares, self._listed_cards
+        _ = self._unit_shares, self._of_shares.pools
 
     def of_container(self, pod: Pod, container: Container) -> Amount:
         """What one container gets: its own resources and, of each claim that it names, the named request or all."""
         namespace, entries = pod.metadata.namespace, {each.name: each for each in pod.spec.resource_claims}
         requests = {name: amount.value for name, amount in container.requests.items() if "/" in name and amount.value}
-        amounts = [self._of_resource(name, requests) for name in requests]
+        alone = Pod(metadata=Metadata(), spec=PodSpec(containers=(container,)))
+        amounts = self._of_resources(alone, requests)
         # Two entries may name one claim.
         asked: dict[Hashable, Request] = {}
         for use in container.resources.claims:
@@ -181,11 +190,7 @@ class Demand:
 
     def _of_resource(self, resource: str, requests: Mapping[str, Exact]) -> Amount:
         vendor, units = self._catalog.vendor_of_resource(resource), requests[resource]
-        shares: list[Exact] = []
-        if vendor:
-            shares += self._unit_shares.get(resource, ())
-            for card in self._listed_cards.get((vendor, resource), {}).values():
-                shares.append(min(1, largest_fraction(vendor.would_take(card, requests), card.capacities)) or 1)
+        shares = list(self._unit_shares.get(resource, ())) if vendor else []
         through_dra = Amount()
         if device_class := self._snapshot.class_serving(resource):
             through_dra = self._per_device(Ask(device_class.metadata.name))
@@ -194,6 +199,8 @@ class Demand:
                 shares.append(through_dra.gpus)
         elif resource.startswith(CLASS_RESOURCE_PREFIX):
             return _unresolved(f"DeviceClass {resource.removeprefix(CLASS_RESOURCE_PREFIX)} was not found")
+        elif self._catalog.is_unexplained(resource):
+            return _unresolved(f"{resource} is not a resource that the catalog knows")
         gpus = units * max(shares, default=(vendor and vendor.share_by_name(resource)) or 0)
         if gpus and units != int(units):
             return Amount(gpus, f"{resource} must be a whole number, or Kubernetes rejects the pod", unresolved=True)
@@ -233,17 +240,7 @@ class Demand:
         shares: dict[str, set[Exact]] = {}
         for site in self._snapshot.nodes:
             for cards in self._inventory.plugin_cards(site).values():
-                for resource, share in () if cards.listed else cards.shares.items():
-                    shares.setdefault(resource, set()).add(share)
+                for resource, share in cards.shares.items():
+                    # A pod that names no amount takes the whole of a shared card.
+                    shares.setdefault(resource, set()).add(1 if cards.shared else share)
         return shares
-
-    @cached_property
-    def _listed_cards(self) -> dict[tuple[Vendor, str], dict[Hashable, ListedCard]]:
-        kinds: dict[tuple[Vendor, str], dict[Hashable, ListedCard]] = {}
-        for site in self._snapshot.nodes:
-            for vendor, cards in self._inventory.plugin_cards(site).items():
-                for resource in cards.shares if cards.listed else ():
-                    kinds.setdefault((vendor, resource), {}).update(
-                        {tuple(card.capacities.values()): card for card in cards.listed}
-                    )
-        return kinds

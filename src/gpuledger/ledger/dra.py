@@ -1,11 +1,12 @@
 """Count the cards that DRA drivers offer."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from gpuledger.catalog.cards import Card, Entry
+from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.capacity import round_up
 from gpuledger.cluster.claims import ResourceClaim
-from gpuledger.cluster.devices import PoolId, qualify
+from gpuledger.cluster.devices import DeviceId, PoolId, qualify
 from gpuledger.cluster.links import pods_using
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pools import CounterId, Offer, Pool, is_node
@@ -16,6 +17,7 @@ from gpuledger.ledger.entries import Counts, Holder, Holding, Line, Tally, balan
 from gpuledger.ledger.findings import finding
 from gpuledger.ledger.packing import best_fit
 from gpuledger.ledger.sharing import by_capacity, evenly, total_taken
+from gpuledger.ledger.unlisted import blocked_by_unlisted
 from gpuledger.ledger.wording import listing, number
 from gpuledger.selection.taints import blocking_taints
 
@@ -28,8 +30,13 @@ def holders_of(snapshot: Snapshot, claim: ResourceClaim) -> list[Holder]:
 class DraCounter:
     """Counts the cards of one site. It remembers counters, so that two cards never both count on the same one."""
 
-    def __init__(self, snapshot: Snapshot, pools: Iterable[Pool]) -> None:
+    def __init__(self, snapshot: Snapshot, catalog: Catalog, pools: Iterable[Pool], ill: Collection[DeviceId]) -> None:
+        """`ill` are the devices that a pod's status calls unhealthy."""
         self._snapshot = snapshot
+        self._ill = ill
+        self._blocked: set[DeviceId] = set()
+        # Whether a held device may be on any of the cards.
+        self.in_doubt = False
         self._uses: dict[PoolId, dict[str, list[Use]]] = {}
         self._counters: dict[PoolId, dict[CounterId, Exact]] = {}
         self._holders: dict[Ref, list[Holder]] = {}
@@ -37,10 +44,15 @@ class DraCounter:
         for pool in pools:
             self._uses[pool.id] = uses_by_device(snapshot, pool.id)
             self._counters[pool.id] = counters_left(pool, self._uses[pool.id])
+            for name, held in blocked_by_unlisted(catalog, pool, self._uses[pool.id]).items():
+                if held:
+                    self._blocked.add(DeviceId(*pool.id, name))
+                else:
+                    self.in_doubt = True
 
     def count(self, card: Card, tally: Tally) -> None:
         # What is wrong with the whole card is wrong with its twin and its partitions too.
-        self._card_is_ill = any(entry.about.illness and entry.share == 1 for entry in card.entries)
+        self._card_is_ill = any(self._is_ill(entry) and entry.share == 1 for entry in card.entries)
         used = [(entry, uses) for entry in card.entries if (uses := self._uses_of(entry))]
         in_use = sum([entry.share for entry, _ in used])
         # Entries in use that overlap have to share the card.
@@ -114,8 +126,11 @@ class DraCounter:
             counter = f"{overdrawn[0].counter_set}/{overdrawn[0].counter}"
             _note(tally, "overcommitted", offer, f"{names} are held together, and take more {counter} than exists.")
 
+    def _is_ill(self, entry: Entry) -> bool:
+        return bool(entry.about.illness) or entry.offer.id in self._ill
+
     def _can_hand_out(self, entry: Entry) -> bool:
-        pool, is_ill = entry.pool, self._card_is_ill or entry.about.illness
+        pool, is_ill = entry.pool, self._card_is_ill or self._is_ill(entry) or entry.offer.id in self._blocked
         return pool.complete and not (pool.fault or is_ill or blocking_taints(self._snapshot, entry.offer))
 
 

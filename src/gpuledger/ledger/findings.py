@@ -37,6 +37,10 @@ _KINDS: dict[str, tuple[Severity, str]] = {
     "idle-gpu": ("warning", "Ask its owner whether it is still needed, or move it to a share of a card."),
     "unservable-request": ("warning", "`gpuledger why` or `gpuledger fit` gives every reason."),
     "incomplete-input": ("warning", "Cards that could be held by what is missing count as unknown until it is read."),
+    "unknown-resource": (
+        "warning",
+        "If it stands for accelerators, add it to a --catalog file under a vendor; if not, ignore it there.",
+    ),
     "unknown-driver": (
         "info",
         "If they are accelerators, add the driver to a --catalog file; if not, ignore it there.",

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from gpuledger.catalog.cards import Card
 from gpuledger.catalog.catalog import Catalog
+from gpuledger.catalog.scheme import SharedPool
 from gpuledger.catalog.vendor import PluginCards, Vendor
 from gpuledger.cluster.devices import ResourceSlice
 from gpuledger.cluster.meta import Object
@@ -67,6 +68,12 @@ class Inventory:
             node = self.snapshot.nodes.get(site)
             self._plugin[site] = self.catalog.plugin_cards(node) if node else {}
         return self._plugin[site]
+
+    def shared_pool(self, site: str) -> SharedPool | None:
+        for cards in self.plugin_cards(site).values():
+            if cards.shared:
+                return cards.shared
+        return None
 
     def nodes_reaching(self, site: str) -> list[Node]:
         """The nodes that can use some card of a pool that belongs to no single node."""

@@ -1,8 +1,6 @@
 """Count the cards that device plugins offer as extended resources."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuledger.catalog.vendor import PluginCards, Vendor
@@ -11,6 +9,7 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact, ratio
 from gpuledger.ledger.entries import Holding, Line, Tally, balanced
 from gpuledger.ledger.findings import finding
+from gpuledger.ledger.shares import CAPACITIES, CardUse
 from gpuledger.ledger.sharing import by_capacity
 from gpuledger.ledger.wording import listing, number, plural
 
@@ -78,28 +77,21 @@ def count_units(
     return tally
 
 
-def count_listed(node: Node, vendor: Vendor, cards: PluginCards, pods: list[Pod]) -> Tally:
-    """Cards that a sharing plugin lists. A pod whose share of them is not recorded is left to the caller."""
-    name = node.metadata.name
-    known = {card.id for card in cards.listed}
-    grants: dict[str, list[tuple[Pod, Mapping[str, Exact]]]] = defaultdict(list)
-    for pod in pods:
-        if (given := vendor.grants(pod)) and known.issuperset(card_id for card_id, _ in given):
-            for card_id, taken in given:
-                grants[card_id].append((pod, taken))
-    tally = Tally()
-    for card in cards.listed:
-        line, model = f"{name} ({card.id})", card.model or cards.model or vendor.unnamed_model
-        division = by_capacity([taken for _, taken in grants[card.id]], card.capacities)
+def count_shared(node: Node, vendor: Vendor, cards: PluginCards, uses: list[CardUse]) -> Tally:
+    """Cards that a scheme shares out. A pod whose share of them is not recorded is left to the caller."""
+    name, tally = node.metadata.name, Tally()
+    for card, key, holders in uses:
+        line, model = f"{name} ({card.id or f'card {key}'})", card.model or cards.model or vendor.unnamed_model
+        division = by_capacity([parts for _, parts in holders], CAPACITIES)
         held = sum(division.parts)
         tally.lines.append(Line(line, vendor.name, model, balanced(1, held, 1 - held if card.healthy else 0), True))
-        for (pod, _), part in zip(grants[card.id], division.parts, strict=True):
+        for (pod, _), part in zip(holders, division.parts, strict=True):
             tally.holdings.append(Holding(pod, part, line, card_id=card.id))
         tally.whole_free[model] += card.healthy and not held
         if division.exceeded:
-            message = f"The shares of card {card.id} take more {division.exceeded} than it has."
+            message = f"The shares of card {key} take more {division.exceeded} than it has."
             tally.findings.append(finding("overcommitted", "Node", name, message, node=name))
         if not card.healthy:
-            message = f"Its device plugin calls card {card.id} unhealthy."
+            message = f"Its device plugin calls {f'card {key}' if card.id else 'a card'} unhealthy."
             tally.findings.append(finding("unhealthy-device", "Node", name, message, node=name))
     return tally

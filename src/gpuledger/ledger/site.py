@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpuledger.catalog.vendor import Vendor
+from gpuledger.catalog import kai
+from gpuledger.catalog.scheme import SharedPool
+from gpuledger.catalog.vendor import PluginCards, Vendor
 from gpuledger.cluster.devices import CLASS_RESOURCE_PREFIX, DeviceId
 from gpuledger.cluster.links import Link, claims_of
 from gpuledger.cluster.nodes import Node
@@ -13,16 +15,22 @@ from gpuledger.cluster.quantity import ratio
 from gpuledger.ledger.dra import DraCounter
 from gpuledger.ledger.entries import Holding, Tally
 from gpuledger.ledger.findings import finding
+from gpuledger.ledger.fractions import is_placeholder, pass_to_sharers, reservations
+from gpuledger.ledger.health import ill_devices
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.merge import from_holders_alone, merge
-from gpuledger.ledger.plugin import Held, count_listed, count_units
+from gpuledger.ledger.plugin import Held, count_shared, count_units
 from gpuledger.ledger.requests import unclaimed_requests
-from gpuledger.ledger.wording import plural
+from gpuledger.ledger.shares import cards_needed, occupancy
+from gpuledger.ledger.unexplained import held_unexplained, offered_unexplained
+from gpuledger.ledger.wording import listing, plural
 
 
 class Account(Tally):
     # A pod on this node names a claim that we lack, so any DRA device within its reach may be held.
     lacks_claim: bool = False
+    # Something holds a part of its cards, and we cannot tell how much.
+    has_unknown_holder: bool = False
 
     @property
     def has_two_allocators(self) -> bool:
@@ -39,23 +47,31 @@ class SiteCounter:
         self._account = Account()
         self._held: dict[Vendor, list[Held]] = defaultdict(list)
         self._unlisted: dict[DeviceId, list[Pod]] = defaultdict(list)
+        self._ill: set[DeviceId] = set()
+        self._unexplained: dict[str, Pod] = {}
+        self._has_fractions = site in self._snapshot.fractional_pods_by_node
         self._lacks_slices = self._snapshot.lacks("ResourceSlice", node=site)
 
     def count(self, *, neighbour_lacks_claim: bool = False) -> Account:
         snapshot, account, node = self._snapshot, self._account, self._node
         for pod in snapshot.pods_by_node[self._site]:
-            if pod.spec.may_use_devices():
+            if pod.spec.resource_claims or pod.spec.names_extended_resource():
                 self._read_pod(pod)
-
+        reserved = reservations(snapshot, self._site) if self._has_fractions else []
+        sharing = self._catalog.vendor_of_resource(kai.RESOURCE)
+        if sharing and (lost := [Held(each.placeholder, kai.RESOURCE, 1) for each in reserved if not each.exists]):
+            self._held[sharing] += lost
         dra: dict[Vendor, Tally] = defaultdict(Tally)
         if cards := self._inventory.dra_cards(self._site):
-            counter = DraCounter(snapshot, snapshot.pools_at(self._site))
+            counter = DraCounter(snapshot, self._catalog, snapshot.pools_at(self._site), self._ill)
             for card in cards:
                 counter.count(card, dra[card.vendor])
+            account.has_unknown_holder = counter.in_doubt
         plugin = self._inventory.plugin_cards(self._site)
         unlisted = {self._catalog.vendor_of_driver(device.driver) for device in self._unlisted}
         promised = self._inventory.promised(self._site)
         dra_in_doubt = account.lacks_claim or neighbour_lacks_claim or self._lacks_claims()
+        dra_in_doubt = dra_in_doubt or account.has_unknown_holder or snapshot.lacks("DeviceTaintRule")
         pods_in_doubt = snapshot.lacks("Pod", node=self._site)
         is_down = self._is_down()
 
@@ -65,12 +81,23 @@ class SiteCounter:
                 self._note_no_driver(vendor, node)
             if offered or vendor in self._held or vendor in unlisted or (vendor in promised and self._lacks_slices):
                 tally = self._count_vendor(vendor, dra.get(vendor))
+                if reserved and vendor is sharing:
+                    units = node.units(kai.RESOURCE) if node else None
+                    pass_to_sharers(
+                        tally, self._site, reserved, can_take_more=not units or units.healthy == units.installed
+                    )
                 # With nothing on offer, the rest of a card cannot be handed out, unless the offer was not read.
                 if is_down or not (offered or node is None or self._lacks_slices):
                     tally.withhold_free("unavailable")
-                elif not offered or (vendor in dra and dra_in_doubt) or (vendor in plugin and pods_in_doubt):
+                elif (
+                    not offered
+                    or self._unexplained
+                    or (vendor in dra and dra_in_doubt)
+                    or (vendor in plugin and pods_in_doubt)
+                ):
                     tally.withhold_free("unknown")
                 account.extend(tally)
+        self._note_unexplained()
         return account
 
     def _read_pod(self, pod: Pod) -> None:
@@ -82,7 +109,17 @@ class SiteCounter:
                 for result in link.claim.results:
                     if not result.admin_access and self._snapshot.offer(result.device_id) is None:
                         self._unlisted[result.device_id].append(pod)
-        for resource, amount in unclaimed_requests(self._snapshot, pod, links).items():
+        for name, device in ill_devices(self._catalog, pod, links):
+            self._ill.update([device] if device else ())
+            message = f"The kubelet reports it in the status of {pod.ref}, which holds it."
+            self._account.findings.append(
+                finding("unhealthy-device", "Device", device or name, message, node=self._site)
+            )
+        requests = unclaimed_requests(self._snapshot, pod, links)
+        if requests and (what := held_unexplained(self._inventory, pod, requests)):
+            self._unexplained[what] = min(pod, self._unexplained.get(what, pod), key=lambda each: each.ref)
+        self._has_fractions |= bool(requests) and is_placeholder(pod)
+        for resource, amount in requests.items():
             if vendor := self._catalog.vendor_of_resource(resource):
                 self._held[vendor].append(Held(pod, resource, amount))
             elif resource.startswith(CLASS_RESOURCE_PREFIX):
@@ -93,17 +130,11 @@ class SiteCounter:
         cards = self._inventory.plugin_cards(site).get(vendor)
         held = sorted(self._held.get(vendor, []), key=lambda each: (each.pod.ref, each.resource))
         model = (cards and cards.model) or (node and vendor.labelled_model(node)) or vendor.unnamed_model
-        tally = dra
+        tally, strays = dra, list[Holding]()
         # A plugin that has been removed leaves its capacity behind for some minutes, with nothing allocatable.
         if cards and node and (dra is None or any(node.units(resource).healthy for resource in cards.shares)):
-            if cards.listed:
-                tally = count_listed(node, vendor, cards, list({each.pod.ref: each.pod for each in held}.values()))
-                recorded = {holding.holder.ref for holding in tally.holdings}
-                held = [each for each in held if each.pod.ref not in recorded]
-                # The annotation may lag behind what the plugin has told the kubelet.
-                told = count_units(node, vendor, cards, [], model)
-                if told.counts.unavailable > sum(not card.healthy for card in cards.listed):
-                    tally = merge(site, tally, told)
+            if cards.shared:
+                tally, held = self._count_pool(node, vendor, cards, cards.shared, held, strays)
             else:
                 offered = [each for each in held if each.resource in cards.shares]
                 tally = count_units(node, vendor, cards, offered, model, alone=dra is None)
@@ -115,7 +146,7 @@ class SiteCounter:
 
         # Pods keep what they were given after a plugin is removed or renames its resource.
         shares = cards.shares if cards else {}
-        strays = [
+        strays += [
             Holding(each.pod, each.amount * (shares.get(each.resource) or vendor.share_by_name(each.resource) or 1), "")
             for each in held
         ]
@@ -124,6 +155,33 @@ class SiteCounter:
             promised = vendor.labelled_count(node) if node and self._lacks_slices else 0
             return from_holders_alone(site, vendor.name, model, strays, promised) if strays or promised else Tally()
         return merge(site, tally, Tally(holdings=strays)) if strays else tally
+
+    def _count_pool(
+        self, node: Node, vendor: Vendor, cards: PluginCards, pool: SharedPool, held: list[Held], strays: list[Holding]
+    ) -> tuple[Tally, list[Held]]:
+        """The cards, and what is held beside the scheme. Holders of no known card are added to `strays`."""
+        uses, unrecorded = occupancy(pool, self._snapshot.pods_by_node[self._site])
+        tally = count_shared(node, vendor, cards, uses)
+        strays += [Holding(pod, max(cards_needed(asked, card) for card in pool.cards), "") for pod, asked in unrecorded]
+        # The annotation may lag behind what the plugin has told the kubelet.
+        told = count_units(node, vendor, cards, [], cards.model or vendor.unnamed_model)
+        if told.counts.unavailable > sum(not card.healthy for card in pool.cards):
+            tally = merge(self._site, tally, told)
+        counted = {holding.holder.ref for holding in (*tally.holdings, *strays)}
+        return tally, [each for each in held if each.pod.ref not in counted]
+
+    def _note_unexplained(self) -> None:
+        account, site = self._account, self._site
+        offered = offered_unexplained(self._inventory, self._node) if self._node else []
+        if self._unexplained and account.lines:
+            account.has_unknown_holder = True
+            what, pod = min(self._unexplained.items())
+            message = f"{pod.ref} holds {what}, which gpuledger cannot count there. Its other cards are unknown."
+        elif offered:
+            message = f"It offers {listing(offered)}, which the catalog does not know, and which adds to no count."
+        else:
+            return
+        account.findings.append(finding("unknown-resource", "Node", site, message, node=site))
 
     def _unlisted_holdings(self, vendor: Vendor) -> Iterator[Holding]:
         """Devices whose slice could not be read count as what their names say."""

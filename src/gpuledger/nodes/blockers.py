@@ -69,7 +69,7 @@ class Blockers:
     def _has_gpus(self, pod: Pod) -> bool:
         """Where the ledger knows of no card on the node, any device counts."""
         account = self._situation.accounts[pod.spec.node_name]
-        return pod.spec.may_use_devices() and (
+        return pod.may_use_devices() and (
             not account.lines or any(each.holder.ref == pod.ref for each in account.holdings)
         )
 

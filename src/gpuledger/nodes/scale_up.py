@@ -126,7 +126,7 @@ class ScaleUp:
         wants = [want for bundle in bundles for want in bundle.wants]
         batch_seconds = situation.settings.gpu_pod_batch_time
         oldest = max((age_of(want.pod, situation.now) for want in wants), default=0)
-        of_gpus = [age_of(want.pod, situation.now) for want in wants if want.pod.spec.may_use_devices()]
+        of_gpus = [age_of(want.pod, situation.now) for want in wants if want.pod.may_use_devices()]
         is_new = oldest < min(_BATCH_SECONDS, batch_seconds) or (bool(of_gpus) and max(of_gpus) < batch_seconds)
         kept = []
         for bundle in bundles:

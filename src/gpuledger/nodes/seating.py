@@ -65,7 +65,7 @@ class Shapes:
                 any(link.shared for link in links),
                 self._has_roaming_devices and (links or first.classes),
             )
-            needs = self._demand.of_pod(pod) if pod.spec.may_use_devices() else ()
+            needs = self._demand.of_pod(pod) if pod.may_use_devices() else ()
             # Another pod may bring the claim that it shares, and then it needs no free card.
             gpus = sum([need.amount.gpus for need in needs if not (need.allocated or need.shared)])
             has_choice = any(len(options) > 1 for wish in first.wishes for options in wish.requests)

@@ -81,7 +81,7 @@ def _spare_cards(books: Books) -> Iterator[tuple[str, int]]:
         if counts.allocated == counts.gpus or (
             all(each.share == 1 and not each.offer.device.allow_multiple_allocations for each in entries)
             and all(
-                not each.listed and set(each.shares.values()) == {1} for each in inventory.plugin_cards(name).values()
+                not each.shared and set(each.shares.values()) == {1} for each in inventory.plugin_cards(name).values()
             )
         ):
             yield name, math.ceil(counts.gpus - counts.allocated)

@@ -5,19 +5,22 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuledger.catalog import kai
+from gpuledger.catalog.catalog import SHARING_ANNOTATIONS
 from gpuledger.cluster.affinity import Affinity
 from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.devices import CLASS_RESOURCE_PREFIX
 from gpuledger.cluster.links import claims_of
-from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import to_milli
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.ledger.unexplained import unexplained
 from gpuledger.placement.allocator import allocate
 from gpuledger.placement.neighbours import Neighbours
 from gpuledger.placement.node_filters import check_ports, check_resources, check_selection, check_taints, host_ports
-from gpuledger.placement.verdicts import Grant, Placement, Refusal, cannot_tell
+from gpuledger.placement.shares import as_fraction, free_units, in_pool
+from gpuledger.placement.verdicts import Grant, Placement, Refusal, Shares, cannot_tell
 from gpuledger.placement.volumes import Volumes, uses_storage
 from gpuledger.placement.wishes import Wish, extended_wish, missing, read_claim
 from gpuledger.placement.world import World
@@ -64,6 +67,13 @@ class Applicant:
         self.classes = {
             name: by.metadata.name for name in amounts if "/" in name and (by := snapshot.class_serving(name))
         }
+        self.features = spec.needed_features()
+        self.fraction = None if kai.RESOURCE in amounts else kai.request(pod)
+        catalog = world.inventory.catalog
+        self._extended_names = [name for name in amounts if "/" in name]
+        self._may_take_cards = bool(self.fraction) or any(
+            catalog.vendor_of_resource(name) or catalog.is_unexplained(name) for name in self._extended_names
+        )
         self.wishes: list[Wish] = []
         self.allocated: list[ResourceClaim] = []
         self._extended: dict[tuple[str, ...], Wish | Refusal] = {}
@@ -118,17 +128,20 @@ class Applicant:
         if refusal := check_taints(spec, node):
             # Lifting a cordon is poor advice for a node that has no such GPUs.
             return (refusal.code == "cordoned" and self.unoffered_on(node)) or refusal
+        if self.features and self.world.declares_features:
+            for feature in (each for each in self.features if each not in node.status.declared_features):
+                return Refusal("node-feature", feature)
         # kube-scheduler allocates last. Here it comes early, because it rules out most nodes without a look at their
         # pods, and a want of GPUs is what the user should hear first. An error counts only if all else passes.
         grants = self.try_devices(node, choosy=choosy)
         if isinstance(grants, Refusal) and not (grants.fatal or grants.unsure):
             return self._in_doubt(node, grants) or grants
-        storage = self.try_all_but_devices(node)
-        if isinstance(storage, Refusal):
-            return self._in_doubt(node, storage) or storage
+        rest = self.try_all_but_devices(node)
+        if isinstance(rest, Refusal):
+            return self._in_doubt(node, rest) or rest
         if isinstance(grants, Refusal):
             return grants
-        return self._in_doubt(node, None, takes_devices=bool(grants)) or Placement(node.metadata.name, grants, storage)
+        return self._in_doubt(node, None, takes_devices=bool(grants)) or rest._replace(grants=grants)
 
     def try_devices(self, node: Node, *, choosy: bool) -> tuple[Grant, ...] | Refusal:
         name = node.metadata.name
@@ -147,13 +160,46 @@ class Applicant:
                 return Refusal("allocated-elsewhere", claim.ref, detail=reach)
         return found
 
-    def try_all_but_devices(self, node: Node) -> tuple[Object, ...] | Refusal:
+    def try_all_but_devices(self, node: Node) -> Placement | Refusal:
         served = self.served_by_dra(node)
+        shares = self._try_shares(node) if self._may_take_cards else None
+        if isinstance(shares, Refusal) and not shares.unsure:
+            return shares
+        if shares:
+            # A scheme's scheduler keeps from Kubernetes the amounts that are no resource of the node.
+            served += tuple(name for name in self._extended_names if self._is_amount(name, node))
         needs = self.needs_milli
         needs = {name: need for name, need in needs.items() if name not in served} if served else needs
         refusal = check_resources(self.world, needs, node) or (self.ports and check_ports(self.world, self.ports, node))
         storage = refusal or (self.volumes.check(node) if self.volumes else ())
-        return storage if isinstance(storage, Refusal) else self.neighbours.check(node) or storage
+        if isinstance(storage, Refusal):
+            return storage
+        if refusal := self.neighbours.check(node):
+            return refusal
+        return shares if isinstance(shares, Refusal) else Placement(node.metadata.name, (), storage, shares)
+
+    def _is_amount(self, resource: str, node: Node) -> bool:
+        return self.world.inventory.catalog.is_unexplained(resource) and resource not in node.allocatable
+
+    def _try_shares(self, node: Node) -> Shares | Refusal | None:
+        world, name = self.world, node.metadata.name
+        if self.fraction:
+            return as_fraction(world, self.fraction, node)
+        for cards in world.inventory.plugin_cards(name).values():
+            if cards.shared:
+                found = in_pool(world, self.pod, node, cards.shared)
+                unknown = unexplained(world.inventory, name, self._extended_names) if found else ()
+                return (
+                    cannot_tell(f"the pod asks for {unknown[0]}, which the catalog does not know") if unknown else found
+                )
+            for container in self.pod.spec.containers + self.pod.spec.init_containers if cards.one_unit_each else ():
+                for resource, amount in container.requests.items():
+                    if resource in cards.shares and amount.value > 1:
+                        return Refusal("one-unit-each", resource, 1, amount.value)
+        need = self.requests.get(kai.RESOURCE, 0)
+        if name in world.snapshot.fractional_pods_by_node and (free := free_units(world, node)) < need:
+            return Refusal("resource-in-use", kai.RESOURCE, free, need)
+        return None
 
     def unoffered_on(self, node: Node) -> Refusal | None:
         """Whether the node lacks altogether an accelerator resource or a class of device that the pod asks for."""
@@ -186,6 +232,10 @@ class Applicant:
                 has_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status.resource_claim_name
                 if has_claims and not all(link.claim for link in claims_of(snapshot, pod)):
                     return cannot_tell("a pod there names a claim that was not found, and may hold its devices")
+        if refusal is None and (takes_devices or self._may_take_cards) and (what := self.world.unknown_holding(name)):
+            inventory = self.world.inventory
+            if inventory.plugin_cards(name) or inventory.dra_cards(name):
+                return cannot_tell(f"a pod there holds {what}, which may be a part of any of its cards")
         if not snapshot.gaps:
             return None
         if refusal is None:
@@ -208,7 +258,13 @@ def _device_key(snapshot: Snapshot, pod: Pod) -> str:
         for link in claims_of(snapshot, pod)
     ]
     requests = pod.spec.effective_requests() if pod.spec.names_extended_resource() else {}
-    return repr((claims, [(name, amount) for name, amount in requests.items() if "/" in name]))
+    extended = [(name, amount) for name, amount in requests.items() if "/" in name]
+    return repr((claims, extended, share_notes(pod)))
+
+
+def share_notes(pod: Pod) -> list[tuple[str, str]]:
+    """The annotations with which a pod may ask for a share of a card, or choose among cards."""
+    return sorted(item for item in pod.metadata.annotations.items() if item[0] in SHARING_ANNOTATIONS)
 
 
 def shape_key(snapshot: Snapshot, pod: Pod) -> tuple[str, str]:

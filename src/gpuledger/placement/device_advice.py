@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from gpuledger.cluster.claims import Constraint
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.usage import uses_by_device
@@ -129,6 +131,9 @@ def _capacity_in_use(group: Group) -> tuple[str, str]:
 
 def _partition_conflict(group: Group) -> tuple[str, str]:
     offer, key = group.detail[0]
+    if isinstance(key, str):
+        message = f"{_wants(group)}; {offer.id} is on the same card as {key}, which is held but no longer listed"
+        return message, f"Free that, from {_holders(group, [replace(offer, id=offer.id._replace(device=key))])}"
     pool = group.applicant.world.pool_state(offer.id.pool_id)
     rivals = [pool.pool.offers[name] for name in sorted({*pool.held, *pool.taken}) if name in pool.pool.offers]
     rivals = [each for each in rivals if key in dict(each.counters)]
@@ -199,4 +204,22 @@ EXPLAINERS: dict[str, Explainer] = {
     "partition-conflict": _partition_conflict,
     "constraint": _constraint,
     "requests-compete": _compete,
+    "share-too-large": lambda g: (
+        f"The pod asks {g.subject} for a share of {plural(g.best.need, 'card')}, and no node there has more than "
+        f"{g.best.have} that it accepts and that could give that much",
+        "Ask for less, or for fewer cards",
+    ),
+    "shares-in-use": lambda g: (
+        f"The pod asks {g.subject} for a share of {plural(g.best.need, 'card')}, and "
+        + (
+            f"no node there has more than {g.best.have} with that much left"
+            if g.short
+            else "its containers do not all fit"
+        ),
+        f"Free a card on {g.node}, from {holders(g.detail)}",
+    ),
+    "one-unit-each": lambda g: (
+        f"A container asks for {g.best.need} {g.subject}, and the plugin that shares these cards gives it only one",
+        "Ask for one in each container, or use nodes that do not share their cards",
+    ),
 }

@@ -68,6 +68,11 @@ def funnel(snapshot: Snapshot, option: Option, devices: list[tuple[PoolState, li
                 if offer.slice.unread_fields and (doubt := _unread_in_device(offer)):
                     return Funnel(option, [], 1, doubt)
                 found = _try(snapshot, option, offer, state)
+                if isinstance(found, Candidate) and offer.id.device in state.blocked and not ask.admin_access:
+                    if (held := state.blocked[offer.id.device]) is None:
+                        cause = f"a held device of pool {state.pool.id} is no longer listed, and may overlap any other"
+                        return Funnel(option, [], 1, cannot_tell(cause))
+                    found = _COUNTERS, held
             elif not isinstance(answer, Failure):
                 found = _SELECTOR, None
             elif ask.wants_all:
@@ -85,7 +90,7 @@ def funnel(snapshot: Snapshot, option: Option, devices: list[tuple[PoolState, li
 
     need = ask.least_devices
     if ask.wants_all:
-        need = max(1, in_class - sum(len(dropped.get(step, ())) for step in (_SELECTOR, _SIZE, _CAPACITY)))
+        need = max(1, in_class - sum(len(dropped.get(step, ())) for step in (_SELECTOR, _SIZE)))
     is_met = len(candidates) >= need
     return Funnel(option, candidates, need, None if is_met else _shortfall(option, in_class, dropped, need))
 

@@ -14,6 +14,7 @@ from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.pods import Container, Pod, PodSpec, Resources
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.ledger.demand import Demand
+from gpuledger.placement.applicant import share_notes
 from gpuledger.placement.neighbours import pods_read_by
 from gpuledger.placement.packer import Kind, Packer
 from gpuledger.placement.reasons import Reason, reasons
@@ -54,7 +55,7 @@ class Gang:
         for pod in pods:
             # Labels tell pods apart only where some rule reads them.
             seen_as = [world.census.includes(each, pod) for each in selected]
-            own = pod.metadata.namespace, pod.spec, pods_read_by(pod), seen_as
+            own = pod.metadata.namespace, pod.spec, pods_read_by(pod), seen_as, share_notes(pod)
             if own not in traits:
                 traits.append(own)
                 self._kinds.append(Kind(world, pod, len(self._kinds)))
@@ -159,6 +160,7 @@ class Gang:
             sum(max(0, self._world.free_milli(node, name)) for node in nodes)
             < sum(wanted[kind] * kind.first.needs_milli.get(name, 0) for kind in kinds)
             for name in {name for kind in kinds for name in kind.first.requests if name not in kind.first.classes}
+            if any(name in node.allocatable for node in nodes)
         )
 
     def _greedily(self, packer: Packer, kinds: list[Kind], wanted: Counter[Kind]) -> bool:
@@ -214,7 +216,7 @@ class Gang:
         for kind in kinds:
             spec, requests = kind.first.pod.spec, kind.first.requests
             extended = tuple((name, need) for name, need in requests.items() if "/" in name)
-            if spec.resource_claims or extended:
+            if (spec.resource_claims or extended) and not any(each.shares for each in kind.survey.fitting.values()):
                 key = kind.first.pod.metadata.namespace, spec.resource_claims, spec.scheduling_group, extended
                 groups.setdefault(key, []).append(kind)
         for group in (group for group in groups.values() if len(group) > 1):

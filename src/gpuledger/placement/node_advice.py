@@ -103,6 +103,10 @@ EXPLAINERS: dict[str, Explainer] = {
     "node-name": lambda g: (f"The pod names node {g.subject}", "Drop spec.nodeName"),
     "node-selector": _node_selector,
     "node-affinity": lambda g: (f"The pod's node affinity wants {describe(g.subject)}", "Loosen it to use these nodes"),
+    "node-feature": lambda g: (
+        f"The pod needs the feature {g.subject}, which these nodes do not declare",
+        "Upgrade their kubelets, or turn that feature gate on",
+    ),
     "cordoned": lambda g: ("These nodes are cordoned", f"Run `kubectl uncordon {g.node}`"),
     "node-taint": lambda g: (f"The pod does not tolerate the taint {g.subject}", "Add a toleration for it"),
     "resource-not-offered": _not_offered,

@@ -86,7 +86,12 @@ class Kind:
     def needs_only_resources(self) -> bool:
         first, rules = self.first, self.first.neighbours
         others = (first.wishes, first.allocated, first.ports, first.volumes, rules.near, rules.apart, rules.spreads)
-        return not any(others) and not any(placement.grants for placement in self.survey.fitting.values())
+        fractions = self.world.snapshot.fractional_pods_by_node
+        return (
+            not any(others)
+            and not any(node.metadata.name in fractions for node in self.nodes)
+            and not any(each.grants or each.shares for each in self.survey.fitting.values())
+        )
 
 
 class Seat(NamedTuple):
@@ -174,8 +179,8 @@ class Packer:
         world, name = self.world, node.metadata.name
         earlier = [(seat, wish) for seat in self._seats_on[name] for wish in seat.wishes]
         everything = [*(wish for _, wish in earlier), *wishes]
-        storage = applicant.try_all_but_devices(node)
-        if not earlier or isinstance(storage, Refusal) or _all_alike(world, name, everything):
+        rest = applicant.try_all_but_devices(node)
+        if not earlier or isinstance(rest, Refusal) or _all_alike(world, name, everything):
             return None
         self.steps += len(everything)
         with world.trial():
@@ -190,7 +195,7 @@ class Packer:
         if isinstance(grants, Refusal):
             return grants if grants.unsure else None
         moved = [Grant(link, grant.results) for link, grant in zip(links, grants, strict=False)]
-        return Placement(name, (*moved, *grants[len(moved) :]), storage)
+        return rest._replace(grants=(*moved, *grants[len(moved) :]))
 
 
 def _all_alike(world: World, node: str, wishes: list[Wish]) -> bool:

@@ -41,6 +41,11 @@ class Supply:
         """
         if any(kind.first.volumes and kind.first.volumes.has_rival_volumes(kind.nodes) for kind in self._kinds):
             return True
+        sharing = [kind for kind in self._kinds if any(each.shares for each in kind.survey.fitting.values())]
+        if len(sharing) > 1 or any(
+            len(kind.first.pod.spec.containers + kind.first.pod.spec.init_containers) > 1 for kind in sharing
+        ):
+            return True
         if all(slice_.spec.node_name for slice_ in self._world.snapshot.table(ResourceSlice).values()):
             return False
         roaming = set()

@@ -1,13 +1,13 @@
 """The answers that placement gives for one pod and one node."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from gpuledger.cluster.claims import Result
 from gpuledger.cluster.links import Link
-from gpuledger.cluster.meta import Object
+from gpuledger.cluster.meta import EMPTY, Object
 from gpuledger.cluster.quantity import Exact
 
 CANNOT_TELL = "cannot-tell"
@@ -46,8 +46,17 @@ class Grant(NamedTuple):
     ranks: tuple[int, ...] = ()
 
 
+class Shares(NamedTuple):
+    """How a pod's shares of cards are recorded once it is placed."""
+
+    labels: Mapping[str, str] = EMPTY
+    annotations: Mapping[str, str] = EMPTY
+    placeholders: tuple[Object, ...] = ()
+
+
 class Placement(NamedTuple):
     node: str
     grants: tuple[Grant, ...] = ()
     # Volume claims and volumes as they will be once the pod is there.
     storage: tuple[Object, ...] = ()
+    shares: Shares | None = None

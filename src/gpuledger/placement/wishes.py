@@ -68,6 +68,8 @@ def wish_for(snapshot: Snapshot, link: Link, spec: ClaimSpec) -> Wish | Refusal:
                 return missing(snapshot, "DeviceClass", ask.device_class_name, "missing-class")
             if doubt := unread(device_class) or (not ask.has_known_mode and _unknown_mode(ask)):
                 return doubt
+            if not all(each.cel for each in ask.selectors + device_class.spec.selectors):
+                return cannot_tell(f"a selector of request {request.name} or of its class has no `cel`")
             name = request.name if request.exactly else f"{request.name}/{ask.name}"
             options.append(Option(name, ask, expressions(device_class.spec.selectors), constraints))
         if not options:
@@ -101,6 +103,8 @@ def _check_allocated(snapshot: Snapshot, pod: Pod, claim: ResourceClaim) -> Refu
         return Refusal("claim-unusable", f"Claim {claim.ref} has the most users that it can, {len(consumers)}")
     for result in claim.results:
         offer = snapshot.offer(result.device_id)
+        if offer and any("nodeAllocatable" in path for path in offer.slice.unread_fields):
+            return unread(offer.slice)
         evicting = [taint for taint in blocking_taints(snapshot, offer) if taint.effect == "NoExecute"] if offer else []
         if taint := first_untolerated(evicting, result.tolerations):
             return Refusal("claim-unusable", f"Claim {claim.ref} holds {result.device_id}, which has the taint {taint}")

@@ -1,12 +1,13 @@
 """The what-if view: a snapshot in which pods can be placed and removed and nodes added, all with undo."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuledger.catalog import kai
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.claims import (
     ENTRY_ANNOTATIONS,
@@ -20,6 +21,7 @@ from gpuledger.cluster.claims import (
 )
 from gpuledger.cluster.devices import PoolId, ResourceSlice, qualify
 from gpuledger.cluster.draft import Draft
+from gpuledger.cluster.footprint import footprint, is_as_specified
 from gpuledger.cluster.links import Link, claims_of, pods_using
 from gpuledger.cluster.meta import Metadata, Object, Owner
 from gpuledger.cluster.nodes import Namespace, Node
@@ -30,6 +32,9 @@ from gpuledger.cluster.selectors import NodeSelector, NodeSelectorTerm, Requirem
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.usage import counters_left
 from gpuledger.ledger.inventory import Inventory
+from gpuledger.ledger.requests import unclaimed_requests
+from gpuledger.ledger.unexplained import held_unexplained
+from gpuledger.ledger.unlisted import blocked_by_unlisted
 from gpuledger.placement.census import Census
 from gpuledger.placement.verdicts import Grant, Placement
 
@@ -40,6 +45,8 @@ class PoolState(Struct, gc=False):
     held: set[str]
     taken: dict[str, dict[str, Exact]]
     counters: dict[CounterId, Exact]
+    # Devices that a held one, which the pool no longer lists, overlaps or may overlap.
+    blocked: Mapping[str, str | None] = {}
 
 
 class World(Draft):
@@ -55,12 +62,35 @@ class World(Draft):
 
     def free_milli(self, node: Node, resource: str) -> int:
         """What the node has left of a resource, in thousandths. It is negative on an overcommitted node."""
-        name, total = node.metadata.name, node.allocatable.get(resource)
-        requested = self._requested.get(name)
+        total = node.allocatable.get(resource)
+        return (total.milli if total else 0) - self._requested_on(node.metadata.name).get(resource, 0)
+
+    def _requested_on(self, node: str) -> dict[str, int]:
+        requested = self._requested.get(node)
         if requested is None:
-            requested = self._requested[name] = defaultdict(int)
-            _add_requests(requested, self.snapshot.pods_by_node[name], 1)
-        return (total.milli if total else 0) - requested[resource]
+            requested = self._requested[node] = defaultdict(int)
+            _add_requests(requested, self.snapshot.pods_by_node[node], 1)
+        return requested
+
+    def unknown_holding(self, node: str) -> str:
+        """Words for what a pod may hold of the node's cards and the ledger cannot count; else ""."""
+        snapshot, inventory = self.snapshot, self.inventory
+        held = [name for name, amount in self._requested_on(node).items() if amount and "/" in name]
+        plugins = inventory.plugin_cards(node).values() if held else ()
+        if all(any(not each.shared and each.shares.get(name) == 1 for each in plugins) for name in held):
+            return ""
+        for pod in snapshot.pods_by_node[node]:
+            requests = pod.spec.names_extended_resource() and unclaimed_requests(
+                snapshot, pod, claims_of(snapshot, pod)
+            )
+            if requests and (what := held_unexplained(inventory, pod, requests)):
+                return what
+        return ""
+
+    @cached_property
+    def declares_features(self) -> bool:
+        """Where no node declares any, the cluster is too old to ask for them."""
+        return any(node.status.declared_features for node in self.snapshot.nodes.values())
 
     def devices_at(self, node: str) -> list[tuple[PoolState, list[Offer]]]:
         """Every pool within the node's reach, in the scheduler's order, with the devices that it reaches."""
@@ -91,6 +121,7 @@ class World(Draft):
                         _add_result(state, result)
             if pool.counters:
                 state.counters = counters_left(pool, state.held | state.taken.keys())
+            state.blocked = blocked_by_unlisted(self.inventory.catalog, pool, (*state.held, *state.taken))
         return state
 
     def place(self, pod: Pod, placement: Placement) -> None:
@@ -100,6 +131,13 @@ class World(Draft):
         for grant in placement.grants:
             self.allocate(grant, placement.node)
         bound = replace(pod, spec=replace(pod.spec, node_name=placement.node))
+        if shares := placement.shares:
+            for obj in shares.placeholders:
+                self.put(obj)
+            metadata = pod.metadata
+            labels = {key: value for key, value in metadata.labels.items() if not key.startswith(kai.GROUP_LABEL)}
+            notes = {**metadata.annotations, **shares.annotations}
+            bound = replace(bound, metadata=replace(metadata, labels={**labels, **shares.labels}, annotations=notes))
         self.put(bound)
         for link in claims_of(self.snapshot, bound):
             if link.claim and link.key.kind == "ResourceClaim":
@@ -167,8 +205,8 @@ def _add_requests(total: dict[str, int], pods: Collection[Pod], sign: int) -> No
     total["pods"] += sign * 1000 * len(pods)
     for pod in pods:
         spec = pod.spec
-        if spec.init_containers or spec.overhead or spec.resources:
-            for name, value in spec.effective_requests().items():
+        if spec.init_containers or spec.overhead or not is_as_specified(pod):
+            for name, value in (spec.effective_requests() if is_as_specified(pod) else footprint(pod)).items():
                 total[name] += sign * to_milli(value)
             continue
         for container in spec.containers:

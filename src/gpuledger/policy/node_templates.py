@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from gpuledger.catalog.catalog import Catalog
+from gpuledger.catalog.catalog import SHARING_ANNOTATIONS, Catalog
 from gpuledger.cluster.affinity import Affinity
 from gpuledger.cluster.controllers import DaemonSet
 from gpuledger.cluster.decode import convert
@@ -146,7 +146,7 @@ def from_node(snapshot: Snapshot, catalog: Catalog, real: Node, rules: TaintRule
     name, metadata = real.metadata.name, real.metadata
     own = (name, metadata.labels.get(HOSTNAME_LABEL))
     labels = {key: NAME if value in own else value for key, value in metadata.labels.items()}
-    annotations = {key: metadata.annotations[key] for key in catalog.annotations if key in metadata.annotations}
+    annotations = {key: metadata.annotations[key] for key in SHARING_ANNOTATIONS if key in metadata.annotations}
     installed = {key: amount for key, amount in real.status.capacity.items() if "/" in key and real.units(key).healthy}
     amounts = {**real.allocatable, **installed}
     node = Node(

@@ -83,8 +83,11 @@ class Queries:
 
     def _fresh(self, names: Iterable[str], now: float) -> list[Sample]:
         """The first half leaves out what is too old, the second what Prometheus knows to have ended."""
-        series = self._series("", f'__name__=~"{"|".join(names)}"')
-        return self._ask(f"last_over_time({series}[{_duration(self._windows.max_age)}]) and {series}", now)
+        age, found = self._windows.max_age, []
+        for name in sorted(set(names).intersection(self.prometheus.names(now - age, now))):
+            series = self._series(name)
+            found += self._ask(f"last_over_time({series}[{_duration(age)}]) and {series}", now, name)
+        return found
 
     def _series(self, name: str, *matchers: str) -> str:
         return f"{name}{{{','.join((*matchers, *self._matchers))}}}"

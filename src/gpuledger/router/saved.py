@@ -7,7 +7,6 @@ from gpuledger.connect.files import display_name, read_text
 from gpuledger.errors import ClusterError, InputError
 from gpuledger.router import gpu_load
 from gpuledger.router.config import Config
-from gpuledger.telemetry.metrics import NAME_PATTERN
 from gpuledger.telemetry.scanner import Sample, scan
 
 if TYPE_CHECKING:
@@ -42,8 +41,7 @@ def read_samples(
     if prometheus:
         from gpuledger.sources import current_samples
 
-        pattern = "|".join((*sorted(names), NAME_PATTERN))
-        samples += current_samples(prometheus, now, f'{{__name__=~"{pattern}"}}', is_wanted)
+        samples += current_samples(prometheus, now, is_wanted)
         troubles += prometheus.warnings
     return samples, troubles
 

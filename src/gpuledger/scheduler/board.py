@@ -113,7 +113,7 @@ class Board:
         self._set(self.active[job], ref, bound)
         self.charge(job, self.roster.sizes[ref])
         for site in sites_of(self.snapshot, bound):
-            if pod.spec.may_use_devices():
+            if pod.may_use_devices():
                 self._recount(site)
             else:
                 self._touch(site)
@@ -133,7 +133,7 @@ class Board:
             self.charge(job, self.roster.sizes[ref], -1)
         for site in sites:
             self._touch(site)
-            if pod.spec.may_use_devices():
+            if pod.may_use_devices():
                 self._set(self._uncounted, site, True)
 
     def settle(self) -> None:
@@ -154,7 +154,7 @@ class Board:
             metadata = replace(seat.pod.metadata, name=f"{ref.name} (to come)", labels={})
             self.world.put(stand_in := Pod(metadata=metadata, spec=spec))
             self._stand_ins.append(stand_in)
-            if seat.pod.spec.may_use_devices():
+            if seat.pod.may_use_devices():
                 self.kept[seat.node] = str(job.gang.key)
             self._touch(seat.node)
         self.keep_share(job, self.roster.asked_by(seat.pod for seat in seats.values()))

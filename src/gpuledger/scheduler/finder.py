@@ -77,9 +77,8 @@ class Finder:
     def is_closed(self, shape: Shape, node: str) -> bool:
         """To this kind of pod, however much room it has."""
         board = self._board
-        return (node in board.dual and shape.wants_gpus) or (
-            node in board.kept and shape.first.pod.spec.may_use_devices()
-        )
+        is_others = node in board.dual or board.world.inventory.shared_pool(node) is not None
+        return (is_others and shape.wants_gpus) or (node in board.kept and shape.first.pod.may_use_devices())
 
     def put(self, job: Job, pod: Pod, area: Area, skip: Collection[str] = ()) -> Hold | bool:
         """Place the pod on the best node. False if there is no room, and a Hold if its queue cannot pay for any."""
@@ -151,6 +150,8 @@ class Finder:
                 lines.append(f"The room on {listing(kept)} is kept for {board.kept[kept[0]]}.")
             if dual := [name for name in fitting if name in board.dual]:
                 lines.append(f"No GPU is given out on {listing(dual)}, where a plugin and DRA both offer the cards.")
+            if shared := [name for name in fitting if board.world.inventory.shared_pool(name)]:
+                lines.append(f"No GPU is given out on {listing(shared)}, where another scheduler shares out the cards.")
             if refused or applicant.refusal:
                 found = reasons(applicant, Survey({}, refused))
                 lines += [reason.message for reason in found[:_MOST_REASONS]]

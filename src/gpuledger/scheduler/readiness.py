@@ -79,7 +79,7 @@ def hold_of_the_rest(gang: Gang, holds: Mapping[Ref, Hold]) -> Hold:
 
 def is_reserved(snapshot: Snapshot, pod: Pod) -> bool:
     """Whether an unbound pod is in some claim's `reservedFor`."""
-    claims = (link.claim for link in claims_of(snapshot, pod) if link.claim) if pod.spec.may_use_devices() else ()
+    claims = (link.claim for link in claims_of(snapshot, pod) if link.claim) if pod.may_use_devices() else ()
     return any(lists(claim, pod) for claim in claims)
 
 

@@ -1,19 +1,22 @@
 """The CEL environment of a device selector: the standard extensions, and the functions that Kubernetes adds.
 
 The runtime has no usable opaque types, so a quantity or version is a map of one entry that holds its canonical
-text. Equality then compares values, and `<` is an error, both as in Kubernetes.
+text. Equality then compares values, and `<` is an error, both as in Kubernetes. Nor can a function of its own
+take further types, so `syntax` sends such calls to ours, whose names end in an underscore.
 """
 
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial, reduce
 from typing import Any
 
 import cel_expr_python.cel as cel
 
 from gpuledger.cluster.quantity import Exact, parse_quantity
+from gpuledger.selection import addresses, formats
 from gpuledger.selection.semver import Semver, parse_semver
 
 _EXTENSIONS = ("bindings", "optional", "strings", "lists", "sets", "two-var-comprehensions", "regex")
@@ -21,7 +24,11 @@ _INT64 = range(-(2**63), 2**63)
 _TYPES = {
     "bool": cel.Type.BOOL,
     "int": cel.Type.INT,
+    "uint": cel.Type.UINT,
     "double": cel.Type.DOUBLE,
+    "bytes": cel.Type.BYTES,
+    "duration": cel.Type.DURATION,
+    "timestamp": cel.Type.TIMESTAMP,
     "string": cel.Type.STRING,
     "list": cel.Type.LIST,
     "map": cel.Type.MAP,
@@ -84,13 +91,31 @@ def _includes(values: Any, wanted: Any) -> bool:
 
 
 def _find_all(text: str, pattern: str, most: int = -1) -> list[str]:
-    """Goes through the runtime's RE2, which has Go's syntax and cannot be made to run for ever."""
-    whole_match = re.sub(r"(\\.|\[(?:\\.|[^\]\\])*\])|\((?!\?)|\(\?P?<\w+>", lambda m: m[1] or "(?:", pattern)
-    found = environment().compile("regex.extractAll(device.text, device.pattern)")
-    result = found.eval(data={"device": {"text": text, "pattern": whole_match}}).plain_value()
-    if not isinstance(result, list):
-        raise ValueError(f"{pattern!r} is not a regular expression")
-    return [str(each) for each in (result if most < 0 else result[:most])]
+    """RE2 has Go's syntax, and cannot be made to run for ever. Go drops an empty match that follows another."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        spans = [match.span() for match in re2.finditer(pattern, text, options)]
+    except re2.error:
+        raise ValueError(f"{pattern!r} is not a regular expression") from None
+    ends = [-1, *(end for _, end in spans)]
+    found = [text[start:end] for (start, end), last in zip(spans, ends, strict=False) if start < end or start != last]
+    return found if most < 0 else found[:most]
+
+
+def _positions(values: list[Any], wanted: Any) -> list[int]:
+    """To Python, true is 1."""
+    return [at for at, each in enumerate(values) if each == wanted and (type(each) is bool) == (type(wanted) is bool)]
+
+
+def _index_in_text(text: str, wanted: str, offset: int | None = None, *, last: bool) -> int:
+    if offset is not None and not 0 <= offset <= len(text):
+        raise ValueError(f"index out of range: {offset}")
+    return (
+        text.rfind(wanted, 0, None if offset is None else offset + len(wanted)) if last else text.find(wanted, offset)
+    )
 
 
 def _functions() -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -117,9 +142,24 @@ def _functions() -> Iterator[tuple[str, Callable[..., Any]]]:
     yield "string.findAll(string) list", _find_all
     yield "string.findAll(string,int) list", _find_all
     yield "list.isSorted() bool", lambda values: values == sorted(values)
-    yield "list.sum() dyn", lambda values: sum(values)
+    yield "list.sum() dyn", lambda values: reduce(operator.add, values) if values else 0
     yield "list.min() dyn", lambda values: min(values)
     yield "list.max() dyn", lambda values: max(values)
+    for wanted in _TYPES.keys() - {"dyn"}:
+        yield f"list.indexOf_({wanted}) int", lambda values, each: min(_positions(values, each), default=-1)
+        yield f"list.lastIndexOf_({wanted}) int", lambda values, each: max(_positions(values, each), default=-1)
+
+        yield f"string_({wanted}) dyn", addresses.as_text
+    for parameters in ("string", "string,int"):
+        yield f"string.indexOf_({parameters}) int", partial(_index_in_text, last=False)
+        yield f"string.lastIndexOf_({parameters}) int", partial(_index_in_text, last=True)
+
+    yield from addresses.functions()
+    yield "isIP(string) bool", _succeeds(addresses.parse_ip)
+    yield "isCIDR(string) bool", _succeeds(addresses.parse_cidr)
+    yield "isURL(string) bool", _succeeds(addresses.parse_url)
+    yield from formats.functions()
+
     scalars = ("bool", "int", "string", "map")
     for receiver in (*scalars, "list"):
         for wanted in scalars:
@@ -131,7 +171,8 @@ def environment() -> cel.Env:
     overloads = defaultdict(list)
     for signature, function in _functions():
         head, parameters, result = re.split(r"\(|\) ", signature)
-        receiver, _, name = head.rpartition(".")
+        # Two colons mark a function whose own name has a dot.
+        receiver, _, name = ("", "", head[2:]) if head.startswith("::") else head.rpartition(".")
         types = [_TYPES[each] for each in (receiver, *parameters.split(",")) if each]
         overloads[name].append(
             cel.Overload(

@@ -1,5 +1,6 @@
 """Run selectors on devices. Each is compiled once, and its answers are cached on the attributes that it reads."""
 
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -8,10 +9,11 @@ from gpuledger.cluster.devices import Attribute, Device, DeviceId, PoolSpec, Res
 from gpuledger.cluster.meta import Metadata
 from gpuledger.cluster.pools import Offer
 from gpuledger.selection.library import environment, quantity_value, semver_value
-from gpuledger.selection.syntax import names_read, with_empty_domains
+from gpuledger.selection.syntax import for_runtime, names_read
 
 MAX_SELECTOR_BYTES = 10 * 1024  # Kubernetes' own limit
 _MAX_CACHED_ANSWERS = 100_000
+_MIXED_NUMBERS = re.compile(r"'_[<>]=?_' applied to '\((u?int|double), (u?int|double)\)'")
 
 
 class Failure(NamedTuple):
@@ -41,10 +43,21 @@ class Matcher:
             self.failure = Failure(expression[:200], f"it is longer than {MAX_SELECTOR_BYTES} bytes", unsupported=True)
             return
         self.names = names_read(expression)
+        self._is_checked = True
         try:
-            self._program = environment().compile(with_empty_domains(expression))
+            self._program = self._compile(for_runtime(expression))
         except RuntimeError as error:
             self.failure = Failure(expression, _cause(error), unsupported=True)
+
+    def _compile(self, text: str) -> Any:
+        try:
+            return environment().compile(text)
+        except RuntimeError as error:
+            # The runtime compares numbers of different types, as Kubernetes does, but its checker refuses to.
+            if not all(map(_MIXED_NUMBERS.search, re.findall("ERROR: .*", str(error)) or [""])):
+                raise
+        self._is_checked = False
+        return environment().compile(text, disable_check=True)
 
     def __call__(self, offer: Offer) -> Answer:
         if self.failure is not None:
@@ -67,7 +80,9 @@ class Matcher:
         if isinstance(result, bool):
             return result
         is_error = isinstance(result, str) and result.partition(":")[0].isupper() and ":" in result
-        return Failure(self.expression, _cause(result) if is_error else "its result is not a bool", unsupported=False)
+        cause = _cause(result) if is_error else "its result is not a bool"
+        # The runtime names our function where it cannot take back what that returned, such as a duration.
+        return Failure(self.expression, cause, unsupported=not self._is_checked or "<function" in str(result))
 
 
 @lru_cache(maxsize=1024)

@@ -31,12 +31,16 @@ def replace_literals(expression: str, new_text: Callable[[str], str]) -> str:
     return _TOKEN.sub(replaced, expression)
 
 
-def with_empty_domains(expression: str) -> str:
-    """In Kubernetes an unknown domain is an empty map, yet is not `in` the map of domains. This rewrite does both."""
+def for_runtime(expression: str) -> str:
+    """In Kubernetes an unknown domain is an empty map, yet is not `in` the map of domains. This rewrite does both.
+
+    It also calls `library`'s versions of some functions, and makes optionals of the lists that `formats` returns.
+    """
     pieces: list[str] = []
     closers: list[str] = []
     seen = ["", ""]
     end = 0
+    has_addresses = not {"ip", "cidr"}.isdisjoint(tokens(expression))
     for match in _TOKEN.finditer(expression):
         token = match[0]
         if token == "[":
@@ -44,7 +48,14 @@ def with_empty_domains(expression: str) -> str:
             is_domain = is_domain and not expression[match.end() :].lstrip().startswith("?")
             closers.append("].orValue(dyn({}))" if is_domain else "]")
             token = "[?" if is_domain else "["
-        elif token == "]" and closers:
+        elif token in ("indexOf", "lastIndexOf") and expression[match.end() :].lstrip().startswith("("):
+            token += "_"
+        elif token == "(" and seen[-1] == "string" and has_addresses:
+            token = "(string_("
+            closers.append("))")
+        elif token == "(":
+            closers.append(").first()" if seen[-2] == "." and seen[-1] in ("named", "validate") else ")")
+        elif token in ("]", ")") and closers and closers[-1][0] == token:
             token = closers.pop()
         pieces += [expression[end : match.start()], token]
         seen.append(match[0])

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gpuledger.cluster.nodes import Namespace
 from gpuledger.cluster.owners import top_owner
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Counts, Holder, add_up
@@ -70,6 +71,9 @@ def _families(
     codes = Counter(each.code for each in relevant_findings(books, None, None, telemetry, measurements))
     counts = (((code, severity), codes[code]) for code, severity in SEVERITY_OF.items())
     yield _gauge(series.FINDINGS, "Findings of `gpuledger check`.", ("code", "severity"), counts)
+    if system := books.snapshot.table(Namespace).get("kube-system"):
+        about = "The UID of the namespace kube-system, which identifies the cluster."
+        yield _gauge(series.CLUSTER, about, [series.CLUSTER_LABEL], [((system.metadata.uid,), 1)])
     yield _gauge(series.COMPLETE, "1 if nothing that the count needs is missing.", (), [((), books.complete)])
     yield _gauge(series.STALE, "1 while the API server is not being followed.", (), [((), stale)])
 

@@ -110,18 +110,25 @@ class Measurements:
         if card and not identity.part:
             yield from (entry.offer.id for entry in card.entries if entry.share == 1)
             return
-        if card and alike == 1:
-            # Of the placements that dynamic MIG lists, only those that are held exist.
-            held, wanted = {holding.device for holding in account.holdings}, find_profile(identity.profile)
-            offers = [entry.offer for entry in card.entries if entry.offer.id in held or not entry.offer.counters]
-            if len(same := [o.id for o in offers if wanted and find_profile(o.attribute("profile")) == wanted]) == 1:
-                yield same[0]
+        offers = [entry.offer for entry in card.entries] if card else []
+        if card and identity.part_uuid:
+            for entry in (each for each in card.entries if identity.part_uuid in each.about.own_ids):
+                yield entry.offer.id
                 return
-        # Otherwise the pod that the series names tells, if that has just one device of this vendor.
+        if card and (wanted := find_profile(identity.profile)):
+            # Of the placements that dynamic MIG lists, only those that are held exist.
+            held = {holding.device for holding in account.holdings}
+            profiles = ((each, find_profile(each.attribute("profile") or each.id.device)) for each in offers)
+            offers = [o for o, own in profiles if own and own.is_like(wanted) and (o.id in held or not o.counters)]
+            if alike == 1 and len(offers) == 1:
+                yield offers[0].id
+                return
+        # Otherwise the pod that the series names tells, if it has just one device that could be meant.
         own = {
             holding.device
             for holding in account.holdings
             if holding.device and holding.holder.ref in gauge.pods
             if (vendor := self._books.catalog.vendor_of_driver(holding.device.driver)) and vendor.name == gauge.vendor
         }
+        own = own & {offer.id for offer in offers} if card else own
         yield from own if len(own) == 1 else ()

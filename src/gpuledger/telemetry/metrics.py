@@ -88,8 +88,6 @@ _METRICS = {
     for measure, names in measures.items()
     for rank, (name, scale) in enumerate(names.items())
 }
-# For Prometheus. Names occur in lower case too, and AMD's with any prefix.
-NAME_PATTERN = "(?i)" + "|".join(f"(.*_)?{n}" if m.vendor == "amd" else n for n, m in _METRICS.items())
 
 
 @lru_cache(maxsize=4096)
@@ -114,6 +112,7 @@ class Identity(NamedTuple):
     uuid: str = ""
     pci: str = ""
     device: DeviceId | None = None
+    part_uuid: str = ""
 
 
 def identify(vendor: str, labels: Mapping[str, str], node: str) -> Identity | None:
@@ -126,7 +125,8 @@ def identify(vendor: str, labels: Mapping[str, str], node: str) -> Identity | No
         uuid, pci = label("UUID", "uuid"), pci_address(label("pci_bus_id"))
         named = DeviceId(label("dra_driver_name"), label("dra_pool_name"), label("dra_device_name"))
         card = (uuid,) if uuid else (node, pci or label("gpu"))
-        identity = Identity(card, label("GPU_I_ID"), label("GPU_I_PROFILE"), uuid, pci, named if all(named) else None)
+        part, profile = label("GPU_I_ID"), label("dra_mig_profile", "GPU_I_PROFILE")
+        identity = Identity(card, part, profile, uuid, pci, named if all(named) else None, label("dra_mig_device_uuid"))
     elif vendor == "amd":
         is_split = label("gpu_compute_partition_type").lower() not in ("", "spx", "none", "na")
         # Partitions have a gpu_id each, and their card's serial number.

@@ -69,7 +69,11 @@ def gauges_from(pages: Iterable[tuple[str, Iterable[Sample]]], now: float) -> li
             if identity is None:
                 continue
             gauge = gauges.get(key := (metric.vendor, identity.card, identity.part))
-            if gauge is None or (identity.device and not gauge.identity.device):
+            if (
+                gauge is None
+                or (identity.device and not gauge.identity.device)
+                or identity.part_uuid > gauge.identity.part_uuid
+            ):
                 gauge = gauges[key] = (
                     replace(gauge, identity=identity) if gauge else Gauge(metric.vendor, identity, nodes)
                 )

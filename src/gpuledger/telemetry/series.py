@@ -8,7 +8,9 @@ PENDING = "gpuledger_pending_gpus"
 FINDINGS = "gpuledger_findings"
 COMPLETE = "gpuledger_complete"
 STALE = "gpuledger_stale"
-
+# Its one label tells replicas of one ledger from the ledgers of two clusters.
+CLUSTER = "gpuledger_cluster_info"
+CLUSTER_LABEL = "cluster_uid"
 STATES = ("allocated", "free", "unavailable", "unknown")
 GPU_LABELS = ("vendor", "model", "state")
 # Prometheus gives the label `namespace` to the pod that it scraped.

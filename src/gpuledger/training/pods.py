@@ -46,7 +46,7 @@ def allocations(books: Books, pods: list[Pod], earlier: tuple[NodeAllocation, ..
     """A pod that has ended stays on record until another takes its place."""
     found, recorded = {each.name: each for each in earlier}, {each.pod for each in earlier}
     for pod in pods:
-        if pod.spec.node_name and pod.metadata.name not in recorded and pod.spec.may_use_devices():
+        if pod.spec.node_name and pod.metadata.name not in recorded and pod.may_use_devices():
             name = _rank(pod)
             if (name in found or len(found) < MAX_ALLOCATIONS) and (entry := _allocation(books, name, pod)):
                 found[name] = entry

@@ -11,14 +11,15 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuledger.catalog.catalog import Catalog
+from gpuledger.catalog import kai
+from gpuledger.catalog.catalog import SHARING_ANNOTATIONS, Catalog
 from gpuledger.cluster.affinity import Affinity, AffinityTerm, Spread
 from gpuledger.cluster.claims import EXTENDED_CLAIM_ANNOTATION, Constraint, Result
 from gpuledger.cluster.devices import Attribute, CelSelector, Device, DeviceClass, PoolId, ResourceSlice
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Metadata, Object
 from gpuledger.cluster.nodes import Node
-from gpuledger.cluster.pods import Pod, PodSpec, Port, TopologyKey
+from gpuledger.cluster.pods import ClaimedAmount, DeviceHealth, Pod, PodSpec, Port, ResourceHealth, TopologyKey
 from gpuledger.cluster.selectors import LabelSelector, Requirement
 from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, NodeDriver, TopologyValues
 from gpuledger.cluster.taints import Taint, Toleration
@@ -33,6 +34,7 @@ _PUBLIC_FIELDS = {
     *("protocol", "when_unsatisfiable", "node_affinity_policy", "node_taints_policy"),
     *("access_modes", "volume_mode", "volume_binding_mode", "provisioner"),
     *("reason", "start_time", "preemption_policy", "medium"),
+    *("action", "declared_features", "health", "bind_mount_options"),
 }
 # In the two domains that are left out, users make up the names.
 _PUBLIC_KEY = re.compile(
@@ -57,6 +59,7 @@ class Anonymizer:
         pods = [obj for obj in objects if isinstance(obj, Pod)]
         # Labels that some pod compares by size.
         self._numeric = {key for pod in pods for key in _compared(pod.spec.affinity)}
+        self._numeric |= {each.key for pod in pods for each in pod.spec.tolerations if each.operator in ("Gt", "Lt")}
         # Naming these first gives them aliases that say what they are.
         for obj in objects:
             if isinstance(obj, Node):
@@ -123,6 +126,8 @@ class Anonymizer:
         self._hidden_values = {value: self._alias(value, "id") for value in values if value not in public}
 
     def _label_key(self, key: str) -> str:
+        if key.partition("/")[0] == kai.GROUP_LABEL:
+            return "/".join([kai.GROUP_LABEL, *map(self._alias, key.split("/")[1:])])
         return key if _PUBLIC_KEY.fullmatch(key) or self._catalog.is_public_label(key) else self._alias(key, "key")
 
     def _label_value(self, key: str, value: str) -> str:
@@ -137,8 +142,8 @@ class Anonymizer:
         return {self._label_key(key): self._label_value(key, value) for key, value in labels.items()} or labels
 
     def _annotation(self, key: str, value: str) -> str:
-        if key in self._catalog.annotations:
-            return self._catalog.annotations[key](value, lambda card: self._alias(card, "id"))
+        if key in SHARING_ANNOTATIONS:
+            return SHARING_ANNOTATIONS[key](value, lambda card: self._alias(card, "id"))
         return value if key in (EXTENDED_CLAIM_ANNOTATION, DEFAULT_CLASS_ANNOTATION) else self._alias(value)
 
     def _special_fields(self, part: Struct) -> dict[str, Any]:
@@ -154,7 +159,19 @@ class Anonymizer:
             case Taint(key=key, value=value) | Toleration(key=key, value=value):
                 return {"key": self._label_key(key), "value": self._label_value(key, value)}
             case PodSpec():
-                return {"node_selector": self._labels(part.node_selector)}
+                is_default = part.scheduler_name == "default-scheduler"
+                return {"node_selector": self._labels(part.node_selector)} | (
+                    {"scheduler_name": ""} if is_default else {}
+                )
+            case ClaimedAmount():
+                return {"name": part.name}
+            case ResourceHealth(name=name) if name.startswith("claim:"):
+                return {"name": f"claim:{self._path(name.removeprefix('claim:'))}"}
+            case ResourceHealth():
+                return {"name": part.name}
+            case DeviceHealth(resource_id=name) if name.count("/") == 2:
+                driver, pool, device = name.split("/")
+                return {"resource_id": f"{driver}/{self._alias(pool)}/{device}"}
             case AffinityTerm() | Spread():
                 names = [name for name in part.__struct_fields__ if name.endswith("label_keys")]
                 keys = {name: tuple(map(self._label_key, getattr(part, name))) for name in names}

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from gpuledger.catalog.compute_domains import implied_objects
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.site import SiteCounter
 from gpuledger.placement.gang import MAX_PODS, Gang, Outcome
+from gpuledger.placement.nominated import keep_room_for_nominated
 from gpuledger.placement.reasons import Reason
 from gpuledger.placement.verdicts import CANNOT_TELL
 from gpuledger.placement.world import World
@@ -45,11 +47,15 @@ def fit(books: Books, manifest: Manifest) -> Fit:
     world = World(books.snapshot, books.catalog)
     with world.trial():
         manifest.apply_to(world)
+        for obj in implied_objects(world.snapshot):
+            world.put(obj)
         shapes = manifest.shapes(world.snapshot)
         roles = [(shape, role) for shape in shapes for role in shape.roles]
         counts = [shape.replicas * role.pods for shape, role in roles]
         if sum(counts) > MAX_PODS:
             raise InputError(f"{manifest.source}: it asks for more than the limit of {MAX_PODS:,} pods")
+        if roles:
+            keep_room_for_nominated(world, min((role.pod for _, role in roles), key=lambda pod: pod.spec.priority or 0))
         gang = Gang(world, [role.pod for _, role in roles])
         outcome = gang.attempt(counts, explain=True)
         workloads = [_workload(gang, shape, [role.pods * (of is shape) for of, role in roles]) for shape in shapes]

@@ -1,5 +1,6 @@
 """`size`: how many GPUs the workloads of a manifest need."""
 
+from gpuledger.catalog.compute_domains import implied_objects
 from gpuledger.cluster.draft import Draft
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.books import Books
@@ -36,6 +37,8 @@ def size(books: Books, manifest: Manifest) -> Size:
     draft = Draft(books.snapshot)
     with draft.trial():
         manifest.apply_to(draft)
+        for obj in implied_objects(draft.snapshot):
+            draft.put(obj)
         changed = Books(draft.snapshot, books.catalog)
         workloads = [_size(changed, shape) for shape in manifest.shapes(draft.snapshot)]
     gaps = [*books.gaps, *manifest.gaps]

@@ -10,19 +10,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from gpuledger.catalog.catalog import Catalog
+from gpuledger.catalog.catalog import SHARING_ANNOTATIONS, Catalog
 from gpuledger.cluster import inference, machines, scheduling, trainjobs, variants
 from gpuledger.cluster.claims import ENTRY_ANNOTATIONS, EXTENDED_CLAIM_ANNOTATION
 from gpuledger.cluster.decode import CONTROLLER_KINDS, KINDS, WORKLOAD_KINDS
 from gpuledger.cluster.gaps import GAP_API_VERSION, SNAPSHOT_VERSION
 from gpuledger.cluster.meta import EMPTY, Metadata, Object, Other, api_kind_of
 from gpuledger.cluster.owners import owner_chain
-from gpuledger.cluster.pods import Pod, TemplateContainer
+from gpuledger.cluster.pods import Container, Pod, TemplateContainer
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, SELECTED_NODE_ANNOTATION
 from gpuledger.views.anonymize import Anonymizer
+from gpuledger.views.identifiers import Identifiers
 from gpuledger.workloads.engine_flags import only_engine_flags
 
 _CONTROLLERS = (scheduling, machines, variants, inference)
@@ -42,7 +43,7 @@ def export(
         *ENTRY_ANNOTATIONS,
         SELECTED_NODE_ANNOTATION,
         DEFAULT_CLASS_ANNOTATION,
-        *catalog.annotations,
+        *SHARING_ANNOTATIONS,
         *(key for each in _CONTROLLERS if controllers for key in each.ANNOTATIONS),
     }
     prefixes = tuple(key for key in allowed if key.endswith(("/", "-")))
@@ -56,6 +57,8 @@ def export(
         anonymizer = Anonymizer(objects, catalog)
         objects, gaps = [anonymizer.object(obj) for obj in objects], [anonymizer.gap(gap) for gap in gaps]
     items = [_plain(obj) for obj in objects]
+    if not anonymize:
+        items = Identifiers(items).replaced(items)
     items += [{"apiVersion": GAP_API_VERSION, "kind": "Gap", "spec": msgspec.to_builtins(gap)} for gap in gaps]
     return {"apiVersion": "v1", "kind": "List", "schemaVersion": SNAPSHOT_VERSION, "items": items}
 
@@ -84,6 +87,11 @@ def _cleaned(part: Any, is_allowed: Callable[[str], bool]) -> Any:
         return only_engine_flags(part)
     if isinstance(part, tuple):
         return tuple(_cleaned(each, is_allowed) for each in part)
+    if isinstance(part, Pod):
+        # Nearly every container has mounts, of which only rare options are read.
+        part = replace(part, spec=_cleaned(part.spec, is_allowed))
+    if type(part) is Container:
+        return replace(part, volume_mounts=tuple(each for each in part.volume_mounts if each.bind_mount_options))
     if isinstance(part, Object) and type(part) not in DECISION_KINDS:
         return replace(part, metadata=_cleaned(part.metadata, is_allowed))
     if isinstance(part, msgspec.Struct):

@@ -136,8 +136,9 @@ def _devices_called(books: Books, sites: list[str], gpu: str) -> set[DeviceId | 
             elif is_named:
                 chosen.add(device)
     for cards in books.inventory.plugin_cards(sites[0]).values():
-        names += [card.id for card in cards.listed]
-        chosen.update(card.id for card in cards.listed if card.id.lower() == wanted)
+        ids = [card.id for card in cards.shared.cards if card.id] if cards.shared else []
+        names += ids
+        chosen.update(each for each in ids if each.lower() == wanted)
     if not chosen:
         known = (
             f"it has {listing(names, most=8)}" if names else "a device plugin's cards have no names, so leave it out"

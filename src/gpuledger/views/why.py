@@ -13,6 +13,7 @@ from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.placement.applicant import Applicant, shape_key
 from gpuledger.placement.group import nearest
+from gpuledger.placement.nominated import keep_room_for_nominated
 from gpuledger.placement.reasons import Reason, reasons
 from gpuledger.placement.verdicts import CANNOT_TELL
 from gpuledger.placement.world import World
@@ -75,9 +76,11 @@ def _why(world: World, pod: Pod) -> Why:
     common: dict[str, Any] = {"complete": not gaps, "warnings": [gap.message for gap in gaps], "pod": str(pod.ref)}
     if node:
         return Why(**common, schedulable=True, nodes=[node], reasons=[], bound_to=node)
-    applicant = Applicant(world, pod)
-    survey = applicant.survey()
-    schedulable, found = survey.schedulable, reasons(applicant, survey)
+    with world.trial():
+        keep_room_for_nominated(world, pod)
+        applicant = Applicant(world, pod)
+        survey = applicant.survey()
+        schedulable, found = survey.schedulable, reasons(applicant, survey)
     if schedulable is False and not applicant.refusal and world.snapshot.lacks("Node"):
         schedulable = None
         found.insert(0, Reason(CANNOT_TELL, "Cannot tell: not every Node could be read.", "", []))
@@ -98,7 +101,7 @@ def pending(
         amounts = [need.amount for need in books.demand.of_pod(pod)]
         if not any(amount.gpus or amount.unresolved for amount in amounts):
             continue
-        key = shape_key(snapshot, pod)
+        key = shape_key(snapshot, pod), pod.ref if pod.status.nominated_node_name else None
         if key not in answers and len(answers) < most_shapes:
             answers[key] = _why(world, pod)
         answer = answers.get(key, _NOT_JUDGED)
