@@ -33,7 +33,10 @@ def compare(nodes: int) -> dict[str, Run]:
         sys.exit(f"wrong totals: wanted {truth}, got {totals} and {runs['jq'].output}")
     print(f"{nodes} nodes, {dump.stat().st_size / 1e6:.0f} MB; gpuledger and jq both give the true {truth}")
     for name, each in runs.items():
-        print(f"  {name:<12} {each.cpu_seconds:6.2f} s CPU {each.peak_mib:6.0f} MiB", flush=True)
+        print(
+            f"  {name:<12} {each.wall_seconds:6.2f} s {each.cpu_seconds:6.2f} s CPU {each.peak_mib:6.0f} MiB",
+            flush=True,
+        )
     return runs
 
 
@@ -46,6 +49,7 @@ def main() -> bool:
     print(f"      our CPU over the bare decode's: {ours.cpu_seconds / large['bare decode'].cpu_seconds:.2f}")
     return all(
         [
+            target("jq's wall time over ours", large["jq"].wall_seconds / ours.wall_seconds, at_least=7),
             target("jq's CPU over ours", large["jq"].cpu_seconds / ours.cpu_seconds, at_least=5),
             target("our peak memory over jq's", ours.peak_mib / large["jq"].peak_mib, at_most=0.5),
             target("CPU for 10 times the nodes", ours.cpu_seconds / small["gpuledger"].cpu_seconds, at_most=12),

@@ -117,6 +117,8 @@ def _label(node: Node, name: str) -> str:
 
 def _counts(node: Node, name: str) -> dict[str, int]:
     """Labels such as `beta.amd.com/gpu.device-id.740f=2` hold a value in the key, and count the cards that have it."""
+    if "amd.com/" not in "".join(node.metadata.labels):
+        return {}
     return {
         match[2]: whole_number(value)
         for key, value in node.metadata.labels.items()

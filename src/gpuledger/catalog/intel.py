@@ -76,6 +76,8 @@ def _model(product: str, pci_id: str) -> str:
 
 
 def _counts(node: Node) -> Mapping[str, int]:
+    if "gpu.intel.com/" not in "".join(node.metadata.labels):
+        return {}
     return {
         match[1]: whole_number(value)
         for key, value in node.metadata.labels.items()

@@ -129,7 +129,7 @@ class Options:
         if STDIN in self.files and sys.stdin.isatty():
             say("note", "reading standard input; end it with Ctrl-D")
         with progress_bar() as progress:
-            return read_snapshot(self.paths, progress)
+            return read_snapshot(self.paths, progress, for_good=True)
 
     def _live(self, namespace: str | None, cluster_optional: bool, wanted: Mapping[str, Any]) -> Snapshot:
         with progress_bar("objects", 1) as progress:

@@ -63,11 +63,14 @@ def _collect(paths: Sequence[AnyPath], progress: Progress | None) -> Collector:
     return collector
 
 
-def read_snapshot(paths: Sequence[AnyPath], progress: Progress | None = None) -> Snapshot:
-    """Of an object given twice, the higher resourceVersion stands; failing that, the later one."""
-    collector = _collect(paths, progress)
-    snapshot, twins = Snapshot(gaps=dict.fromkeys(collector.gaps)), []
+def read_snapshot(paths: Sequence[AnyPath], progress: Progress | None = None, *, for_good: bool = False) -> Snapshot:
+    """Of an object given twice, the higher resourceVersion stands; failing that, the later one.
+
+    `for_good` says that it lives as long as the process, so that the garbage collector need never look through it.
+    """
     with _no_garbage_collection():
+        collector = _collect(paths, progress)
+        snapshot, twins = Snapshot(gaps=dict.fromkeys(collector.gaps)), []
         for obj in collector.objects:
             if isinstance(obj, Other) and not obj.metadata.owner_references:
                 continue
@@ -77,6 +80,8 @@ def read_snapshot(paths: Sequence[AnyPath], progress: Progress | None = None) ->
                 twins.append((previous, obj))
             if _version(previous) > _version(obj):
                 snapshot.put(previous)
+        if for_good and len(collector.objects) > 10_000:
+            gc.freeze()
     if twins:
         refuse_two_clusters([Dump(source, collector.objects[part]) for source, part in collector.parts], twins)
     if not collector.has_snapshot:
