@@ -16,10 +16,10 @@ from bench.measure import target
 from gpuledger.api import load_catalog
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.snapshot import Event, Snapshot
+from gpuledger.connect.consistency import settle
 from gpuledger.connect.discovery import Resource
 from gpuledger.connect.files import read_snapshot
 from gpuledger.connect.listing import Lister, decode_item
-from gpuledger.connect.settling import settle
 from gpuledger.ledger.books import Books
 from gpuledger.runtime.memory import collect_from_now_on
 from gpuledger.server.metrics import metrics_page

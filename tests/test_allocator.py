@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from gpuledger.cluster.meta import Ref
-from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.cluster_state import ClusterState
+from gpuledger.placement.pod_request import PodRequest
 from gpuledger.placement.verdicts import Placement
-from gpuledger.placement.world import World
 from tests import builders as b
 from tests import oracle
 from tests.random_clusters import Generator
@@ -16,7 +16,7 @@ from tests.random_clusters import Generator
 
 def world_of(objects):
     books = b.ledger(*objects)._books
-    return World(books.snapshot, books.catalog)
+    return ClusterState(books.snapshot, books.catalog)
 
 
 def results_of(placement):
@@ -36,7 +36,7 @@ def test_verdicts_agree_with_brute_force_and_allocations_are_valid(seed):
     world, rules = world_of(objects), oracle.Oracle(objects)
     verdicts = set()
     for name, specs in generator.claim_specs.items():
-        applicant = Applicant(world, world.snapshot.pods[Ref("ml", name)])
+        applicant = PodRequest(world, world.snapshot.pods[Ref("ml", name)])
         for node in world.snapshot.nodes.values():
             verdict = applicant.try_node(node)
             fits = isinstance(verdict, Placement)

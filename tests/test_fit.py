@@ -8,7 +8,7 @@ import pytest
 from gpuledger import InputError
 from gpuledger.cluster.meta import Ref
 from gpuledger.ledger.books import Books
-from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.pod_request import PodRequest
 from gpuledger.placement.verdicts import Placement
 from tests import builders as b
 from tests.builders import GPU, NVIDIA, ask, gpu, gpus, node, pod, resource_slice, user
@@ -140,9 +140,9 @@ def test_too_many_pods_are_refused():
         fit(b.deployment(2_000_000_000), cluster=[node()])
 
 
-class TestWorld:
+class TestClusterState:
     def fitting(self, world, name):
-        return list(Applicant(world, world.snapshot.pods[Ref("ml", name)]).survey().fitting)
+        return list(PodRequest(world, world.snapshot.pods[Ref("ml", name)]).survey().fitting)
 
     def test_removing_one_of_two_sharers_frees_nothing(self):
         sharers = [pod(name, "n0", claims=["c"]) for name in "ab"]
@@ -189,7 +189,7 @@ class TestWorld:
         before, errors_before = state(), errors()
         with world.trial():
             for name in generator.claim_specs:
-                applicant = Applicant(world, snapshot.pods[Ref("ml", name)])
+                applicant = PodRequest(world, snapshot.pods[Ref("ml", name)])
                 verdicts = [applicant.refusal or applicant.try_node(each) for each in snapshot.nodes.values()]
                 if placement := next((each for each in verdicts if isinstance(each, Placement)), None):
                     world.place(applicant.pod, placement)

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import gpuledger
 from gpuledger.cluster.meta import Ref
-from gpuledger.placement.applicant import Applicant
-from gpuledger.placement.world import World
+from gpuledger.placement.cluster_state import ClusterState
+from gpuledger.placement.pod_request import PodRequest
 from tests import builders as b
 from tests.control_plane.admin import wait_for
 from tests.control_plane.faults import KnownFaults
@@ -101,10 +101,10 @@ def compare(plane, seed):
     objects = generator.cluster(NODES, PODS)
     set_up(plane, objects, sum(map(len, generator.claim_specs.values())))
     ledger = gpuledger.load_live(kubeconfig=plane.admin_kubeconfig)
-    world, oracle = World(ledger._books.snapshot, ledger._books.catalog), Oracle(objects)
+    world, oracle = ClusterState(ledger._books.snapshot, ledger._books.catalog), Oracle(objects)
     faults = KnownFaults([*objects, *admin.list("Namespace")])
     for name, (theirs, message) in schedulers_verdicts(plane, list(generator.claim_specs)).items():
-        ours, applicant = ledger.why(f"ml/{name}"), Applicant(world, world.snapshot.pods[Ref("ml", name)])
+        ours, applicant = ledger.why(f"ml/{name}"), PodRequest(world, world.snapshot.pods[Ref("ml", name)])
         assert sorted(ours.nodes + [node for reason in ours.reasons for node in reason.nodes]) == generator.names
         for node in generator.names:
             specs = generator.claim_specs[name] + extended_claims(applicant, node)

@@ -31,7 +31,7 @@ class Marker(Controller):
             node = self.nodes[name]
             time.sleep(float(node.metadata.annotations.get("pause", 0)))
             reply = self.loop.writer.patch(node, {"metadata": {"annotations": {"by": str(os.getpid())}}})
-            self.loop.follower.take(reply.typed(Node))
+            self.loop.informer.take(reply.typed(Node))
             self.loop.events.record(node, "Marked", "It has been seen.")
 
 

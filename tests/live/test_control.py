@@ -14,7 +14,7 @@ from gpuledger.cluster.settings import ConfigMap
 from gpuledger.connect.api_objects import Address, Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.live import read_kinds
-from gpuledger.connect.watching import Follower
+from gpuledger.connect.watching import Informer
 from tests.builders import node, pod, resource
 from tests.control_plane.admin import wait_for
 from tests.serving import serving
@@ -78,35 +78,35 @@ def test_a_leader_that_was_frozen_in_the_middle_of_a_pass_writes_nothing_more(ma
 def test_a_watch_that_lags_does_not_take_back_a_write(plane, admin):
     admin.create(node("n1"))
     lister = connect(plane.admin_kubeconfig, None)
-    follower, writer = Follower(lister, read_kinds(lister, [Node])), Writer(lister.client)
-    nodes, seen = follower.snapshot.nodes, []
+    informer, writer = Informer(lister, read_kinds(lister, [Node])), Writer(lister.client)
+    nodes, seen = informer.snapshot.nodes, []
     for step in "123":
         reply = writer.patch(nodes["n1"], {"metadata": {"labels": {"step": step}}})
-    follower.take(written := reply.typed(Node))
-    follower.snapshot.observers.append(lambda _, new: seen.append(new and new.metadata.labels["step"]))
+    informer.take(written := reply.typed(Node))
+    informer.snapshot.observers.append(lambda _, new: seen.append(new and new.metadata.labels["step"]))
     writer.delete(written)
-    wait_for(lambda: follower.update(0.1) and not nodes, "the watch")
-    follower.take(written)
-    follower.stop()
+    wait_for(lambda: informer.update(0.1) and not nodes, "the watch")
+    informer.take(written)
+    informer.stop()
     assert seen == ["3", None]
 
 
 def test_catching_up_does_not_take_back_what_happened_during_the_list(plane, admin, monkeypatch):
     admin.create(node("n1"))
     lister = connect(plane.admin_kubeconfig, None)
-    follower, list_all = Follower(lister, read_kinds(lister, [Node])), lister.list_all
+    informer, list_all = Informer(lister, read_kinds(lister, [Node])), lister.list_all
 
     def overtaken(resource):
         listing = list_all(resource)
         admin.patch(node("n1"), {"metadata": {"labels": {"step": "later"}}})
         admin.create(node("n2"))
-        wait_for(lambda: follower._messages.qsize() >= 2, "the watch")
+        wait_for(lambda: informer._messages.qsize() >= 2, "the watch")
         return listing
 
     monkeypatch.setattr(lister, "list_all", overtaken)
-    follower.catch_up()
-    follower.stop()
-    nodes = follower.snapshot.nodes
+    informer.catch_up()
+    informer.stop()
+    nodes = informer.snapshot.nodes
     assert (sorted(nodes), nodes["n1"].metadata.labels.get("step")) == (["n1", "n2"], "later")
 
 

@@ -12,7 +12,7 @@ from gpuledger.api import connect
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.connect.listing import PAGE_ITEMS
 from gpuledger.connect.live import read_cluster
-from gpuledger.connect.watching import Follower
+from gpuledger.connect.watching import Informer
 from gpuledger.ledger.books import Books
 from tests import builders as b
 from tests.builders import GPU, pod
@@ -181,20 +181,20 @@ class TestFollower:
 
         def begin(kubeconfig):
             lister = connect(kubeconfig, None)
-            followers.append(follower := Follower(lister, read_cluster(lister), poll_seconds=0.2))
+            followers.append(informer := Informer(lister, read_cluster(lister), poll_seconds=0.2))
 
             def reaches(*figures):
                 def has_reached():
-                    follower.update(0.05)
-                    return b.figures(Books(follower.snapshot, Catalog()).counts) == figures
+                    informer.update(0.05)
+                    return b.figures(Books(informer.snapshot, Catalog()).counts) == figures
 
                 return wait_for(has_reached, f"the figures {figures}")
 
             return reaches
 
         yield begin
-        for follower in followers:
-            follower.stop()
+        for informer in followers:
+            informer.stop()
 
     @pytest.mark.parametrize(
         "answer",

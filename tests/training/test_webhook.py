@@ -18,7 +18,7 @@ from gpuledger.errors import ClusterError, InputError
 from gpuledger.ledger.books import Books
 from gpuledger.runtime.listener import Listener
 from gpuledger.training.admission import Admission
-from gpuledger.training.foresight import Foresight
+from gpuledger.training.feasibility import Feasibility
 from gpuledger.training.webhook import Webhook
 from tests.builders import as_list, nvidia_class, owned_by
 from tests.control_plane.processes import free_port
@@ -58,7 +58,7 @@ def pem(tmp_path):
 def listening(pem, watched=(), stored=()):
     books, port = Books(Snapshot(decoded([nvidia_class(), *watched])), Catalog()), free_port()
     admission = Admission(books.snapshot, Stored(stored), allows_dra=True)
-    webhook = Webhook(admission, lambda: Foresight(books), "ours", CollectorRegistry())
+    webhook = Webhook(admission, lambda: Feasibility(books), "ours", CollectorRegistry())
     life = webhook.serve(Listener.parse(f"127.0.0.1:{port}", None, str(pem), None))
     loop = asyncio.new_event_loop()
     loop.run_until_complete(anext(life))

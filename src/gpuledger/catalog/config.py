@@ -15,11 +15,11 @@ from gpuledger.catalog.vendor import (
     present,
     whole_number,
 )
+from gpuledger.cluster.coerce import coerce, explain
 from gpuledger.cluster.meta import EMPTY, CheckedPart
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.selectors import parse_selector
-from gpuledger.cluster.tidy import explain, tidy
 from gpuledger.errors import InputError
 
 VERSION = 1
@@ -70,10 +70,10 @@ def parse_config(data: Any, source: str) -> CatalogConfig:
         if str(data["version"]) != str(VERSION):
             raise InputError(f"version {data['version']} is not one that this gpuledger reads; it reads {VERSION}")
         unread: list[str] = []
-        tidied = tidy(data, CatalogConfig, unread)
+        coerced = coerce(data, CatalogConfig, unread)
         if unread:
             raise InputError(f"unknown field {unread[0]}")
-        config = msgspec.convert(tidied, CatalogConfig)
+        config = msgspec.convert(coerced, CatalogConfig)
         for rule in config.nodes:
             parse_selector(rule.selector)
         for at, vendor in enumerate(config.vendors):

@@ -50,7 +50,7 @@ class Control:
         """Follow what placement needs, owners, and `kinds`. With `--once`, returns the plan that it showed."""
         # Imported here, so that a plan from files does not load an HTTP server.
         from gpuledger.connect.live import read_cluster
-        from gpuledger.connect.watching import Follower
+        from gpuledger.connect.watching import Informer
         from gpuledger.runtime.control import Loop
         from gpuledger.runtime.lease import Lease
         from gpuledger.runtime.listener import Listener
@@ -60,21 +60,21 @@ class Control:
         listener = Listener.parse(self.listen, self.token_file, self.tls_cert, self.tls_key)
         catalog, lister = load_catalog(options.catalog), options.lister(None)
         start_logging()
-        follower = Follower(lister, read_cluster(lister, owners=True, for_placement=True, also=kinds))
-        books = Books(follower.snapshot, catalog, follow=True)
+        informer = Informer(lister, read_cluster(lister, owners=True, for_placement=True, also=kinds))
+        books = Books(informer.snapshot, catalog, follow=True)
         elects = self.apply and self.leader_elect
         lease = (
             Lease(lister.client, Ref(self.lease_namespace, self.lease_name), self.lease_duration) if elects else None
         )
         name = str(click.get_current_context().command.name)
-        loop = Loop(name, books, follower, lister.client, options.clock, applies=self.apply, lease=lease)
+        loop = Loop(name, books, informer, lister.client, options.clock, applies=self.apply, lease=lease)
         controller = controller_for(loop)
         if self.once:
-            follower.stop()
+            informer.stop()
             controller.check()
             show(plan := controller.decide())
             return plan
-        for gap in follower.snapshot.gaps:
+        for gap in informer.snapshot.gaps:
             log.warning(gap.message)
         collect_from_now_on()
         loop.run(controller, listener, self.interval, show)

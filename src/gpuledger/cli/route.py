@@ -112,12 +112,12 @@ def _setup(options: Options, flags: Flags, config: "Config", timing: "Timing") -
         members = {member.address: member for member in map(listed_member, flags.endpoints)}
         watch = Watch(Roster(list(members.values())), None, catalog, with_gpus=False)
     else:
-        from gpuledger.connect.watching import Follower
+        from gpuledger.connect.watching import Informer
 
         reading = read_pool(lister := options.lister(None), pool, with_gpus=with_gpus)
         if flags.once and pool.roster(reading.snapshot) is None:
             raise _no_such_pool(pool, reading.snapshot)
-        watch = Watch(pool, Follower(lister, reading), catalog, with_gpus=with_gpus)
+        watch = Watch(pool, Informer(lister, reading), catalog, with_gpus=with_gpus)
     return Setup(pool.ref, Router(config, models=flags.models, priorities=flags.priorities), watch, timing)
 
 

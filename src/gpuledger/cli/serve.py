@@ -34,18 +34,18 @@ def command(
     scraper = Scraper(options.sources(demo_readings=True), options.clock, scrape_interval)
     start_logging()
     if options.paths:
-        books, follower = options.books(), None
+        books, informer = options.books(), None
     else:
         from gpuledger.connect.live import read_cluster
-        from gpuledger.connect.watching import Follower
+        from gpuledger.connect.watching import Informer
 
         catalog, lister = load_catalog(options.catalog), options.lister(None)
-        follower = Follower(lister, read_cluster(lister, owners=True, for_placement=True))
-        books = Books(follower.snapshot, catalog, follow=True)
+        informer = Informer(lister, read_cluster(lister, owners=True, for_placement=True))
+        books = Books(informer.snapshot, catalog, follow=True)
     for warning in books.warnings:
         log.warning(warning)
     # This is the first count, which no request should have to wait for.
     log.info("counted %s GPUs, with %d findings", books.counts.gpus, len(books.findings))
     collect_from_now_on()
-    worker = Worker(follower)
+    worker = Worker(informer)
     listener.serve(Service(books, worker, scraper).application(), worker)

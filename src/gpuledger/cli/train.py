@@ -54,11 +54,11 @@ def command(
     plan: Plan | None
     if control.reads_files(options):
         from gpuledger.training.decide import Decider
-        from gpuledger.training.foresight import Foresight
+        from gpuledger.training.feasibility import Feasibility
         from gpuledger.training.plan import Memory
 
         books = options.books()
-        show(plan := Decider(books, Foresight(books), Memory(), options.clock(), allows_dra=dra).plan())
+        show(plan := Decider(books, Feasibility(books), Memory(), options.clock(), allows_dra=dra).plan())
     else:
         from gpuledger.cluster.controllers import JobSet
         from gpuledger.cluster.trainjobs import KINDS

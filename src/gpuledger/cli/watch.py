@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 from gpuledger.api import load_catalog
 from gpuledger.cli.options import Options
 from gpuledger.connect.live import read_cluster
-from gpuledger.connect.watching import Follower
+from gpuledger.connect.watching import Informer
 from gpuledger.ledger.books import Books
 from gpuledger.views.result import Result
 
@@ -24,8 +24,8 @@ def watch(
     options: Options, view: Callable[[Books], R], show: Callable[[R], None], *, namespace: str | None, owners: bool
 ) -> NoReturn:
     catalog, lister = load_catalog(options.catalog), options.lister(namespace)
-    follower = Follower(lister, read_cluster(lister, owners=owners))
-    books, shown = Books(follower.snapshot, catalog, follow=True), None
+    informer = Informer(lister, read_cluster(lister, owners=owners))
+    books, shown = Books(informer.snapshot, catalog, follow=True), None
     while True:
         start = time.monotonic()
         result = view(books)
@@ -36,7 +36,7 @@ def watch(
         time.sleep(max(_PAUSE_SECONDS, 2 * (time.monotonic() - start)))
         # Readings change without any event.
         for _ in range(_REFRESH_SECONDS):
-            if follower.update(wait_seconds=1):
+            if informer.update(wait_seconds=1):
                 break
 
 

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from gpuledger.cluster import inference, machines, scheduling, trainjobs, variants
+from gpuledger.cluster import inference, kubeflow, machines, scheduling, trainjobs, variants
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
+from gpuledger.cluster.coerce import coerce, explain
 from gpuledger.cluster.compute_domains import ComputeDomain
 from gpuledger.cluster.controllers import (
     CronJob,
@@ -32,13 +33,23 @@ from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.storage import STORAGE_KINDS
-from gpuledger.cluster.tidy import explain, tidy
 from gpuledger.cluster.versions import even_out
 
 Text: TypeAlias = bytes | bytearray | memoryview | msgspec.Raw
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
-WORKLOAD_KINDS = (Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, LeaderWorkerSet)
+WORKLOAD_KINDS: tuple[type[Object], ...] = (
+    Deployment,
+    ReplicaSet,
+    StatefulSet,
+    Job,
+    CronJob,
+    JobSet,
+    LeaderWorkerSet,
+    *kubeflow.KINDS,
+)
+# What says which pods start together, and in which queue.
+GANG_KINDS: tuple[type[Object], ...] = (*scheduling.KINDS, Job, JobSet, LeaderWorkerSet, *kubeflow.KINDS)
 # Only a controller reads these, so one that is malformed or refused changes no count.
 CONTROLLER_KINDS: tuple[type[Object], ...] = (
     *(ConfigMap, DaemonSet, PodDisruptionBudget),
@@ -125,7 +136,7 @@ def convert(data: dict[str, Any], *, kind: str, api_version: str, place: str) ->
         if api_version and api_version not in wanted.VERSIONS:
             raise ValueError(f"{api_version} is not supported; use {' or '.join(wanted.VERSIONS)}")
         unread: list[str] = []
-        obj = msgspec.convert(tidy(even_out(kind, data), wanted, unread), wanted, dec_hook=_quantity)
+        obj = msgspec.convert(coerce(even_out(kind, data), wanted, unread), wanted, dec_hook=_quantity)
         ref = _ref(data, wanted)
         if not ref.name:
             raise ValueError("it has no metadata.name")
@@ -181,7 +192,7 @@ def _other(data: dict[str, Any], kind: str, api_version: str) -> Other | None:
             # It is a copy of the whole object, which may be a Secret.
             fields["annotations"] = {key: value for key, value in notes.items() if key != _LAST_APPLIED}
         with suppress(msgspec.ValidationError):
-            metadata = msgspec.convert(tidy(fields, Metadata, []), Metadata)
+            metadata = msgspec.convert(coerce(fields, Metadata, []), Metadata)
             return Other(api_version=api_version, metadata=metadata, real_kind=kind)
     return None
 

@@ -22,6 +22,10 @@ class CheckedPart(Part, frozen=True, forbid_unknown_fields=True):
     """A piece in which a field that we do not know could change an allocation. See `Object.unread_fields`."""
 
 
+# No real name has this, so a pod that is only imagined never replaces one that exists.
+NEW = " (new)"
+
+
 class Ref(NamedTuple):
     """The name of an object. The namespace of a cluster-scoped one is empty."""
 

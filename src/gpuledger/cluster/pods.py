@@ -271,6 +271,10 @@ class PodGroupSpec(Part, frozen=True):
     scheduling_policy: GroupPolicy = GroupPolicy()
     scheduling_constraints: GroupConstraints = GroupConstraints()
     priority_class_name: str = ""
+    priority: int | None = None
+    # `{all: {}}` or `{single: {}}`; in v1alpha2, PodGroup or Pod.
+    disruption_mode: str | dict[str, dict[str, str]] = ""
+    parent_composite_pod_group_name: str = ""
 
 
 class PodGroupStatus(Part, frozen=True):

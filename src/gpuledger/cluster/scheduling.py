@@ -77,12 +77,17 @@ class KaiPodGroup(Object, frozen=True, kw_only=True, tag="PodGroup"):
     spec: KaiGroupSpec = KaiGroupSpec()
 
 
+class NetworkTopology(Part, frozen=True):
+    mode: str = "hard"
+
+
 class PlainGroupSpec(Part, frozen=True):
     min_member: int = 1
-    # These three are Volcano's alone.
+    # The rest are Volcano's alone.
     min_task_member: Mapping[str, int] = EMPTY
     queue: str = ""
     priority_class_name: str = ""
+    network_topology: NetworkTopology | None = None
 
 
 class CoschedulingPodGroup(Object, frozen=True, kw_only=True, tag="PodGroup"):

@@ -14,9 +14,9 @@ from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.connect.client import PARALLEL_REQUESTS, Client, StatusError
+from gpuledger.connect.consistency import settle
 from gpuledger.connect.discovery import Resource, resources_in
 from gpuledger.connect.listing import EVERYWHERE, Lister, Listing
-from gpuledger.connect.settling import settle
 from gpuledger.errors import ClusterError
 
 # Each is listed after those that refer to it, so that what a pod or claim names has had time to appear.

@@ -13,10 +13,10 @@ from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object, Other, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Event
+from gpuledger.connect.consistency import Suspect, settle
 from gpuledger.connect.discovery import Resource
 from gpuledger.connect.listing import EVERYWHERE, Lister
 from gpuledger.connect.live import Reading, owner_matters
-from gpuledger.connect.settling import Suspect, settle
 from gpuledger.connect.watcher import Changed, Message, Relisted, Stale, Watcher
 from gpuledger.errors import GpuledgerError
 
@@ -26,7 +26,7 @@ POLL_SECONDS = 15.0
 _MAX_KINDS = 64
 
 
-class Follower:
+class Informer:
     def __init__(self, lister: Lister, reading: Reading, *, poll_seconds: float = POLL_SECONDS) -> None:
         self.snapshot = reading.snapshot
         self._lister = lister

@@ -1,7 +1,7 @@
 """Read YAML into plain data, from the parser's events.
 
 No YAML library resolves scalars as Kubernetes does, so none is resolved here: all but null stay text until
-`cluster.tidy` knows the type that is wanted. Working from events also lets the items of a large List go one by one,
+`cluster.coerce` knows the type that is wanted. Working from events also lets the items of a large List go one by one,
 and puts a limit on nesting and aliases before they cost anything.
 """
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gpuledger.cluster.links import ClaimKey
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.demand import Amount, Demand
-from gpuledger.workloads.shapes import Shape
+from gpuledger.workloads.shapes import WorkloadShape
 
 
 class Sizing(NamedTuple):
@@ -18,7 +18,7 @@ class Sizing(NamedTuple):
     doubts: tuple[str, ...]
 
 
-def size_of(demand: Demand, shape: Shape) -> Sizing:
+def size_of(demand: Demand, shape: WorkloadShape) -> Sizing:
     own: list[list[Amount]] = []
     shared: dict[ClaimKey | None, Amount] = {}
     for role in shape.roles:

@@ -16,7 +16,7 @@ from gpuledger.connect.api_objects import Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.listing import Lister
 from gpuledger.connect.live import read_kinds
-from gpuledger.connect.watching import Follower
+from gpuledger.connect.watching import Informer
 from gpuledger.errors import GpuledgerError, InputError
 from gpuledger.nodes.decide import decide
 from gpuledger.nodes.drain import Drainer
@@ -49,10 +49,10 @@ def kinds_to_follow(*, has_management_cluster: bool) -> tuple[type[Object], ...]
 def cluster_api(loop: Loop, management: Lister | None, namespace: str) -> Provider:
     """With a `namespace`, Cluster API's objects in a management cluster are read only there."""
     if management is None:
-        return ClusterApi(loop.follower, loop.writer, loop.clock, is_separate=False)
+        return ClusterApi(loop.informer, loop.writer, loop.clock, is_separate=False)
     scopes = dict.fromkeys(machines.SERVED_KINDS, namespace) if namespace else {}
-    follower = Follower(management, read_kinds(management, machines.SERVED_KINDS, scopes=scopes))
-    return ClusterApi(follower, Writer(management.client, loop.permit), loop.clock, is_separate=True)
+    informer = Informer(management, read_kinds(management, machines.SERVED_KINDS, scopes=scopes))
+    return ClusterApi(informer, Writer(management.client, loop.permit), loop.clock, is_separate=True)
 
 
 class NodeAutoscaler(Controller[Decision]):

@@ -45,8 +45,8 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
     situation = Situation(books, sources, settings, memory.record, now)
     limits, expanders = Limits(situation), Expanders(settings.expanders, sources.priorities, situation.groups)
     warnings = [*limits.warnings, *expanders.warnings]
-    shapes = Shapes(situation.world, books.demand, has_roaming_devices=situation.has_roaming_devices)
-    with snapshot.unobserved(), situation.world.trial():
+    shapes = Shapes(situation.cluster, books.demand, has_roaming_devices=situation.has_roaming_devices)
+    with snapshot.unobserved(), situation.cluster.trial():
         utilizations = situation.utilizations()
         down = ScaleDown(situation, limits, utilizations)
         waiting = waiting_pods(situation, shapes, quota)
@@ -102,9 +102,9 @@ def _seating(situation: Situation, down: ScaleDown) -> Seating:
         if (node := member.node) and not (member.state == "starting" and group and group.template):
             if group and tainted_at(node) is not None:
                 taints = tuple(taint for taint in node.spec.taints if taint.key != DRAIN_TAINT)
-                situation.world.put(node := replace(node, spec=replace(node.spec, taints=taints)))
+                situation.cluster.put(node := replace(node, spec=replace(node.spec, taints=taints)))
             nodes.append(node)
-    return Seating(situation.world, nodes, situation.spare_cards)
+    return Seating(situation.cluster, nodes, situation.spare_cards)
 
 
 def _group_row(situation: Situation, up: ScaleUp, group: NodeGroup) -> GroupRow:

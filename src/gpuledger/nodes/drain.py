@@ -73,7 +73,7 @@ class Drainer:
 
     def _is_empty(self, node: Node | None) -> bool:
         """Asks the server, since a pod that tolerates the taint may have come after the watch last spoke."""
-        pods = self._loop.follower.serves(Pod)
+        pods = self._loop.informer.serves(Pod)
         if node is None or pods is None:
             return node is None
         listing = Lister(self._loop.client).list_in(pods, EVERYWHERE, f"spec.nodeName={node.metadata.name}")
@@ -90,7 +90,7 @@ class Drainer:
         taints = [each for each in current["spec"].get("taints") or () if each["key"] != DRAIN_TAINT]
         taints += [{"key": DRAIN_TAINT, "value": value, "effect": "NoSchedule"}] if value else []
         changes = {"metadata": {"resourceVersion": current["metadata"]["resourceVersion"]}, "spec": {"taints": taints}}
-        loop.follower.take(loop.writer.patch(node, changes).typed(Node))
+        loop.informer.take(loop.writer.patch(node, changes).typed(Node))
 
     def _tell(self, step: Step, reason: str, text: str) -> None:
         if subject := step.node or step.machine:

@@ -93,7 +93,7 @@ class Market:
         return best
 
     def accept(self, option: Option) -> Option:
-        """Pods whose place matters to other pods stay in the world."""
+        """Pods whose place matters to other pods stay in the cluster."""
         if all(bundle.is_plain for bundle in option.helped):
             for group, nodes in option.nodes.items():
                 self.charge(group, nodes)
@@ -136,9 +136,9 @@ def seat_together(bundle: Bundle, seat: Callable[[Want, Domain | None], Node | N
 class _Packer:
     def __init__(self, market: Market, option: Option) -> None:
         self.option = option
-        self.new = Seating(market.existing.world)
+        self.new = Seating(market.existing.cluster)
         self._market = market
-        self._world = market.existing.world
+        self._cluster = market.existing.cluster
         self._group_of: dict[str, NodeGroup] = {}
         # How many nodes each stands for.
         self._copies: dict[str, int] = {}
@@ -165,7 +165,7 @@ class _Packer:
         if self._market.room_for(group)[0] < 1:
             self.option.is_limited = True
             return None
-        node = group.add_node(self._world, next(self._market.numbers))
+        node = group.add_node(self._cluster, next(self._market.numbers))
         self.new.nodes.append(node)
         self._group_of[node.metadata.name], self._copies[node.metadata.name] = group, 1
         self._charge(group, 1)
@@ -234,7 +234,7 @@ class _Packer:
 
     def _fill(self, node: Node, left: dict[Shape, list[Bundle]]) -> Counter[Shape]:
         pattern: Counter[Shape] = Counter()
-        only = Seating(self._world, [node])
+        only = Seating(self._cluster, [node])
         for shape, bundles in left.items():
             while bundles and only.seat(bundles[-1].wants[0]):
                 self._serve(self._group_of[node.metadata.name], [bundles.pop()])
@@ -248,11 +248,11 @@ class _Packer:
 
     def _add_waste(self, node: Node) -> None:
         name, option = node.metadata.name, self.option
-        counts = SiteCounter(self._world.inventory, name).count().counts
+        counts = SiteCounter(self._cluster.inventory, name).count().counts
         amounts = [(float(counts.gpus - counts.allocated), float(counts.gpus))]
         for resource in ("cpu", "memory"):
             total = node.allocatable.get(resource)
-            amounts.append((max(0, self._world.free_milli(node, resource)), total.milli if total else 0))
+            amounts.append((max(0, self._cluster.free_milli(node, resource)), total.milli if total else 0))
         for at, (unused, whole) in enumerate(amounts):
             option.unused[at] += unused * self._copies[name]
             option.total[at] += whole * self._copies[name]

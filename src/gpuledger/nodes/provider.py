@@ -19,7 +19,7 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.connect.api_objects import Address, Reply, Writer
 from gpuledger.connect.client import StatusError
-from gpuledger.connect.watching import Follower
+from gpuledger.connect.watching import Informer
 from gpuledger.errors import ClusterError
 from gpuledger.nodes.situation import Mark, mark_of
 from gpuledger.policy.node_groups import MAX_SIZE_ANNOTATION, NodeGroup
@@ -50,9 +50,9 @@ class Provider(Protocol):
 
 
 class ClusterApi:
-    def __init__(self, follower: Follower, writer: Writer, clock: Callable[[], float], *, is_separate: bool) -> None:
-        """`is_separate` says that the follower is that of a management cluster, which nobody else updates."""
-        self._follower = follower
+    def __init__(self, informer: Informer, writer: Writer, clock: Callable[[], float], *, is_separate: bool) -> None:
+        """`is_separate` says that the informer is that of a management cluster, which nobody else updates."""
+        self._informer = informer
         self._writer = writer
         self._clock = clock
         self._is_separate = is_separate
@@ -61,21 +61,21 @@ class ClusterApi:
 
     def read(self) -> Snapshot | None:
         if self._is_separate:
-            self._follower.update(wait_seconds=0)
-        if not self._follower.stale:
+            self._informer.update(wait_seconds=0)
+        if not self._informer.stale:
             self._read_machine_types()
-        return self._follower.snapshot if self._is_separate else None
+        return self._informer.snapshot if self._is_separate else None
 
     def catch_up(self) -> None:
         if self._is_separate:
-            self._follower.catch_up()
+            self._informer.catch_up()
 
     def resize(self, group: NodeGroup, size: int) -> None:
         obj = group.object
         unchanged = {"resourceVersion": obj.metadata.resource_version}
         scale = self._writer.patch(obj, {"metadata": unchanged, "spec": {"replicas": size}}, "scale").data()
         metadata = replace(obj.metadata, resource_version=scale["metadata"]["resourceVersion"])
-        self._follower.take(replace(obj, metadata=metadata, spec=replace(obj.spec, replicas=size)))
+        self._informer.take(replace(obj, metadata=metadata, spec=replace(obj.spec, replicas=size)))
 
     def mark(self, machine: Machine, mark: Mark) -> None:
         self._annotate(machine, str(mark))
@@ -94,11 +94,11 @@ class ClusterApi:
 
     def _annotate(self, machine: Machine, value: str | None) -> None:
         changes = {"resourceVersion": machine.metadata.resource_version, "annotations": {DELETE_ANNOTATION: value}}
-        self._follower.take(self._writer.patch(machine, {"metadata": changes}).typed(Machine))
+        self._informer.take(self._writer.patch(machine, {"metadata": changes}).typed(Machine))
 
     def _read_machine_types(self) -> None:
         """Their kinds differ by provider and they hardly change, so they are read by name and not watched."""
-        snapshot, now = self._follower.snapshot, self._clock()
+        snapshot, now = self._informer.snapshot, self._clock()
         groups = [each for kind in SERVED_KINDS for each in snapshot.table(kind).values() if isinstance(each, Scalable)]
         wanted = {machine_type_ref(each): each for each in groups if MAX_SIZE_ANNOTATION in each.metadata.annotations}
         self._types_read_at = {ref: at for ref, at in self._types_read_at.items() if ref in wanted}

@@ -22,7 +22,7 @@ _SLACK_SECONDS = 30
 
 class Removals:
     def __init__(self, situation: Situation, verdicts: ScaleDown, memory: Memory) -> None:
-        """Make it once the world is as it really is again."""
+        """Make it once the cluster is as it really is again."""
         self._situation = situation
         self._settings = settings = situation.settings
         self._now = situation.now

@@ -126,7 +126,7 @@ class ScaleDown:
         for holding in situation.accounts[name].holdings:
             if isinstance(holding.holder, ResourceClaim):
                 return f"the claim {holding.holder.ref} holds a GPU of it"
-        if member.settling and group.name in situation.record.orders:
+        if member.is_initializing and group.name in situation.record.orders:
             return "it is new, and not yet as its group describes it"
         return "" if situation.settings.scale_down_enabled else "scale-down is switched off"
 
@@ -142,15 +142,15 @@ class ScaleDown:
         return "" if is_draining else self._budgets.refusal(self.moving[name])
 
     def _vacate(self, name: str, seating: Seating, shapes: Shapes) -> str:
-        """Take the node out of the world and seat its pods elsewhere, or say why not and change nothing."""
-        world, checkpoint = seating.world, seating.checkpoint()
+        """Take the node out of the cluster and seat its pods elsewhere, or say why not and change nothing."""
+        cluster, checkpoint = seating.cluster, seating.checkpoint()
         was_closed = name in seating.closed
         seating.closed.add(name)
         if not self.moving[name]:
             return ""
-        for pod in list(world.snapshot.pods_by_node[name]):
-            world.remove(pod)
-        world.delete(world.snapshot.nodes[name])
+        for pod in list(cluster.snapshot.pods_by_node[name]):
+            cluster.remove(pod)
+        cluster.delete(cluster.snapshot.nodes[name])
         wants = [shapes.want(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in self.moving[name]]
         wants.sort(key=lambda want: (-want.shape.gpus, -want.shape.first.needs_milli.get("cpu", 0), want.pod.ref))
         for want in wants:

@@ -18,9 +18,9 @@ from gpuledger.nodes.seating import PASSING, Seating, Shape
 from gpuledger.nodes.shortlist import best_offer
 from gpuledger.nodes.situation import Situation, mark_of
 from gpuledger.nodes.waiting import Bundle, Waiting, age_of
-from gpuledger.placement.applicant import Survey
+from gpuledger.placement.pod_request import Survey
 from gpuledger.placement.reasons import reasons
-from gpuledger.placement.verdicts import Placement, Refusal
+from gpuledger.placement.verdicts import Code, Placement, Refusal
 from gpuledger.policy.node_groups import NodeGroup
 
 # Pods of one workload appear over a moment, and are better packed together.
@@ -32,7 +32,7 @@ class ScaleUp:
     def __init__(self, situation: Situation, limits: Limits, expanders: Expanders, seating: Seating) -> None:
         """`seating` has the nodes that can take pods now."""
         self._situation = situation
-        self._world = situation.world
+        self._cluster = situation.cluster
         self._limits = limits
         self._expanders = expanders
         self._seating = seating
@@ -48,9 +48,9 @@ class ScaleUp:
         situation, seating = self._situation, self._seating
         self.notes = dict(waiting.notes)
         for want in waiting.nominated:
-            node = self._world.snapshot.nodes[want.pod.status.nominated_node_name]
-            if not Seating(self._world, [node]).seat(want):
-                self._world.put(replace(want.pod, spec=replace(want.pod.spec, node_name=node.ref.name)))
+            node = self._cluster.snapshot.nodes[want.pod.status.nominated_node_name]
+            if not Seating(self._cluster, [node]).seat(want):
+                self._cluster.put(replace(want.pod, spec=replace(want.pod.spec, node_name=node.ref.name)))
             self.expected[node.ref.name] = want.pod
         left = self._seat(waiting.bundles) if waiting.bundles else []
         checkpoint = seating.checkpoint()
@@ -67,7 +67,7 @@ class ScaleUp:
         """Returns those that find no room, and that nothing has been bought for."""
         situation, seating = self._situation, self._seating
         for group in situation.groups:
-            for node in group.add_coming(self._world, unfilled=group not in situation.overdue):
+            for node in group.add_coming(self._cluster, unfilled=group not in situation.overdue):
                 self._coming[node.ref.name] = group
                 seating.nodes.append(node)
         ordered_from = {each: name for name, order in situation.record.orders.items() for each in order.pods}
@@ -110,7 +110,7 @@ class ScaleUp:
         """
         coming = [(node, group.name) for node in self._seating.nodes if (group := self._coming.get(node.ref.name))]
         seatings = {
-            groups: Seating(self._world, (node for node, group in coming if group in groups))
+            groups: Seating(self._cluster, (node for node, group in coming if group in groups))
             for groups in dict.fromkeys(frozenset(orders[bundle]) for bundle in bundles if all(orders[bundle]))
         }
         rest = []
@@ -181,16 +181,16 @@ class ScaleUp:
         return pods
 
     def _samples(self) -> dict[NodeGroup, Node]:
-        return {group: group.add_node(self._world, 0) for group in self._situation.groups if group.template}
+        return {group: group.add_node(self._cluster, 0) for group in self._situation.groups if group.template}
 
     def _refusals(self, shapes: Mapping[Shape, Pod]) -> dict[Shape, dict[NodeGroup, Refusal]]:
         """What an empty node of each group says to each shape."""
         found: dict[Shape, dict[NodeGroup, Refusal]] = {}
-        with self._world.trial():
+        with self._cluster.trial():
             samples = self._samples()
             for shape, pod in shapes.items():
-                applicant = shape.applicant(pod)
-                verdicts = {g: applicant.refusal or applicant.try_node(n, choosy=False) for g, n in samples.items()}
+                pod_request = shape.pod_request(pod)
+                verdicts = {g: pod_request.refusal or pod_request.try_node(n, choosy=False) for g, n in samples.items()}
                 found[shape] = {group: each for group, each in verdicts.items() if not isinstance(each, Placement)}
                 shape.nodes_seen = -1
         return found
@@ -199,7 +199,7 @@ class ScaleUp:
         self, market: Market, bundles: Sequence[Bundle], refusals: Mapping[Shape, Mapping[NodeGroup, Refusal]]
     ) -> None:
         known: dict[tuple[object, ...], str] = {}
-        with self._world.trial():
+        with self._cluster.trial():
             samples = self._samples() if bundles else {}
             for bundle in bundles:
                 # The member that the fewest groups suit is the one to explain.
@@ -212,7 +212,7 @@ class ScaleUp:
                         for group in sorted(self._situation.groups, key=lambda group: group.template is None)
                         if group not in refusals[shape]
                     ]
-                    for reason in reasons(shape.applicant(pod), Survey({}, refused)) if refused else ():
+                    for reason in reasons(shape.pod_request(pod), Survey({}, refused)) if refused else ():
                         names = listing((name.removesuffix(" #0") for name in reason.nodes), most=3)
                         parts.append(f"{names}: {reason.message.replace(' #0', '')}")
                     if any(no.code in _UNDESCRIBED and _is_described(g) for g, no in refusals[shape].items()):
@@ -261,7 +261,7 @@ class ScaleUp:
 
 
 _ERROR = "its claim raises an error on a node, which keeps it off all nodes; `gpuledger why` tells more"
-_UNDESCRIBED = ("selector-error", "no-device-matches", "device-too-small")
+_UNDESCRIBED = (Code.SELECTOR_ERROR, Code.NO_DEVICE_MATCHES, Code.DEVICE_TOO_SMALL)
 _DESCRIBE = "A group with no node has only the device attributes and capacities that gpuledger/devices gives it."
 
 

@@ -11,33 +11,33 @@ from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.demand import Demand
-from gpuledger.placement.applicant import Applicant, shape_key
-from gpuledger.placement.verdicts import Refusal
-from gpuledger.placement.world import World
+from gpuledger.placement.cluster_state import ClusterState
+from gpuledger.placement.pod_request import PodRequest, shape_key
+from gpuledger.placement.verdicts import Code, Refusal
 from gpuledger.policy.node_templates import HOSTNAME_LABEL
 
 # Refusals that placing more pods can lift.
-PASSING = ("pod-affinity", "topology-spread")
-_BY_NEIGHBOURS = ("pod-anti-affinity", "repelled")
+PASSING = (Code.POD_AFFINITY, Code.TOPOLOGY_SPREAD)
+_BY_NEIGHBOURS = (Code.POD_ANTI_AFFINITY, Code.REPELLED)
 
 
 @dataclass(eq=False)
 class Shape:
     """Pods that fit on the same nodes."""
 
-    first: Applicant
+    first: PodRequest
     gpus: Exact
     # The fewest it could take of a node that offers only whole cards.
     least_cards: int
     # Whether what fits on one node does not depend on what is put on others.
     is_local: bool
-    # How many nodes the world had when `first` was made.
+    # How many nodes the cluster had when `first` was made.
     nodes_seen: int
 
-    def applicant(self, pod: Pod) -> Applicant:
-        world = self.first.world
-        if self.first.neighbours.spreads and self.nodes_seen != len(world.snapshot.nodes):
-            self.first, self.nodes_seen = Applicant(world, pod), len(world.snapshot.nodes)
+    def pod_request(self, pod: Pod) -> PodRequest:
+        cluster = self.first.cluster
+        if self.first.neighbours.spreads and self.nodes_seen != len(cluster.snapshot.nodes):
+            self.first, self.nodes_seen = PodRequest(cluster, pod), len(cluster.snapshot.nodes)
         return self.first.again(pod)
 
 
@@ -47,17 +47,17 @@ class Want(NamedTuple):
 
 
 class Shapes:
-    def __init__(self, world: World, demand: Demand, *, has_roaming_devices: bool) -> None:
-        self._world = world
+    def __init__(self, cluster: ClusterState, demand: Demand, *, has_roaming_devices: bool) -> None:
+        self._cluster = cluster
         self._demand = demand
         self._has_roaming_devices = has_roaming_devices
         self._known: dict[Hashable, Shape] = {}
 
     def want(self, pod: Pod) -> Want:
-        snapshot = self._world.snapshot
+        snapshot = self._cluster.snapshot
         key = shape_key(snapshot, pod)
         if key not in self._known:
-            first = Applicant(self._world, pod)
+            first = PodRequest(self._cluster, pod)
             rules, links = first.neighbours, claims_of(snapshot, pod)
             ties = (
                 *(rules.near, rules.spreads, first.volumes, first.allocated),
@@ -68,7 +68,9 @@ class Shapes:
             needs = self._demand.of_pod(pod) if pod.may_use_devices() else ()
             # Another pod may bring the claim that it shares, and then it needs no free card.
             gpus = sum([need.amount.gpus for need in needs if not (need.allocated or need.shared)])
-            has_choice = any(len(options) > 1 for wish in first.wishes for options in wish.requests)
+            has_choice = any(
+                len(options) > 1 for pending_claim in first.pending_claims for options in pending_claim.requests
+            )
             least_cards = 0 if has_choice or first.refusal else math.ceil(gpus)
             self._known[key] = Shape(first, gpus, least_cards, not any(ties), len(snapshot.nodes))
         return Want(pod, self._known[key])
@@ -82,7 +84,7 @@ class Domain(NamedTuple):
 
 
 class _Checkpoint(NamedTuple):
-    world: int
+    cluster: int
     seats: int
     refusals: int
     nodes: int
@@ -91,9 +93,11 @@ class _Checkpoint(NamedTuple):
 class Seating:
     """Nodes in the order in which they are tried. One that has refused a shape is not asked again."""
 
-    def __init__(self, world: World, nodes: Iterable[Node] = (), spare_cards: Mapping[str, int] = EMPTY) -> None:
+    def __init__(
+        self, cluster: ClusterState, nodes: Iterable[Node] = (), spare_cards: Mapping[str, int] = EMPTY
+    ) -> None:
         """A node is not asked about a pod that needs more than its `spare_cards`."""
-        self.world = world
+        self.cluster = cluster
         self.nodes = list(nodes)
         # Nodes that are passed over for now.
         self.closed: set[str] = set()
@@ -113,7 +117,7 @@ class Seating:
         while start < len(nodes) and (start in refused or spare(nodes[start].metadata.name, needed) < needed):
             start += 1
         self._first_open[shape] = start
-        applicant = None
+        pod_request = None
         for at in range(start, len(nodes)):
             node = nodes[at]
             name = node.metadata.name
@@ -121,29 +125,29 @@ class Seating:
                 continue
             if within and node.metadata.labels.get(within.key) != within.value:
                 continue
-            applicant = applicant or shape.applicant(pod)
-            early = applicant.refusal or (None if shape.is_local else applicant.neighbours.check(node))
-            verdict = early or applicant.try_node(node)
+            pod_request = pod_request or shape.pod_request(pod)
+            early = pod_request.refusal or (None if shape.is_local else pod_request.neighbours.check(node))
+            verdict = early or pod_request.try_node(node)
             if not isinstance(verdict, Refusal):
-                self.world.place(pod, verdict)
+                self.cluster.place(pod, verdict)
                 self.seats.append((pod, node))
                 return node
             if verdict.fatal or verdict.unsure:
                 self.doubts.setdefault(shape, verdict)
-            if applicant.refusal:
+            if pod_request.refusal:
                 return None
             # Where a claim or volume is shared, the first pod to take it changes the verdicts for the others.
-            if verdict.code not in PASSING and (shape.gpus or shape.is_local or not applicant.wishes):
+            if verdict.code not in PASSING and (shape.gpus or shape.is_local or not pod_request.pending_claims):
                 refused.add(at)
                 self._refusals.append((shape, at, verdict.code))
         return None
 
     def checkpoint(self) -> _Checkpoint:
-        return _Checkpoint(self.world.mark(), len(self.seats), len(self._refusals), len(self.nodes))
+        return _Checkpoint(self.cluster.mark(), len(self.seats), len(self._refusals), len(self.nodes))
 
     def roll_back(self, to: _Checkpoint) -> None:
         """Take back the pods and nodes since then, and forget the refusals that they may have caused."""
-        self.world.undo(to.world)
+        self.cluster.undo(to.cluster)
         touched = {node.metadata.name for _, node in self.seats[to.seats :]}
         for shape, at, code in self._refusals[to.refusals :]:
             is_lasting = shape.is_local and code not in _BY_NEIGHBOURS and at < to.nodes

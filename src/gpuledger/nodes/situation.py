@@ -19,7 +19,7 @@ from gpuledger.ledger.site import SiteCounter
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.memory import Order, Record
 from gpuledger.nodes.settings import Settings
-from gpuledger.placement.world import World
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.policy.node_groups import Member, NodeGroup, node_groups, ungrouped_members
 from gpuledger.policy.node_templates import AUTOSCALER_DRAIN_TAINT, DRAIN_TAINT, belongs_to_node
 
@@ -93,7 +93,7 @@ class Situation:
         self.snapshot = snapshot = books.snapshot
         self.settings, self.record, self.now = settings, record, now
         self.accounts = books.accounts
-        self.world = World(snapshot, books.catalog, books.inventory)
+        self.cluster = ClusterState(snapshot, books.catalog, books.inventory)
         self.groups, self.families, self.warnings = node_groups(
             snapshot, books.catalog, now, settings.rules, management=sources.management, remembered=sources.templates
         )
@@ -149,7 +149,7 @@ class Situation:
         return ""
 
     def utilizations(self) -> dict[str, Exact | None]:
-        """Call it before pods are placed in the world."""
+        """Call it before pods are placed in the cluster."""
         return {name: self._utilization(member.node) for name, member in self.members.items() if member.node}
 
     def has_gpus(self, name: str) -> bool:
@@ -158,14 +158,14 @@ class Situation:
         return bool(self.accounts[name].lines or (group and group.template and group.template.cards))
 
     def _utilization(self, node: Node) -> Exact | None:
-        name, world = node.metadata.name, self.world
+        name, cluster = node.metadata.name, self.cluster
         if not self.has_gpus(name):
             return self._share_requested(node)
         counts: Counts = self.accounts[name].counts
         if node.spec.unschedulable:
-            with world.trial():
-                world.put(replace(node, spec=replace(node.spec, unschedulable=False)))
-                counts = SiteCounter(world.inventory, name).count().counts
+            with cluster.trial():
+                cluster.put(replace(node, spec=replace(node.spec, unschedulable=False)))
+                counts = SiteCounter(cluster.inventory, name).count().counts
         usable = counts.allocated + counts.free
         return ratio(counts.allocated, usable) if usable else None
 
@@ -180,7 +180,7 @@ class Situation:
         for resource in ("cpu", "memory", group.gpu_type if group else ""):
             if total := node.allocatable.get(resource):
                 usable = total.milli - sum(to_milli(each.get(resource, 0)) for each in ignored)
-                shares += [ratio(usable - self.world.free_milli(node, resource), usable)] if usable > 0 else []
+                shares += [ratio(usable - self.cluster.free_milli(node, resource), usable)] if usable > 0 else []
         return max(shares, default=None)
 
     def _follow_orders(self) -> None:
@@ -194,7 +194,7 @@ class Situation:
                 if now >= since + group.options.max_node_provision_time:
                     self.overdue.add(group)
             if order := orders.get(group.name):
-                if self.on_the_way(group) or any(member.settling for member in group.staying):
+                if self.on_the_way(group) or any(member.is_initializing for member in group.staying):
                     record.orders[group.name] = Order(order.pods)
                 elif now < (arrived_at := order.arrived_at or now) + self.settings.bind_wait_time:
                     record.orders[group.name] = Order(order.pods, arrived_at)

@@ -15,8 +15,8 @@ from gpuledger.nodes.plan import Outcome
 from gpuledger.nodes.seating import Shapes, Want
 from gpuledger.nodes.situation import Situation
 from gpuledger.policy.node_templates import belongs_to_node
-from gpuledger.policy.terms import terms_of
-from gpuledger.workloads.gangs import Gang, gangs_by_pod
+from gpuledger.workloads.gang import Gang
+from gpuledger.workloads.gangs import gangs_by_pod
 
 
 @dataclass(eq=False)
@@ -115,7 +115,7 @@ def _gangs(snapshot: Snapshot) -> dict[Ref, Gang]:
 
 
 def _of_gang(snapshot: Snapshot, gang: Gang, wants: list[Want]) -> Bundle:
-    constraint = terms_of(snapshot, gang).topology
+    constraint = gang.root.topology
     key = constraint.required_topology_level
     if topology := snapshot.table(Topology).get(constraint.topology):
         key = next((level.node_label for level in topology.spec.levels if key and level.alias == key), key)

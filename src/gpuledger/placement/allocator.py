@@ -7,24 +7,32 @@ from gpuledger.cluster.devices import DeviceId
 from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.placement.bounds import too_many, too_much
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.funnel import Candidate, Funnel, funnel, room_left
+from gpuledger.placement.pending_claims import MAX_DEVICES_PER_CLAIM, DeviceRequest, PendingClaim
 from gpuledger.placement.search import Allowance, Choice, Search, Slot, without_search
-from gpuledger.placement.verdicts import Grant, Refusal
-from gpuledger.placement.wishes import MAX_DEVICES_PER_CLAIM, Option, Wish
-from gpuledger.placement.world import World
+from gpuledger.placement.verdicts import Code, Grant, Refusal
 
 # The refusals of a request's options, from the one that got least far to the one that got furthest.
-_PROGRESS = ("no-device-of-class", "no-device-matches", "device-too-small", "too-few-devices")
+_PROGRESS = (Code.NO_DEVICE_OF_CLASS, Code.NO_DEVICE_MATCHES, Code.DEVICE_TOO_SMALL, Code.TOO_FEW_DEVICES)
 
 
 def allocate(
-    world: World, node: str, wishes: Sequence[Wish], *, choosy: bool = True, allowance: Allowance | None = None
+    cluster: ClusterState,
+    node: str,
+    pending_claims: Sequence[PendingClaim],
+    *,
+    choosy: bool = True,
+    allowance: Allowance | None = None,
 ) -> tuple[Grant, ...] | Refusal:
     """With `choosy` off, any valid answer will do, which is quicker where only the verdict matters."""
-    devices = world.devices_at(node)
-    options = {option for wish in wishes for request in wish.requests for option in request}
-    funnels = {option: funnel(world.snapshot, option, devices) for option in options}
-    claims = [[[funnels[option] for option in request] for request in wish.requests] for wish in wishes]
+    devices = cluster.devices_at(node)
+    options = {option for pending_claim in pending_claims for request in pending_claim.requests for option in request}
+    funnels = {option: funnel(cluster.snapshot, option, devices) for option in options}
+    claims = [
+        [[funnels[option] for option in request] for request in pending_claim.requests]
+        for pending_claim in pending_claims
+    ]
     requests = [request for claim in claims for request in claim]
     if refusal := _error_before_search(claims):
         return refusal
@@ -41,16 +49,16 @@ def allocate(
     if not has_failures:
         viable_options = [slot.options for slot in slots]
         if len(slots) > 1 and (counts := too_many(viable_options)):
-            return Refusal("requests-compete", None, *counts)
+            return Refusal(Code.REQUESTS_COMPETE, None, *counts)
         if not without_search(slots) and too_much(viable_options):
-            return Refusal("requests-compete")
+            return Refusal(Code.REQUESTS_COMPETE)
         if choosy:
-            _put_best_first(world, node, list(funnels.values()))
+            _put_best_first(cluster, node, list(funnels.values()))
 
     found = (without_search(slots) or Search(slots, allowance).run()) if slots else []
     if found is None:
         return _why_not(slots, requests, allowance)
-    return found if isinstance(found, Refusal) else _grants(wishes, slots, found)
+    return found if isinstance(found, Refusal) else _grants(pending_claims, slots, found)
 
 
 def _error_before_search(claims: list[list[list[Funnel]]]) -> Refusal | None:
@@ -61,7 +69,7 @@ def _error_before_search(claims: list[list[list[Funnel]]]) -> Refusal | None:
         least = sum(min(each.need for each in request) for request in claim)
         if least > MAX_DEVICES_PER_CLAIM:
             cause = f"one claim asks for {least} devices, and Kubernetes allows {MAX_DEVICES_PER_CLAIM}"
-            return Refusal("allocation-error", cause, fatal=True)
+            return Refusal(Code.ALLOCATION_ERROR, cause, fatal=True)
     return None
 
 
@@ -76,15 +84,15 @@ def _why_not(slots: list[Slot], requests: list[list[Funnel]], allowance: Allowan
             return _furthest(request)
     constraints = [each for slot in slots for found in slot.options for _, each in found.option.constraints]
     if constraints and isinstance(Search(slots, allowance, constrained=False).run(), list):
-        return Refusal("constraint", tuple(dict.fromkeys(constraints)))
-    return Refusal("requests-compete")
+        return Refusal(Code.CONSTRAINT, tuple(dict.fromkeys(constraints)))
+    return Refusal(Code.REQUESTS_COMPETE)
 
 
-def _put_best_first(world: World, node: str, funnels: list[Funnel]) -> None:
+def _put_best_first(cluster: ClusterState, node: str, funnels: list[Funnel]) -> None:
     """Healthy before ill, local before what other nodes could use, and parts of cards in use before whole cards."""
     ranks: dict[DeviceId, tuple[bool, bool, Exact, int]] = {}
-    for number, card in enumerate(world.inventory.dra_cards(node)):
-        states = [(entry, world.pool_state(entry.pool.id)) for entry in card.entries]
+    for number, card in enumerate(cluster.inventory.dra_cards(node)):
+        states = [(entry, cluster.pool_state(entry.pool.id)) for entry in card.entries]
         is_untouched = not any(entry.offer.id.device in (*state.held, *state.taken) for entry, state in states)
         for entry in card.entries:
             ranks[entry.offer.id] = (bool(entry.about.illness), is_untouched, entry.share, number)
@@ -100,17 +108,19 @@ def _put_best_first(world: World, node: str, funnels: list[Funnel]) -> None:
             found.candidates.sort(key=rank)
 
 
-def _grants(wishes: Sequence[Wish], slots: list[Slot], choices: list[Choice]) -> tuple[Grant, ...]:
+def _grants(pending_claims: Sequence[PendingClaim], slots: list[Slot], choices: list[Choice]) -> tuple[Grant, ...]:
     grants = []
-    for at, wish in enumerate(wishes):
+    for at, pending_claim in enumerate(pending_claims):
         own = [choice for slot, choice in zip(slots, choices, strict=True) if slot.claim == at]
         results = tuple(_result(choice.funnel.option, pick) for choice in own for pick in choice.picks)
-        ranks = tuple(request.index(choice.funnel.option) for request, choice in zip(wish.requests, own, strict=True))
-        grants.append(Grant(wish.link, results, ranks))
+        ranks = tuple(
+            request.index(choice.funnel.option) for request, choice in zip(pending_claim.requests, own, strict=True)
+        )
+        grants.append(Grant(pending_claim.link, results, ranks))
     return tuple(grants)
 
 
-def _result(option: Option, pick: Candidate) -> Result:
+def _result(option: DeviceRequest, pick: Candidate) -> Result:
     return Result(
         *pick.offer.id,
         request=option.name,

@@ -12,13 +12,14 @@ from gpuledger.ledger.dra import holders_of
 from gpuledger.ledger.wording import listing, number, plural
 from gpuledger.placement.group import Explainer, Group, amount, holders, nearest
 from gpuledger.placement.node_advice import describe, free_words
-from gpuledger.placement.wishes import MAX_DEVICES_PER_CLAIM, Option
+from gpuledger.placement.pending_claims import MAX_DEVICES_PER_CLAIM, DeviceRequest
+from gpuledger.placement.verdicts import Code
 from gpuledger.selection.matching import selects
 from gpuledger.selection.syntax import drivers_named, equalities, tokens
 
 
 def _wants(group: Group) -> str:
-    option: Option = group.subject
+    option: DeviceRequest = group.subject
     count = "all devices" if option.ask.wants_all else plural(option.ask.least_devices, "device")
     return f"Request {option.name} needs {count} of class {option.ask.device_class_name}"
 
@@ -38,7 +39,7 @@ def _holders(group: Group, offers: Iterable[Offer]) -> str:
 
 
 def _no_class_device(group: Group) -> tuple[str, str]:
-    inventory = group.applicant.world.inventory
+    inventory = group.pod_request.cluster.inventory
     message = f"These nodes have no device of class {group.subject}"
     selectors = group.snapshot.classes[group.subject].spec.selectors
     vendors = set(
@@ -53,7 +54,7 @@ def _no_class_device(group: Group) -> tuple[str, str]:
 
 
 def _no_match(group: Group) -> tuple[str, str]:
-    option: Option = group.subject
+    option: DeviceRequest = group.subject
     offers = _offers(group)
     expression = next(each for each in option.own if not selects([each], offers[0]))
     # One side of an "or" need not be what fails.
@@ -134,7 +135,7 @@ def _partition_conflict(group: Group) -> tuple[str, str]:
     if isinstance(key, str):
         message = f"{_wants(group)}; {offer.id} is on the same card as {key}, which is held but no longer listed"
         return message, f"Free that, from {_holders(group, [replace(offer, id=offer.id._replace(device=key))])}"
-    pool = group.applicant.world.pool_state(offer.id.pool_id)
+    pool = group.pod_request.cluster.pool_state(offer.id.pool_id)
     rivals = [pool.pool.offers[name] for name in sorted({*pool.held, *pool.taken}) if name in pool.pool.offers]
     rivals = [each for each in rivals if key in dict(each.counters)]
     message = f"{_wants(group)}; {free_words(group)}. "
@@ -156,7 +157,7 @@ def _constraint_words(constraint: Constraint) -> str:
 
 
 def _constraint(group: Group) -> tuple[str, str]:
-    if isinstance(group.subject, Option):
+    if isinstance(group.subject, DeviceRequest):
         offer, constraint = group.detail[0]
         return (
             f"{_wants(group)} with {_constraint_words(constraint)}, an attribute that {offer.id} lacks",
@@ -174,42 +175,42 @@ def _compete(group: Group) -> tuple[str, str]:
 
 
 EXPLAINERS: dict[str, Explainer] = {
-    "claim-unusable": lambda g: (g.subject, "Give the pod another claim"),
-    "allocated-elsewhere": lambda g: (
+    Code.CLAIM_UNUSABLE: lambda g: (g.subject, "Give the pod another claim"),
+    Code.ALLOCATED_ELSEWHERE: lambda g: (
         f"Claim {g.subject} is already allocated, for {g.detail.only_node or describe(g.detail)}",
         "Make room for the pod there, or give it a claim of its own",
     ),
-    "allocation-error": lambda g: (
+    Code.ALLOCATION_ERROR: lambda g: (
         f"Allocation fails, which keeps the pod off every node: {g.subject}",
         f"Ask for a count of at most {MAX_DEVICES_PER_CLAIM} in a claim",
     ),
-    "selector-error": _selector_error,
-    "no-device-of-class": _no_class_device,
-    "no-device-matches": _no_match,
-    "too-few-devices": lambda g: (
+    Code.SELECTOR_ERROR: _selector_error,
+    Code.NO_DEVICE_OF_CLASS: _no_class_device,
+    Code.NO_DEVICE_MATCHES: _no_match,
+    Code.TOO_FEW_DEVICES: lambda g: (
         f"{_wants(g)}, and no node there has more than {g.best.have}",
         f"Ask for at most {g.best.have} in a pod",
     ),
-    "device-too-small": _too_small,
-    "incomplete-pool": lambda g: (
+    Code.DEVICE_TOO_SMALL: _too_small,
+    Code.INCOMPLETE_POOL: lambda g: (
         f"{_wants(g)}, and pool {g.detail[0][1].id} is incomplete or invalid",
         "Wait for its driver to publish, or restart it",
     ),
-    "device-taint": lambda g: (
+    Code.DEVICE_TAINT: lambda g: (
         f"{_wants(g)}; {free_words(g)}, as {g.detail[0][0].id} has the taint {g.detail[0][1]}",
         "Mend the device, or tolerate the taint in the request",
     ),
-    "devices-in-use": _in_use,
-    "capacity-in-use": _capacity_in_use,
-    "partition-conflict": _partition_conflict,
-    "constraint": _constraint,
-    "requests-compete": _compete,
-    "share-too-large": lambda g: (
+    Code.DEVICES_IN_USE: _in_use,
+    Code.CAPACITY_IN_USE: _capacity_in_use,
+    Code.PARTITION_CONFLICT: _partition_conflict,
+    Code.CONSTRAINT: _constraint,
+    Code.REQUESTS_COMPETE: _compete,
+    Code.SHARE_TOO_LARGE: lambda g: (
         f"The pod asks {g.subject} for a share of {plural(g.best.need, 'card')}, and no node there has more than "
         f"{g.best.have} that it accepts and that could give that much",
         "Ask for less, or for fewer cards",
     ),
-    "shares-in-use": lambda g: (
+    Code.SHARES_IN_USE: lambda g: (
         f"The pod asks {g.subject} for a share of {plural(g.best.need, 'card')}, and "
         + (
             f"no node there has more than {g.best.have} with that much left"
@@ -218,7 +219,7 @@ EXPLAINERS: dict[str, Explainer] = {
         ),
         f"Free a card on {g.node}, from {holders(g.detail)}",
     ),
-    "one-unit-each": lambda g: (
+    Code.ONE_UNIT_EACH: lambda g: (
         f"A container asks for {g.best.need} {g.subject}, and the plugin that shares these cards gives it only one",
         "Ask for one in each container, or use nodes that do not share their cards",
     ),

@@ -11,22 +11,22 @@ from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.taints import first_untolerated
-from gpuledger.placement.verdicts import Refusal, cannot_tell
-from gpuledger.placement.wishes import NOT_IN_CLASS, SELECTED, Option, unread
-from gpuledger.placement.world import PoolState
+from gpuledger.placement.cluster_state import PoolState
+from gpuledger.placement.pending_claims import NOT_IN_CLASS, SELECTED, DeviceRequest, unread
+from gpuledger.placement.verdicts import Code, Refusal, cannot_tell
 from gpuledger.selection.matching import Failure
 from gpuledger.selection.taints import blocking_taints
 
 # The steps in order, by the code of the refusal that each gives.
 STEPS = (
-    "no-device-matches",
-    "device-too-small",
-    "incomplete-pool",
-    "device-taint",
-    "devices-in-use",
-    "capacity-in-use",
-    "partition-conflict",
-    "constraint",
+    Code.NO_DEVICE_MATCHES,
+    Code.DEVICE_TOO_SMALL,
+    Code.INCOMPLETE_POOL,
+    Code.DEVICE_TAINT,
+    Code.DEVICES_IN_USE,
+    Code.CAPACITY_IN_USE,
+    Code.PARTITION_CONFLICT,
+    Code.CONSTRAINT,
 )
 _SELECTOR, _SIZE, _POOL, _TAINT, _IN_USE, _CAPACITY, _COUNTERS, _ATTRIBUTE = range(len(STEPS))
 
@@ -43,14 +43,14 @@ class Candidate(Struct, gc=False):
 
 
 class Funnel(NamedTuple):
-    option: Option
+    option: DeviceRequest
     candidates: list[Candidate]
     need: int
     # Why the request cannot be met even on its own, if that is so.
     refusal: Refusal | None
 
 
-def funnel(snapshot: Snapshot, option: Option, devices: list[tuple[PoolState, list[Offer]]]) -> Funnel:
+def funnel(snapshot: Snapshot, option: DeviceRequest, devices: list[tuple[PoolState, list[Offer]]]) -> Funnel:
     ask = option.ask
     candidates: list[Candidate] = []
     dropped: dict[int, list[tuple[Offer, object]]] = {}
@@ -58,7 +58,7 @@ def funnel(snapshot: Snapshot, option: Option, devices: list[tuple[PoolState, li
     for state, offers in devices:
         if ask.wants_all and (state.pool.fault or not state.pool.complete):
             cause = f"request {option.name} asks for all devices while pool {state.pool.id} is incomplete or invalid"
-            return Funnel(option, [], 1, Refusal("allocation-error", cause, fatal=True))
+            return Funnel(option, [], 1, Refusal(Code.ALLOCATION_ERROR, cause, fatal=True))
         for offer in offers:
             answer = option.selects(offer)
             if answer == NOT_IN_CLASS:
@@ -95,7 +95,7 @@ def funnel(snapshot: Snapshot, option: Option, devices: list[tuple[PoolState, li
     return Funnel(option, candidates, need, None if is_met else _shortfall(option, in_class, dropped, need))
 
 
-def _try(snapshot: Snapshot, option: Option, offer: Offer, state: PoolState) -> Candidate | tuple[int, object]:
+def _try(snapshot: Snapshot, option: DeviceRequest, offer: Offer, state: PoolState) -> Candidate | tuple[int, object]:
     ask, device, name = option.ask, offer.device, offer.id.device
     taken = None
     if device.allow_multiple_allocations or ask.capacity.requests:
@@ -133,16 +133,18 @@ def room_left(offer: Offer, state: PoolState) -> dict[str, Exact]:
     return {name: total - taken.get(name, 0) for name, total in offer.capacities().items()}
 
 
-def _shortfall(option: Option, in_class: int, dropped: dict[int, list[tuple[Offer, object]]], need: int) -> Refusal:
+def _shortfall(
+    option: DeviceRequest, in_class: int, dropped: dict[int, list[tuple[Offer, object]]], need: int
+) -> Refusal:
     """The first step that leaves too few devices. `have` is how many pass every step, or else are large enough."""
     if not in_class:
-        return Refusal("no-device-of-class", option.ask.device_class_name)
+        return Refusal(Code.NO_DEVICE_OF_CLASS, option.ask.device_class_name)
     usable = in_class - sum(map(len, dropped.values()))
     left = in_class
     for step, code in enumerate(STEPS):
         left -= len(dropped.get(step, ()))
         if left < need and step == _SELECTOR and left:
-            return Refusal("too-few-devices", option, left, need)
+            return Refusal(Code.TOO_FEW_DEVICES, option, left, need)
         if left < need:
             # Under `All`, no choice of devices could avoid a broken constraint, so kube-scheduler calls it an error.
             is_error = step == _ATTRIBUTE and option.ask.wants_all
@@ -176,4 +178,4 @@ def _unread_in_device(offer: Offer) -> Refusal | None:
 def selector_failure(failure: Failure, offer: Offer) -> Refusal:
     if failure.unsupported:
         return cannot_tell(f"gpuledger cannot run the selector `{failure.expression}`: {failure.cause}")
-    return Refusal("selector-error", failure, detail=offer, fatal=True)
+    return Refusal(Code.SELECTOR_ERROR, failure, detail=offer, fatal=True)

@@ -14,14 +14,14 @@ from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.pods import Container, Pod, PodSpec, Resources
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.ledger.demand import Demand
-from gpuledger.placement.applicant import share_notes
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.neighbours import pods_read_by
 from gpuledger.placement.packer import Kind, Packer
+from gpuledger.placement.pod_request import share_notes
 from gpuledger.placement.reasons import Reason, reasons
 from gpuledger.placement.search import BUDGET, Allowance
 from gpuledger.placement.supply import Supply
 from gpuledger.placement.verdicts import Refusal, cannot_tell
-from gpuledger.placement.world import World
 
 # The most pods that Kubernetes supports in a cluster.
 MAX_PODS = 150_000
@@ -44,23 +44,25 @@ class Outcome(NamedTuple):
 
 
 class Gang:
-    """Several kinds of pod in one world, which is left as it was."""
+    """Several kinds of pod in one cluster, which is left as it was."""
 
-    def __init__(self, world: World, pods: Sequence[Pod]) -> None:
-        self._world = world
+    def __init__(self, cluster: ClusterState, pods: Sequence[Pod]) -> None:
+        self._cluster = cluster
         self._kinds: list[Kind] = []
         self._kind_of: list[Kind] = []
-        selected = {each for pod in pods for each in pods_read_by(pod)} | {each for each, _ in world.census.repelled()}
+        selected = {each for pod in pods for each in pods_read_by(pod)} | {
+            each for each, _ in cluster.census.repelled()
+        }
         traits: list[object] = []
         for pod in pods:
             # Labels tell pods apart only where some rule reads them.
-            seen_as = [world.census.includes(each, pod) for each in selected]
+            seen_as = [cluster.census.includes(each, pod) for each in selected]
             own = pod.metadata.namespace, pod.spec, pods_read_by(pod), seen_as, share_notes(pod)
             if own not in traits:
                 traits.append(own)
-                self._kinds.append(Kind(world, pod, len(self._kinds)))
+                self._kinds.append(Kind(cluster, pod, len(self._kinds)))
             self._kind_of.append(self._kinds[traits.index(own)])
-        demand = Demand(world.inventory)
+        demand = Demand(cluster.inventory)
 
         def hardness(kind: Kind) -> tuple[object, ...]:
             """Pods that want to be near others come after them."""
@@ -70,20 +72,20 @@ class Gang:
         if len(self._kinds) > 1:
             self._kinds.sort(key=hardness)
         self._capacities: dict[Kind, tuple[int, bool]] = {}
-        self._supply = Supply(world, self._kinds)
+        self._supply = Supply(cluster, self._kinds)
         self._choice_matters = self._supply.choice_matters
         # For all searches that choose anew the devices of pods already placed.
         self._allowance = Allowance(5 * BUDGET)
         self._tries_left = SEARCH_BUDGET
         self._doubts = [doubt for kind in self._kinds for doubt in kind.doubts]
-        if world.snapshot.lacks("Node"):
+        if cluster.snapshot.lacks("Node"):
             self._doubts.append(cannot_tell("not every Node could be read"))
 
     def attempt(self, counts: Sequence[int], *, explain: bool = False) -> Outcome:
         """Place this many of each kind. With `explain`, say where they go or why they do not."""
         kinds, wanted = self._by_kind(counts)
-        packer = Packer(self._world, self._allowance)
-        with self._world.trial():
+        packer = Packer(self._cluster, self._allowance)
+        with self._cluster.trial():
             if not self._is_hopeless(kinds, wanted):
                 fits = self._greedily(packer, kinds, wanted) or self._exhaustively(packer, kinds, wanted)
                 if fits:
@@ -122,7 +124,7 @@ class Gang:
     def _capacity(self, kind: Kind) -> tuple[int, bool]:
         """How many pods of a kind fit if no others are placed, and whether that is certain to be the most."""
         if kind not in self._capacities:
-            packer, most = Packer(self._world, self._allowance), 0
+            packer, most = Packer(self._cluster, self._allowance), 0
             if kind.needs_only_resources:
                 most = kind.most_anywhere()
             else:
@@ -157,7 +159,7 @@ class Gang:
             return False
         nodes = {node.ref: node for kind in kinds for node in kind.nodes}.values()
         return any(
-            sum(max(0, self._world.free_milli(node, name)) for node in nodes)
+            sum(max(0, self._cluster.free_milli(node, name)) for node in nodes)
             < sum(wanted[kind] * kind.first.needs_milli.get(name, 0) for kind in kinds)
             for name in {name for kind in kinds for name in kind.first.requests if name not in kind.first.classes}
             if any(name in node.allocatable for node in nodes)
@@ -188,12 +190,12 @@ class Gang:
             state: frozenset[object] = frozenset(Counter((seat.kind, seat.node) for seat in seats).items())
             unfinished = [kind for kind in kinds if done[kind] < wanted[kind]] if state not in failed else []
             for kind in unfinished if in_any_order else unfinished[:1]:
-                applicant, nodes = packer.applicant(kind), kind.nodes
+                pod_request, nodes = packer.pod_request(kind), kind.nodes
                 if not in_any_order and seats and seats[-1].kind is kind:
                     # Equal pods in another order are the same arrangement.
-                    nodes = nodes[nodes.index(self._world.snapshot.nodes[seats[-1].node]) :]
+                    nodes = nodes[nodes.index(self._cluster.snapshot.nodes[seats[-1].node]) :]
                 for node in nodes:
-                    if packer.steps < limit and packer.seat(kind, applicant, node) is None:
+                    if packer.steps < limit and packer.seat(kind, pod_request, node) is None:
                         yield True
                         packer.unseat(depth)
             failed.add(state)
@@ -230,7 +232,9 @@ class Gang:
                 scheduling_group=first.pod.spec.scheduling_group,
                 tolerations=tolerations,
             )
-            bare = Kind(self._world, replace(first.pod, spec=spec, metadata=replace(first.pod.metadata, labels={})), -1)
+            bare = Kind(
+                self._cluster, replace(first.pod, spec=spec, metadata=replace(first.pod.metadata, labels={})), -1
+            )
             allowed = {node.ref for kind in group for node in kind.nodes}
             if allowed <= {node.ref for node in bare.nodes}:
                 bare.nodes = [node for node in bare.nodes if node.ref in allowed]
@@ -239,7 +243,7 @@ class Gang:
         return False
 
     def _placed(self, packer: Packer, counts: Sequence[int]) -> list[list[Placed]]:
-        snapshot = self._world.snapshot
+        snapshot = self._cluster.snapshot
         seats = {kind: iter([seat for seat in packer.seats if seat.kind is kind]) for kind in self._kinds}
 
         def placed(kind: Kind) -> Placed:
@@ -254,15 +258,15 @@ class Gang:
         for kind in sorted(kinds, key=lambda kind: bool(kind.nodes)):
             placed = packer.fill(kind, min(wanted[kind], MAX_PODS), next(kind.starts()))
             if placed < wanted[kind]:
-                applicant = packer.applicant(kind)
-                survey = applicant.survey() if packer.seats else kind.survey
-                return self._kind_of.index(kind), len(packer.seats), reasons(applicant, survey)
+                pod_request = packer.pod_request(kind)
+                survey = pod_request.survey() if packer.seats else kind.survey
+                return self._kind_of.index(kind), len(packer.seats), reasons(pod_request, survey)
         return None
 
 
 def _is_local(kind: Kind, node: str) -> bool:
     """Whether the claim that a kind shares would tie all its pods to this node."""
-    snapshot = kind.world.snapshot
+    snapshot = kind.cluster.snapshot
     grants = [grant for grant in kind.survey.fitting[node].grants if grant.link.shared]
     return any(
         (offer := snapshot.offer(result.device_id)) and offer.site == node

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from gpuledger.cluster.meta import Object
+from gpuledger.cluster.meta import NEW, Object
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.wording import listing, number
-from gpuledger.placement.applicant import Applicant
-from gpuledger.placement.verdicts import NEW, Refusal
+from gpuledger.placement.pod_request import PodRequest
+from gpuledger.placement.verdicts import Refusal
 
 
 class Group:
-    def __init__(self, applicant: Applicant, refusals: Mapping[str, Refusal]) -> None:
-        self.applicant = applicant
-        self.snapshot = applicant.world.snapshot
+    def __init__(self, pod_request: PodRequest, refusals: Mapping[str, Refusal]) -> None:
+        self.pod_request = pod_request
+        self.snapshot = pod_request.cluster.snapshot
         self.refusals = refusals
         # The node that comes closest.
         self.node, self.best = min(refusals.items(), key=lambda item: item[1].need - item[1].have)

@@ -9,22 +9,22 @@ from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.taints import first_untolerated
 from gpuledger.placement.census import PodSet, Repeller, pods_of_term, selected_labels
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.node_filters import check_selection
-from gpuledger.placement.verdicts import Refusal
-from gpuledger.placement.world import World
+from gpuledger.placement.verdicts import Code, Refusal
 
 
 class Neighbours:
-    """The rules of one pod. They follow the world as pods are placed, but not as nodes are added."""
+    """The rules of one pod. They follow the cluster as pods are placed, but not as nodes are added."""
 
-    def __init__(self, world: World, pod: Pod) -> None:
-        self._world = world
+    def __init__(self, cluster: ClusterState, pod: Pod) -> None:
+        self._cluster = cluster
         self._pod = pod
         affinity = pod.spec.affinity
         self.near = [(pods_of_term(term, pod), term.topology_key) for term in affinity.pod_affinity.required]
         self.apart = [(pods_of_term(term, pod), term.topology_key) for term in affinity.pod_anti_affinity.required]
         hard = [each for each in pod.spec.topology_spread_constraints if each.when_unsatisfiable == "DoNotSchedule"]
-        self.spreads = [_SpreadRule(world, pod, each, [other.topology_key for other in hard]) for each in hard]
+        self.spreads = [_SpreadRule(cluster, pod, each, [other.topology_key for other in hard]) for each in hard]
         self._repellers: list[Repeller] = []
         self._terms_seen = 0
 
@@ -33,7 +33,7 @@ class Neighbours:
         return any(pods.namespace_labels for pods, _ in (*self.near, *self.apart))
 
     def check(self, node: Node) -> Refusal | None:
-        census, labels = self._world.census, node.metadata.labels
+        census, labels = self._cluster.census, node.metadata.labels
         for rule in self.spreads:
             if refusal := rule.check(node):
                 return refusal
@@ -41,26 +41,26 @@ class Neighbours:
             return refusal
         for pods, key in self.apart:
             if key in labels and labels[key] in census.count((pods,), key):
-                return Refusal("pod-anti-affinity", (pods, key))
+                return Refusal(Code.POD_ANTI_AFFINITY, (pods, key))
         terms = census.repelled()
         if len(terms) != self._terms_seen:
             self._terms_seen = len(terms)
             self._repellers = census.repellers_of(self._pod)
         for term, counts in self._repellers:
             if term[1] in labels and labels[term[1]] in counts:
-                return Refusal("repelled", term)
+                return Refusal(Code.REPELLED, term)
         return None
 
     def _check_affinity(self, node: Node) -> Refusal | None:
         """Only a pod that matches every term counts towards any."""
-        census, labels = self._world.census, node.metadata.labels
+        census, labels = self._cluster.census, node.metadata.labels
         sets = tuple(pods for pods, _ in self.near)
         counts = {key: census.count(sets, key) for _, key in self.near}
         # The first of a group of pods that want each other may go wherever the keys exist.
         is_first = not any(counts.values()) and all(census.includes(pods, self._pod) for pods in sets)
         for _, key in self.near:
             if key not in labels or not (is_first or labels[key] in counts[key]):
-                return Refusal("pod-affinity", (" and ".join(dict.fromkeys(map(str, sets))), key))
+                return Refusal(Code.POD_AFFINITY, (" and ".join(dict.fromkeys(map(str, sets))), key))
         return None
 
 
@@ -77,8 +77,8 @@ def _pods_of_spread(spread: Spread, pod: Pod) -> PodSet:
 
 
 class _SpreadRule:
-    def __init__(self, world: World, pod: Pod, spread: Spread, keys: list[str]) -> None:
-        self._world = world
+    def __init__(self, cluster: ClusterState, pod: Pod, spread: Spread, keys: list[str]) -> None:
+        self._cluster = cluster
         self._spread = spread
         self._pods = _pods_of_spread(spread, pod)
         self._adds_itself = all(each.matches(pod.metadata.labels) for each in self._pods.labels)
@@ -86,7 +86,7 @@ class _SpreadRule:
         # The domain of every node that counts.
         self._domains = {
             name: node.metadata.labels[spread.topology_key]
-            for name, node in world.snapshot.nodes.items()
+            for name, node in cluster.snapshot.nodes.items()
             if all(key in node.metadata.labels for key in keys)
             and (spread.node_affinity_policy == "Ignore" or not check_selection(spec, node))
             and (spread.node_taints_policy != "Honor" or not first_untolerated(node.spec.taints, spec.tolerations))
@@ -99,18 +99,18 @@ class _SpreadRule:
     def check(self, node: Node) -> Refusal | None:
         key = self._spread.topology_key
         if key not in node.metadata.labels:
-            return Refusal("topology-key", key)
-        if self._counted_at != self._world.changes:
+            return Refusal(Code.TOPOLOGY_KEY, key)
+        if self._counted_at != self._cluster.changes:
             self._count()
         skew = self._counts[node.metadata.labels[key]] + self._adds_itself - self._least
         if skew > self._spread.max_skew:
-            return Refusal("topology-spread", (self._pods, key), self._spread.max_skew, skew)
+            return Refusal(Code.TOPOLOGY_SPREAD, (self._pods, key), self._spread.max_skew, skew)
         return None
 
     def _count(self) -> None:
-        self._counted_at, self._counts = self._world.changes, Counter()
+        self._counted_at, self._counts = self._cluster.changes, Counter()
         # kube-scheduler counts no pod for an empty selector.
-        for name, count in self._world.census.count((self._pods,)).items() if self._pods.labels else ():
+        for name, count in self._cluster.census.count((self._pods,)).items() if self._pods.labels else ():
             if name in self._domains:
                 self._counts[self._domains[name]] += count
         is_everywhere = len(self._counts) == self._domain_count >= self._spread.min_domains

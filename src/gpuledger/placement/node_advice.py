@@ -1,11 +1,11 @@
 """Words for the refusals that are not about devices."""
 
-from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.meta import NEW, Ref
 from gpuledger.cluster.selectors import NodeSelector
 from gpuledger.cluster.storage import PersistentVolume
 from gpuledger.ledger.wording import listing
 from gpuledger.placement.group import Explainer, Group, amount, holders, nearest
-from gpuledger.placement.verdicts import CANNOT_TELL, NEW
+from gpuledger.placement.verdicts import Code
 
 _PLURALS = {"PersistentVolumeClaim": "pvc,pv,storageclasses,csinodes", "PersistentVolume": "pv"}
 
@@ -38,7 +38,7 @@ def describe(selector: NodeSelector | None) -> str:
 
 
 def _not_offered(group: Group) -> tuple[str, str]:
-    resource, inventory = group.subject, group.applicant.world.inventory
+    resource, inventory = group.subject, group.pod_request.cluster.inventory
     vendor = inventory.catalog.vendor_of_resource(resource)
     message = f"The pod asks for {resource}, which these nodes do not offer"
     for node in group.refusals if vendor else ():
@@ -94,56 +94,59 @@ def _user(ref: Ref) -> str:
 
 
 EXPLAINERS: dict[str, Explainer] = {
-    CANNOT_TELL: lambda g: (f"Cannot tell: {g.subject}", ""),
-    "scheduling-gate": lambda g: (
+    Code.CANNOT_TELL: lambda g: (f"Cannot tell: {g.subject}", ""),
+    Code.SCHEDULING_GATE: lambda g: (
         f"The pod has the scheduling gate {listing(g.subject)}",
         "Whatever set the gate has to remove it",
     ),
-    **dict.fromkeys(("missing-claim", "missing-template", "missing-class", "missing-volume"), _missing),
-    "node-name": lambda g: (f"The pod names node {g.subject}", "Drop spec.nodeName"),
-    "node-selector": _node_selector,
-    "node-affinity": lambda g: (f"The pod's node affinity wants {describe(g.subject)}", "Loosen it to use these nodes"),
-    "node-feature": lambda g: (
+    **dict.fromkeys((Code.MISSING_CLAIM, Code.MISSING_TEMPLATE, Code.MISSING_CLASS, Code.MISSING_VOLUME), _missing),
+    Code.NODE_NAME: lambda g: (f"The pod names node {g.subject}", "Drop spec.nodeName"),
+    Code.NODE_SELECTOR: _node_selector,
+    Code.NODE_AFFINITY: lambda g: (
+        f"The pod's node affinity wants {describe(g.subject)}",
+        "Loosen it to use these nodes",
+    ),
+    Code.NODE_FEATURE: lambda g: (
         f"The pod needs the feature {g.subject}, which these nodes do not declare",
         "Upgrade their kubelets, or turn that feature gate on",
     ),
-    "cordoned": lambda g: ("These nodes are cordoned", f"Run `kubectl uncordon {g.node}`"),
-    "node-taint": lambda g: (f"The pod does not tolerate the taint {g.subject}", "Add a toleration for it"),
-    "resource-not-offered": _not_offered,
-    "resource-too-small": _too_small,
-    "resource-in-use": _in_use,
-    "host-port": lambda g: (f"Host port {g.subject} is taken, on {g.node} by {_user(g.detail)}", "Use another port"),
-    "volume-unusable": lambda g: (g.subject, "Mend or replace the claim"),
-    "volume-node-affinity": lambda g: (
+    Code.CORDONED: lambda g: ("These nodes are cordoned", f"Run `kubectl uncordon {g.node}`"),
+    Code.NODE_TAINT: lambda g: (f"The pod does not tolerate the taint {g.subject}", "Add a toleration for it"),
+    Code.RESOURCE_NOT_OFFERED: _not_offered,
+    Code.RESOURCE_TOO_SMALL: _too_small,
+    Code.RESOURCE_IN_USE: _in_use,
+    Code.HOST_PORT: lambda g: (f"Host port {g.subject} is taken, on {g.node} by {_user(g.detail)}", "Use another port"),
+    Code.VOLUME_UNUSABLE: lambda g: (g.subject, "Mend or replace the claim"),
+    Code.VOLUME_NODE_AFFINITY: lambda g: (
         f"{_claim(g.subject)} is bound to a volume for {_home(g.detail)}",
         "Use a volume that these nodes reach",
     ),
-    "volume-binding": lambda g: (
+    Code.VOLUME_BINDING: lambda g: (
         f"{_claim(g.subject)} can be neither bound nor provisioned on these nodes",
         "Add a volume there, or widen the storage class's allowedTopologies",
     ),
-    "volume-limit": lambda g: (
+    Code.VOLUME_LIMIT: lambda g: (
         f"The pod attaches {g.best.need} volumes of {g.subject}, and there is room for {g.best.have}",
         f"Move a pod that has such volumes off {g.node}",
     ),
-    "disk-in-use": lambda g: (
+    Code.DISK_IN_USE: lambda g: (
         f"The disk of volume {g.subject} is in use, on {g.node} by {_user(g.detail)}",
         "Stop that pod",
     ),
-    "topology-key": lambda g: (f"The pod spreads over {g.subject}, a label that these nodes lack", "Label them"),
-    "topology-spread": lambda g: (
+    Code.TOPOLOGY_KEY: lambda g: (f"The pod spreads over {g.subject}, a label that these nodes lack", "Label them"),
+    Code.TOPOLOGY_SPREAD: lambda g: (
         f"Pods with {g.subject[0]} would be spread over {g.subject[1]} with a skew of {g.best.need}",
         f"Raise maxSkew from {g.best.have} to {g.best.need}",
     ),
-    "pod-affinity": lambda g: (
+    Code.POD_AFFINITY: lambda g: (
         f"The pod wants one with {g.subject[0]} in the same {g.subject[1]}, and there is none",
         "Start such a pod there, or make the affinity a preference",
     ),
-    "pod-anti-affinity": lambda g: (
+    Code.POD_ANTI_AFFINITY: lambda g: (
         f"The pod avoids those with {g.subject[0]} in the same {g.subject[1]}, and there is one",
         "Make the anti-affinity a preference",
     ),
-    "repelled": lambda g: (
+    Code.REPELLED: lambda g: (
         f"A pod in the same {g.subject[1]} has an anti-affinity to those with {g.subject[0]}",
         "Move that pod, or change this one's labels",
     ),

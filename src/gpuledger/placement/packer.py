@@ -7,39 +7,40 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuledger.cluster.links import claims_of
+from gpuledger.cluster.meta import NEW
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod, PodStatus
 from gpuledger.ledger.site import SiteCounter
 from gpuledger.placement.allocator import allocate
-from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.node_filters import copies_that_fit
+from gpuledger.placement.pending_claims import PendingClaim
+from gpuledger.placement.pod_request import PodRequest
 from gpuledger.placement.search import Allowance
-from gpuledger.placement.verdicts import NEW, Grant, Placement, Refusal
-from gpuledger.placement.wishes import Wish
-from gpuledger.placement.world import World
+from gpuledger.placement.verdicts import Code, Grant, Placement, Refusal
 
 # Refusals that placing more pods can lift.
-_PASSING = ("pod-affinity", "topology-spread")
+_PASSING = (Code.POD_AFFINITY, Code.TOPOLOGY_SPREAD)
 
 
 class Kind:
     """Equal pods, and the nodes that are worth trying for them, best first."""
 
-    def __init__(self, world: World, pod: Pod, number: int) -> None:
-        self.world = world
+    def __init__(self, cluster: ClusterState, pod: Pod, number: int) -> None:
+        self.cluster = cluster
         self._template = replace(pod, status=PodStatus())
         self._number = number
-        self.first = first = Applicant(world, self.pod(0))
+        self.first = first = PodRequest(cluster, self.pod(0))
         self.survey = first.survey()
         self.doubts = [refusal for refusal in self.survey.refused.values() if refusal.unsure]
-        nodes, fitting = world.snapshot.nodes, self.survey.fitting
+        nodes, fitting = cluster.snapshot.nodes, self.survey.fitting
         is_hopeless = first.refusal or any(refusal.fatal for refusal in self.survey.refused.values())
         later = [] if is_hopeless else [name for name, each in self.survey.refused.items() if each.code in _PASSING]
 
         def preference(name: str) -> tuple[object, ...]:
             """Sound nodes, earlier alternatives, then the fewest free cards, which leaves whole nodes whole."""
             ranks = [rank for grant in fitting[name].grants for rank in grant.ranks] if name in fitting else []
-            account = SiteCounter(world.inventory, name).count()
+            account = SiteCounter(cluster.inventory, name).count()
             counts = account.counts
             return account.has_two_allocators, sum(ranks), counts.free == counts.gpus > 0, counts.free, name
 
@@ -48,8 +49,8 @@ class Kind:
         self.is_monotone = not (rules.near or rules.spreads)
         # Whether taking the first node that fits, pod after pod, places as many as any other order would.
         self.greed_is_best = len(rules.spreads) + len({key for _, key in rules.apart}) <= 1
-        self._alone_in = [key for pods, key in rules.apart if world.census.includes(pods, first.pod)]
-        self.shares_a_claim = any(wish.link.shared for wish in first.wishes)
+        self._alone_in = [key for pods, key in rules.apart if cluster.census.includes(pods, first.pod)]
+        self.shares_a_claim = any(pending_claim.link.shared for pending_claim in first.pending_claims)
 
     def pod(self, index: int) -> Pod:
         metadata = self._template.metadata
@@ -75,7 +76,7 @@ class Kind:
 
     def most_on(self, node: Node) -> int:
         """An upper bound for one node."""
-        most = copies_that_fit(self.world, self.first.needs_milli, node)
+        most = copies_that_fit(self.cluster, self.first.needs_milli, node)
         return min(most, 1) if any(key in node.metadata.labels for key in self._alone_in) else most
 
     def most_anywhere(self) -> int:
@@ -85,8 +86,16 @@ class Kind:
     @property
     def needs_only_resources(self) -> bool:
         first, rules = self.first, self.first.neighbours
-        others = (first.wishes, first.allocated, first.ports, first.volumes, rules.near, rules.apart, rules.spreads)
-        fractions = self.world.snapshot.fractional_pods_by_node
+        others = (
+            first.pending_claims,
+            first.allocated,
+            first.ports,
+            first.volumes,
+            rules.near,
+            rules.apart,
+            rules.spreads,
+        )
+        fractions = self.cluster.snapshot.fractional_pods_by_node
         return (
             not any(others)
             and not any(node.metadata.name in fractions for node in self.nodes)
@@ -98,14 +107,14 @@ class Seat(NamedTuple):
     kind: Kind
     pod: Pod
     node: str
-    wishes: Sequence[Wish]
-    # The world's mark from before the pod was placed.
+    pending_claims: Sequence[PendingClaim]
+    # The cluster's mark from before the pod was placed.
     mark: int
 
 
 class Packer:
-    def __init__(self, world: World, allowance: Allowance) -> None:
-        self.world = world
+    def __init__(self, cluster: ClusterState, allowance: Allowance) -> None:
+        self.cluster = cluster
         self._allowance = allowance
         self.seats: list[Seat] = []
         self.doubts: list[Refusal] = []
@@ -113,25 +122,25 @@ class Packer:
         self._seats_on: dict[str, list[Seat]] = defaultdict(list)
         self._counts: dict[Kind, int] = defaultdict(int)
 
-    def applicant(self, kind: Kind) -> Applicant:
+    def pod_request(self, kind: Kind) -> PodRequest:
         return kind.first.again(kind.pod(self._counts[kind]))
 
-    def seat(self, kind: Kind, applicant: Applicant, node: Node) -> Refusal | None:
+    def seat(self, kind: Kind, pod_request: PodRequest, node: Node) -> Refusal | None:
         """Place the next pod of a kind on a node, if it fits there."""
         self.steps += 1
-        name, mark = node.metadata.name, self.world.mark()
-        verdict = applicant.refusal or applicant.try_node(node)
-        wishes = [] if applicant.refusal else applicant.wishes_on(node)
-        if isinstance(wishes, Refusal):
-            return wishes
-        self.steps += sum(len(offers) for _, offers in self.world.devices_at(name)) // 16 if wishes else 0
-        if isinstance(verdict, Refusal) and wishes and self._seats_on[name] and not verdict.unsure:
-            verdict = self._rearrange(applicant, node, wishes) or verdict
+        name, mark = node.metadata.name, self.cluster.mark()
+        verdict = pod_request.refusal or pod_request.try_node(node)
+        pending_claims = [] if pod_request.refusal else pod_request.claims_on(node)
+        if isinstance(pending_claims, Refusal):
+            return pending_claims
+        self.steps += sum(len(offers) for _, offers in self.cluster.devices_at(name)) // 16 if pending_claims else 0
+        if isinstance(verdict, Refusal) and pending_claims and self._seats_on[name] and not verdict.unsure:
+            verdict = self._rearrange(pod_request, node, pending_claims) or verdict
         if isinstance(verdict, Refusal):
             self.doubts += [verdict] * verdict.unsure
             return verdict
-        self.world.place(applicant.pod, verdict)
-        self.seats.append(seat := Seat(kind, applicant.pod, name, wishes, mark))
+        self.cluster.place(pod_request.pod, verdict)
+        self.seats.append(seat := Seat(kind, pod_request.pod, name, pending_claims, mark))
         self._seats_on[name].append(seat)
         self._counts[kind] += 1
         return None
@@ -142,23 +151,23 @@ class Packer:
             seat = self.seats.pop()
             self._seats_on[seat.node].pop()
             self._counts[seat.kind] -= 1
-            self.world.undo(seat.mark)
+            self.cluster.undo(seat.mark)
 
     def fill(self, kind: Kind, count: int, start: Node | None = None) -> int:
         """Place up to `count` pods, each on the first node that takes it, and return how many were placed."""
         nodes = kind.nodes[::-1]
         for placed in range(count):
-            applicant = self.applicant(kind)
+            pod_request = self.pod_request(kind)
             if start and not placed:
-                if self.seat(kind, applicant, start):
+                if self.seat(kind, pod_request, start):
                     return 0
                 if self.is_tied_to(start, kind):
                     nodes = [start]
                 continue
             for at in reversed(range(len(nodes))):
                 node = nodes[at]
-                refusal = (not kind.is_monotone and applicant.neighbours.check(node)) or self.seat(
-                    kind, applicant, node
+                refusal = (not kind.is_monotone and pod_request.neighbours.check(node)) or self.seat(
+                    kind, pod_request, node
                 )
                 if refusal is None:
                     break
@@ -169,41 +178,43 @@ class Packer:
         return count
 
     def is_tied_to(self, node: Node, kind: Kind) -> bool:
-        reaches = (claim.status.allocation for claim in self.applicant(kind).allocated)
+        reaches = (claim.status.allocation for claim in self.pod_request(kind).allocated)
         return any(
             each and each.node_selector and each.node_selector.only_node == node.metadata.name for each in reaches
         )
 
-    def _rearrange(self, applicant: Applicant, node: Node, wishes: Sequence[Wish]) -> Placement | Refusal | None:
+    def _rearrange(
+        self, pod_request: PodRequest, node: Node, pending_claims: Sequence[PendingClaim]
+    ) -> Placement | Refusal | None:
         """The devices that our earlier pods took may be the only ones that suit this one, so choose for all at once."""
-        world, name = self.world, node.metadata.name
-        earlier = [(seat, wish) for seat in self._seats_on[name] for wish in seat.wishes]
-        everything = [*(wish for _, wish in earlier), *wishes]
-        rest = applicant.try_all_but_devices(node)
-        if not earlier or isinstance(rest, Refusal) or _all_alike(world, name, everything):
+        cluster, name = self.cluster, node.metadata.name
+        earlier = [(seat, pending_claim) for seat in self._seats_on[name] for pending_claim in seat.pending_claims]
+        everything = [*(pending_claim for _, pending_claim in earlier), *pending_claims]
+        rest = pod_request.try_all_but_devices(node)
+        if not earlier or isinstance(rest, Refusal) or _all_alike(cluster, name, everything):
             return None
         self.steps += len(everything)
-        with world.trial():
+        with cluster.trial():
             links = [
-                next(link for link in claims_of(world.snapshot, seat.pod) if link.key == wish.link.key)
-                for seat, wish in earlier
+                next(link for link in claims_of(cluster.snapshot, seat.pod) if link.key == pending_claim.link.key)
+                for seat, pending_claim in earlier
             ]
             for link in links:
                 if link.claim:
-                    world.put(replace(link.claim, status=replace(link.claim.status, allocation=None)))
-            grants = allocate(world, name, everything, allowance=self._allowance)
+                    cluster.put(replace(link.claim, status=replace(link.claim.status, allocation=None)))
+            grants = allocate(cluster, name, everything, allowance=self._allowance)
         if isinstance(grants, Refusal):
             return grants if grants.unsure else None
         moved = [Grant(link, grant.results) for link, grant in zip(links, grants, strict=False)]
         return rest._replace(grants=(*moved, *grants[len(moved) :]))
 
 
-def _all_alike(world: World, node: str, wishes: list[Wish]) -> bool:
+def _all_alike(cluster: ClusterState, node: str, pending_claims: list[PendingClaim]) -> bool:
     """Whether every claim is the same simple request, for which no choice of devices is better than another."""
-    requests = [request for wish in wishes for request in wish.requests]
+    requests = [request for pending_claim in pending_claims for request in pending_claim.requests]
     options = {option for request in requests for option in request}
     ask = next(iter(options)).ask if options else None
-    devices = [offer for _, offers in world.devices_at(node) for offer in offers]
+    devices = [offer for _, offers in cluster.devices_at(node) for offer in offers]
     return (
         all(len(request) == 1 and request[0].ask == ask and not request[0].constraints for request in requests)
         and not any(offer.counters for offer in devices)

@@ -6,19 +6,19 @@ from collections.abc import Hashable
 from msgspec import Struct
 
 from gpuledger.placement import device_advice, node_advice
-from gpuledger.placement.applicant import Applicant, Survey
 from gpuledger.placement.group import Group
-from gpuledger.placement.verdicts import Refusal
+from gpuledger.placement.pod_request import PodRequest, Survey
+from gpuledger.placement.verdicts import Code, Refusal
 
 _EXPLAINERS = node_advice.EXPLAINERS | device_advice.EXPLAINERS
 # Nodes that were never meant for the pod come last, so that the first reason is the one to act on.
 _IRRELEVANT = (
-    "no-device-of-class",
-    "resource-not-offered",
-    "node-taint",
-    "node-selector",
-    "node-affinity",
-    "node-name",
+    Code.NO_DEVICE_OF_CLASS,
+    Code.RESOURCE_NOT_OFFERED,
+    Code.NODE_TAINT,
+    Code.NODE_SELECTOR,
+    Code.NODE_AFFINITY,
+    Code.NODE_NAME,
 )
 
 
@@ -30,24 +30,29 @@ class Reason(Struct, frozen=True):
     nodes: list[str]
 
 
-def reasons(applicant: Applicant, survey: Survey) -> list[Reason]:
+def reasons(pod_request: PodRequest, survey: Survey) -> list[Reason]:
     groups: dict[Hashable, dict[str, Refusal]] = defaultdict(dict)
     for node, refusal in sorted(survey.refused.items()):
         groups[refusal.code, refusal.subject][node] = refusal
     if not (survey.fitting or survey.refused):
-        if applicant.refusal is None:
-            return [Reason("no-nodes", "There are no nodes.", "Add Nodes to the input, or to the cluster.", [])]
-        return [_reason(Group(applicant, {"": applicant.refusal}), [])]
+        if pod_request.refusal is None:
+            return [Reason(Code.NO_NODES, "There are no nodes.", "Add Nodes to the input, or to the cluster.", [])]
+        return [_reason(Group(pod_request, {"": pod_request.refusal}), [])]
     ordered = sorted(groups.values(), key=lambda refusals: (min(map(_order, refusals.values())), -len(refusals)))
-    return [_reason(Group(applicant, refusals), list(refusals)) for refusals in ordered]
+    return [_reason(Group(pod_request, refusals), list(refusals)) for refusals in ordered]
 
 
 def _order(refusal: Refusal) -> tuple[int, bool, float]:
     relevance = _IRRELEVANT.index(refusal.code) + 1 if refusal.code in _IRRELEVANT else -refusal.fatal
-    needs_other_nodes = refusal.code in ("no-device-matches", "too-few-devices", "resource-too-small", "cordoned")
+    needs_other_nodes = refusal.code in (
+        Code.NO_DEVICE_MATCHES,
+        Code.TOO_FEW_DEVICES,
+        Code.RESOURCE_TOO_SMALL,
+        Code.CORDONED,
+    )
     return relevance, needs_other_nodes, float(1 - refusal.have / refusal.need) if refusal.need > refusal.have else 0
 
 
 def _reason(group: Group, nodes: list[str]) -> Reason:
     message, advice = _EXPLAINERS[group.best.code](group)
-    return Reason(group.best.code, f"{message}.", f"{advice}." if advice else "", nodes)
+    return Reason(group.best.code.value, f"{message}.", f"{advice}." if advice else "", nodes)

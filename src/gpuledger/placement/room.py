@@ -14,24 +14,25 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuledger.cluster.meta import NEW
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import number
-from gpuledger.placement.applicant import Applicant, Survey, shape_key
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.funnel import STEPS
 from gpuledger.placement.node_filters import check_selection
+from gpuledger.placement.pending_claims import DeviceRequest
+from gpuledger.placement.pod_request import PodRequest, Survey, shape_key
 from gpuledger.placement.reasons import reasons
-from gpuledger.placement.verdicts import NEW, Placement, Refusal
-from gpuledger.placement.wishes import Option
-from gpuledger.placement.world import World
+from gpuledger.placement.verdicts import Code, Placement, Refusal
 from gpuledger.selection.matching import Failure
 
 # Places for the first pod of a replica whose other pods must follow it.
 _MAX_STARTS = 64
-_DEVICE_CODES = (*STEPS, "no-device-of-class", "too-few-devices", "requests-compete", "allocated-elsewhere")
+_DEVICE_CODES = (*STEPS, Code.NO_DEVICE_OF_CLASS, Code.TOO_FEW_DEVICES, Code.REQUESTS_COMPETE, Code.ALLOCATED_ELSEWHERE)
 _DRA_KINDS = ("ResourceSlice", "ResourceClaim", "DeviceClass")
 
 
@@ -49,8 +50,8 @@ class Reserve(NamedTuple):
 
     name: str
     room: int
-    add_node: Callable[[World, int], Node]
-    add_coming: Callable[[World], list[Node]]
+    add_node: Callable[[ClusterState, int], Node]
+    add_coming: Callable[[ClusterState], list[Node]]
 
 
 class Booking(NamedTuple):
@@ -63,16 +64,16 @@ class Booking(NamedTuple):
 @contextmanager
 def room_in(books: Books, reserves: Sequence[Reserve] = ()) -> Iterator["Room"]:
     """The books must not be read inside the block. They are not told of its changes, which are all undone."""
-    snapshot, world = books.snapshot, World(books.snapshot, books.catalog, books.inventory)
-    room = Room(books, world, reserves)
-    with snapshot.unobserved(), world.trial():
+    snapshot, cluster = books.snapshot, ClusterState(books.snapshot, books.catalog, books.inventory)
+    room = Room(books, cluster, reserves)
+    with snapshot.unobserved(), cluster.trial():
         room.add_coming()
         yield room
 
 
 class Room:
-    def __init__(self, books: Books, world: World, reserves: Sequence[Reserve]) -> None:
-        self._world, self._snapshot, self._reserves = world, world.snapshot, reserves
+    def __init__(self, books: Books, cluster: ClusterState, reserves: Sequence[Reserve]) -> None:
+        self._cluster, self._snapshot, self._reserves = cluster, cluster.snapshot, reserves
         # Of the nodes that may have a card to give: how many are free. Tolerations can open up unavailable ones.
         self._free: dict[str, Exact] = {}
         self._has_far_cards = False
@@ -90,13 +91,13 @@ class Room:
         self._refused: dict[Hashable, dict[str, Refusal]] = defaultdict(dict)
         self._errors: dict[Hashable, Refusal | None] = {}
         self._failing: dict[Hashable, bool] = {}
-        self._applicants: dict[Hashable, Applicant] = {}
+        self._applicants: dict[Hashable, PodRequest] = {}
         self._hopeless: dict[Hashable, str] = {}
         self._numbers = count()
 
     def add_coming(self) -> None:
         for reserve in self._reserves:
-            self._added += [(node.ref.name, reserve.name, False) for node in reserve.add_coming(self._world)]
+            self._added += [(node.ref.name, reserve.name, False) for node in reserve.add_coming(self._cluster)]
 
     def take(self, wanted: Sequence[Wanted]) -> Booking | str:
         """Place all of these pods, or say why not."""
@@ -114,14 +115,14 @@ class Room:
 
     def release(self, booking: Booking) -> None:
         for pod in booking.pods:
-            self._world.remove(pod)
+            self._cluster.remove(pod)
         self._forget_refusals(booking.pods)
         self._hopeless.clear()
 
     def _in_order(self, wanted: list[tuple[Wanted, Hashable]]) -> Booking | str:
-        world, tried, cause = self._world, set[tuple[str, str | None]](), ""
+        cluster, tried, cause = self._cluster, set[tuple[str, str | None]](), ""
         for _ in range(_MAX_STARTS):
-            mark, added, placed = world.mark(), len(self._added), list[Pod]()
+            mark, added, placed = cluster.mark(), len(self._added), list[Pod]()
             for each, key in wanted:
                 if isinstance(found := self._seat(each, key, set() if placed else tried), str):
                     cause = cause or found + f", after {len(placed)} of its {len(wanted)} pods" * bool(placed)
@@ -132,7 +133,7 @@ class Room:
                 return Booking(placed, sorted({reserve for name, reserve, _ in self._added if name in nodes}))
             ties = [key for each, _ in wanted for key in _ties(each.pod)]
             first = self._snapshot.nodes[placed[0].spec.node_name] if placed else None
-            world.undo(mark)
+            cluster.undo(mark)
             self._forget_refusals(placed)
             if len(self._added) > added:
                 del self._added[added:]
@@ -146,37 +147,37 @@ class Room:
         pod, nodes = wanted.pod, self._snapshot.nodes
         if not wanted.exists:
             pod = replace(pod, metadata=replace(pod.metadata, name=f"{next(self._numbers)}{NEW}"))
-        applicant = self._applicants[key] = Applicant(self._world, pod, self._applicants.get(key))
+        pod_request = self._applicants[key] = PodRequest(self._cluster, pod, self._applicants.get(key))
         selection, names = self._nodes_for(wanted)
-        devices = _devices_key(applicant)
-        if refusal := applicant.refusal or self._selector_error(applicant, selection, devices, names):
-            return _in_words(applicant, {"": refusal})
+        devices = _devices_key(pod_request)
+        if refusal := pod_request.refusal or self._selector_error(pod_request, selection, devices, names):
+            return _in_words(pod_request, {"": refusal})
         refused, others = self._refused[devices], dict[str, Refusal]()
         enough = bisect_left(names, wanted.gpus, key=lambda name: self._free.get(name, 0))
         for name in chain(names[enough:], names[:enough], (name for name, _, _ in self._added)):
             if name in refused or (avoided and any(_domain(nodes[name], k) == value for k, value in avoided)):
                 continue
-            if isinstance(verdict := self._try(applicant, nodes[name], refused), Placement):
+            if isinstance(verdict := self._try(pod_request, nodes[name], refused), Placement):
                 return self._place(pod, verdict)
             if name not in refused:
                 others[name] = verdict
         if placement := self._on_new_node(pod, self._refused[selection, devices]):
             return self._place(pod, placement)
         if others:
-            return _in_words(applicant, others)
-        if applicant.wishes or applicant.classes:
+            return _in_words(pod_request, others)
+        if pod_request.pending_claims or pod_request.classes:
             for kind in filter(self._snapshot.lacks, _DRA_KINDS):
                 return f"cannot tell where it fits: not every {kind} could be read"
         if not wanted.gpus:
-            return _in_words(applicant, {name: refused[name] for name in names if name in refused})
+            return _in_words(pod_request, {name: refused[name] for name in names if name in refused})
         return f"no node has {number(wanted.gpus)} suitable GPU{'s' * (wanted.gpus != 1)} free"
 
-    def _try(self, applicant: Applicant, node: Node, refused: dict[str, Refusal]) -> Placement | Refusal:
+    def _try(self, pod_request: PodRequest, node: Node, refused: dict[str, Refusal]) -> Placement | Refusal:
         """What holds for every pod that asks for the same devices is noted in `refused`."""
         name = node.metadata.name
-        if refusal := applicant.neighbours.near and applicant.neighbours.check(node):
+        if refusal := pod_request.neighbours.near and pod_request.neighbours.check(node):
             return refusal
-        verdict = applicant.try_node(node)
+        verdict = pod_request.try_node(node)
         if isinstance(verdict, Refusal) and not verdict.unsure:
             is_of_resource = verdict.code.startswith("resource-") and "/" in str(verdict.subject)
             if is_of_resource or verdict.code in _DEVICE_CODES:
@@ -187,21 +188,21 @@ class Room:
         used = Counter(reserve for _, reserve, is_new in self._added if is_new)
         for reserve in self._reserves:
             if used[reserve.name] < reserve.room and reserve.name not in refused:
-                mark = self._world.mark()
-                node, noted = reserve.add_node(self._world, used[reserve.name]), dict[str, Refusal]()
-                verdict = check_selection(pod.spec, node) or self._try(Applicant(self._world, pod), node, noted)
+                mark = self._cluster.mark()
+                node, noted = reserve.add_node(self._cluster, used[reserve.name]), dict[str, Refusal]()
+                verdict = check_selection(pod.spec, node) or self._try(PodRequest(self._cluster, pod), node, noted)
                 if isinstance(verdict, Placement):
                     self._added.append((node.metadata.name, reserve.name, True))
                     # Rules on spread know only the nodes that there were.
                     self._applicants = {key: a for key, a in self._applicants.items() if not a.neighbours.spreads}
                     return verdict
-                self._world.undo(mark)
+                self._cluster.undo(mark)
                 if noted or check_selection(pod.spec, node):
                     refused[reserve.name] = verdict
         return None
 
     def _place(self, pod: Pod, placement: Placement) -> Pod:
-        self._world.place(pod, placement)
+        self._cluster.place(pod, placement)
         return self._snapshot.pods[pod.ref]
 
     def _nodes_for(self, wanted: Wanted) -> tuple[Hashable, list[str]]:
@@ -216,17 +217,22 @@ class Room:
         return key, self._selected[key]
 
     def _selector_error(
-        self, applicant: Applicant, selection: Hashable, devices: str, names: list[str]
+        self, pod_request: PodRequest, selection: Hashable, devices: str, names: list[str]
     ) -> Refusal | None:
         """A selector that fails on one node keeps the pod off all of them, so the first that fits is not enough."""
         if (key := (selection, devices)) not in self._errors:
-            options = [option for wish in applicant.wishes for request in wish.requests for option in request]
+            options = [
+                option
+                for pending_claim in pod_request.pending_claims
+                for request in pending_claim.requests
+                for option in request
+            ]
             may_fail = any(self._may_fail(option, selection, names) for option in options)
-            refusals = applicant.survey().refused.values() if may_fail else ()
+            refusals = pod_request.survey().refused.values() if may_fail else ()
             self._errors[key] = next((each for each in refusals if each.fatal), None)
         return self._errors[key]
 
-    def _may_fail(self, option: Option, selection: Hashable, names: list[str]) -> bool:
+    def _may_fail(self, option: DeviceRequest, selection: Hashable, names: list[str]) -> bool:
         if (key := (selection, option.of_class, option.own)) not in self._failing:
             offers = (each for name in names for pool in self._snapshot.pools_at(name) for each in pool.offers.values())
             self._failing[key] = any(isinstance(option.selects(offer), Failure) for offer in offers)
@@ -245,10 +251,13 @@ class Room:
         return any(device.allow_multiple_allocations for each in slices for device in each.spec.devices)
 
 
-def _devices_key(applicant: Applicant) -> str:
-    options = [[[(o.ask, o.constraints) for o in request] for request in wish.requests] for wish in applicant.wishes]
-    extended = {name: need for name, need in applicant.needs_milli.items() if "/" in name}
-    return repr((options, extended, [claim.ref for claim in applicant.allocated]))
+def _devices_key(pod_request: PodRequest) -> str:
+    options = [
+        [[(o.ask, o.constraints) for o in request] for request in pending_claim.requests]
+        for pending_claim in pod_request.pending_claims
+    ]
+    extended = {name: need for name, need in pod_request.needs_milli.items() if "/" in name}
+    return repr((options, extended, [claim.ref for claim in pod_request.allocated]))
 
 
 def _ties(pod: Pod) -> list[str]:
@@ -261,10 +270,10 @@ def _domain(node: Node, key: str) -> str | None:
     return node.metadata.labels.get(key) if key else node.metadata.name
 
 
-def _in_words(applicant: Applicant, refusals: dict[str, Refusal]) -> str:
+def _in_words(pod_request: PodRequest, refusals: dict[str, Refusal]) -> str:
     if not refusals:
         return "it selects no node"
     # Doubt comes first, because only a permission or a fix to the input can lift it.
     doubts = {name: each for name, each in refusals.items() if each.unsure}
-    message = reasons(applicant, Survey({}, doubts or refusals))[0].message.removesuffix(".")
+    message = reasons(pod_request, Survey({}, doubts or refusals))[0].message.removesuffix(".")
     return message[0].lower() + message[1:]

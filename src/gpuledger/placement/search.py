@@ -12,8 +12,8 @@ from typing import NamedTuple
 from gpuledger.cluster.devices import DeviceId
 from gpuledger.cluster.quantity import Exact
 from gpuledger.placement.funnel import Candidate, Funnel, room_left, selector_failure
-from gpuledger.placement.verdicts import Refusal, cannot_tell
-from gpuledger.placement.wishes import MAX_DEVICES_PER_CLAIM
+from gpuledger.placement.pending_claims import MAX_DEVICES_PER_CLAIM
+from gpuledger.placement.verdicts import Code, Refusal, cannot_tell
 
 # Devices looked at on one node, which is about a quarter of a second. Real claims need a few hundred.
 BUDGET = 200_000
@@ -143,7 +143,7 @@ class Search:
             return []
         if not self._agrees(claim, funnel, candidate):
             cause = f"request {funnel.option.name} asks for all devices, and they break a constraint of its claim"
-            raise _StopError(Refusal("allocation-error", cause, fatal=True))
+            raise _StopError(Refusal(Code.ALLOCATION_ERROR, cause, fatal=True))
         return [candidate]
 
     def _is_free(self, claim: int, funnel: Funnel, candidate: Candidate) -> bool:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from gpuledger.catalog import kai
 from gpuledger.catalog.scheme import CORES, WHOLE, Parts, SharedCard, SharedPool, ShareGrant, ShareRequest
+from gpuledger.cluster.meta import NEW
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.fractions import is_placeholder, reservations
 from gpuledger.ledger.shares import CardUse, occupancy, simulated_record, summed
-from gpuledger.placement.verdicts import NEW, Refusal, Shares, cannot_tell
-from gpuledger.placement.world import World
+from gpuledger.placement.cluster_state import ClusterState
+from gpuledger.placement.verdicts import Code, Refusal, Shares, cannot_tell
 
 # Choices of cards for the containers of one pod. Real pods need a handful.
 _MAX_CHOICES = 2000
@@ -25,12 +26,12 @@ class _Card(NamedTuple):
     is_empty: bool
 
 
-def in_pool(world: World, pod: Pod, node: Node, pool: SharedPool) -> Shares | Refusal | None:
+def in_pool(cluster: ClusterState, pod: Pod, node: Node, pool: SharedPool) -> Shares | Refusal | None:
     """None for a pod that asks for none of the pool's cards."""
     scheme = pool.scheme
     if not (requests := scheme.requests(pod, pool.resource)):
         return None
-    uses, unrecorded = occupancy(pool, world.snapshot.pods_by_node[node.metadata.name])
+    uses, unrecorded = occupancy(pool, cluster.snapshot.pods_by_node[node.metadata.name])
     usable = [use for use in _without_whole_holders(uses, unrecorded) if use.card.healthy]
     accepted = [use for use in usable if scheme.accepts(pod, use.card)]
     for use in accepted:
@@ -51,7 +52,9 @@ def in_pool(world: World, pod: Pod, node: Node, pool: SharedPool) -> Shares | Re
         is_hopeless = _Chooser(scheme.cores_exclude).choose(requests, empty) is None
         have = sum(chooser.copies(need, card) > 0 for card in (empty if is_hopeless else cards))
         holders = [holder for use in uses for holder, _ in use.holders] + [holder for holder, _ in unrecorded]
-        return Refusal("share-too-large" if is_hopeless else "shares-in-use", scheme.name, have, need.cards, holders)
+        return Refusal(
+            Code.SHARE_TOO_LARGE if is_hopeless else Code.SHARES_IN_USE, scheme.name, have, need.cards, holders
+        )
     if any(each.share != WHOLE for _, asked in unrecorded for each in asked):
         return cannot_tell(f"a pod there has a share from {scheme.name}, and no record says on which card")
     return Shares(annotations=simulated_record(grants))
@@ -126,38 +129,38 @@ def _choices(cards: list[_Card], need: int) -> Iterator[list[_Card]]:
             yield from ([card, *others] for others in _choices(cards[at + 1 :], need - 1))
 
 
-def as_fraction(world: World, request: ShareRequest, node: Node) -> Shares | Refusal:
+def as_fraction(cluster: ClusterState, request: ShareRequest, node: Node) -> Shares | Refusal:
     """Units that are already reserved fill up first. A further one needs a reservation pod."""
     name = node.metadata.name
-    if not node.units(kai.RESOURCE).healthy or world.inventory.shared_pool(name):
-        return Refusal("resource-not-offered", kai.RESOURCE)
+    if not node.units(kai.RESOURCE).healthy or cluster.inventory.shared_pool(name):
+        return Refusal(Code.RESOURCE_NOT_OFFERED, kai.RESOURCE)
     portion = kai.portion(request.share, node)
     if portion is None:
         return cannot_tell(f"the node has no label {kai.MEMORY_LABEL} to say how much memory its cards have")
     if portion > 1 or request.cards > node.units(kai.RESOURCE).healthy:
         return Refusal(
-            "share-too-large", kai.NAME, 0 if portion > 1 else node.units(kai.RESOURCE).healthy, request.cards
+            Code.SHARE_TOO_LARGE, kai.NAME, 0 if portion > 1 else node.units(kai.RESOURCE).healthy, request.cards
         )
-    reserved = reservations(world.snapshot, name)
+    reserved = reservations(cluster.snapshot, name)
     room: list[tuple[Exact, str]] = [
         (1 - sum(part or 1 for _, part in each.sharers), each.group)
         for each in reserved
         if each.exists and each.sharers
     ]
     fresh = (group for at in count() if (group := f"{at}{NEW}") not in {each.group for each in reserved})
-    unreserved = [next(fresh) for _ in range(min(request.cards, free_units(world, node)))]
+    unreserved = [next(fresh) for _ in range(min(request.cards, free_units(cluster, node)))]
     room = sorted(each for each in room if each[0] >= portion) + [(1, group) for group in unreserved]
     if len(room) < request.cards:
         holders = [
-            pod for pod in world.snapshot.pods_by_node[name] if pod.may_use_devices() and not is_placeholder(pod)
+            pod for pod in cluster.snapshot.pods_by_node[name] if pod.may_use_devices() and not is_placeholder(pod)
         ]
-        return Refusal("shares-in-use", kai.NAME, len(room), request.cards, holders)
+        return Refusal(Code.SHARES_IN_USE, kai.NAME, len(room), request.cards, holders)
     groups = [group for _, group in (room[:1] if request.cards == 1 else room[-request.cards :])]
     placeholders = tuple(kai.reservation(name, group) for group in groups if group in unreserved)
     return Shares(labels=kai.group_labels(groups), placeholders=placeholders)
 
 
-def free_units(world: World, node: Node) -> int:
+def free_units(cluster: ClusterState, node: Node) -> int:
     """Without those that fractions still use although their reservation pod has gone."""
-    lost = sum(not each.exists for each in reservations(world.snapshot, node.metadata.name))
-    return max(0, world.free_milli(node, kai.RESOURCE) // 1000 - lost)
+    lost = sum(not each.exists for each in reservations(cluster.snapshot, node.metadata.name))
+    return max(0, cluster.free_milli(node, kai.RESOURCE) // 1000 - lost)

@@ -7,28 +7,28 @@ from functools import cached_property
 from gpuledger.cluster.devices import ResourceSlice
 from gpuledger.cluster.pools import Offer, is_node
 from gpuledger.placement.bounds import too_many, too_much
+from gpuledger.placement.cluster_state import ClusterState, PoolState
 from gpuledger.placement.funnel import Funnel, funnel
 from gpuledger.placement.packer import Kind
-from gpuledger.placement.wishes import Option
-from gpuledger.placement.world import PoolState, World
+from gpuledger.placement.pending_claims import DeviceRequest
 
 
 class Supply:
-    """It holds for the world as it is before any of the kinds' pods is placed."""
+    """It holds for the cluster as it is before any of the kinds' pods is placed."""
 
-    def __init__(self, world: World, kinds: Sequence[Kind]) -> None:
-        self._world = world
+    def __init__(self, cluster: ClusterState, kinds: Sequence[Kind]) -> None:
+        self._cluster = cluster
         self._kinds = kinds
-        self._funnels: dict[Option, Funnel] = {}
+        self._funnels: dict[DeviceRequest, Funnel] = {}
 
     def is_short(self, wanted: Counter[Kind]) -> bool:
         """Whether the pods' own claims want more devices, counters or capacity than all their nodes have."""
         requests = [
             [found._replace(need=found.need * wanted[kind]) for found in map(self._funnel, request)]
             for kind in self._kinds
-            for wish in kind.first.wishes
-            for request in wish.requests
-            if wanted[kind] and not wish.link.shared and not any(option.ask.wants_all for option in request)
+            for pending_claim in kind.first.pending_claims
+            for request in pending_claim.requests
+            if wanted[kind] and not pending_claim.link.shared and not any(option.ask.wants_all for option in request)
         ]
         requests = [viable for request in requests if (viable := [found for found in request if found.candidates])]
         return bool(too_many(requests)) or too_much(requests)
@@ -46,7 +46,7 @@ class Supply:
             len(kind.first.pod.spec.containers + kind.first.pod.spec.init_containers) > 1 for kind in sharing
         ):
             return True
-        if all(slice_.spec.node_name for slice_ in self._world.snapshot.table(ResourceSlice).values()):
+        if all(slice_.spec.node_name for slice_ in self._cluster.snapshot.table(ResourceSlice).values()):
             return False
         roaming = set()
         for request in self._requests():
@@ -59,19 +59,24 @@ class Supply:
                     return True
         return False
 
-    def _requests(self) -> Iterator[Sequence[Option]]:
-        return (request for kind in self._kinds for wish in kind.first.wishes for request in wish.requests)
+    def _requests(self) -> Iterator[Sequence[DeviceRequest]]:
+        return (
+            request
+            for kind in self._kinds
+            for pending_claim in kind.first.pending_claims
+            for request in pending_claim.requests
+        )
 
-    def _funnel(self, option: Option) -> Funnel:
+    def _funnel(self, option: DeviceRequest) -> Funnel:
         if option not in self._funnels:
-            self._funnels[option] = funnel(self._world.snapshot, option, self._devices)
+            self._funnels[option] = funnel(self._cluster.snapshot, option, self._devices)
         return self._funnels[option]
 
     @cached_property
     def _devices(self) -> list[tuple[PoolState, list[Offer]]]:
         pools: dict[object, tuple[PoolState, Mapping[object, Offer]]] = {}
         for name in {node.metadata.name for kind in self._kinds for node in kind.nodes}:
-            for state, offers in self._world.devices_at(name):
+            for state, offers in self._cluster.devices_at(name):
                 known = pools[state.pool.id][1] if state.pool.id in pools else {}
                 pools[state.pool.id] = state, {**known, **{offer.id: offer for offer in offers}}
         return [(state, list(offers.values())) for state, offers in pools.values()]

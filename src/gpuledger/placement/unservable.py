@@ -8,10 +8,11 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.findings import Finding, finding
-from gpuledger.placement.applicant import Applicant, Survey, shape_key
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.node_filters import check_selection
+from gpuledger.placement.pod_request import PodRequest, Survey, shape_key
 from gpuledger.placement.reasons import Reason, reasons
-from gpuledger.placement.world import World
+from gpuledger.placement.verdicts import Code
 from gpuledger.workloads.shapes import shape_of
 
 
@@ -19,13 +20,13 @@ def unservable(books: Books) -> Iterator[Finding]:
     snapshot = books.snapshot
     if any(map(snapshot.lacks, ("Node", "ResourceSlice", "DeviceClass"))):
         return
-    world = World(snapshot, books.catalog)
+    cluster = ClusterState(snapshot, books.catalog)
     answers: dict[Hashable, Reason | None] = {}
     reported: set[Workload] = set()
     for workload, pod in _askers(books):
         key = shape_key(snapshot, pod)
         if key not in answers:
-            answers[key] = _why_never(Applicant(world, pod))
+            answers[key] = _why_never(PodRequest(cluster, pod))
         if (reason := answers[key]) and workload not in reported:
             reported.add(workload)
             message = f"No node that it may go on can serve it. {reason.message} {reason.advice}"
@@ -47,12 +48,16 @@ def _askers(books: Books) -> Iterator[tuple[Workload, Pod]]:
                     yield Workload(obj.kind, obj.ref), role.pod
 
 
-def _why_never(applicant: Applicant) -> Reason | None:
+def _why_never(pod_request: PodRequest) -> Reason | None:
     refused = {}
-    for name, node in applicant.world.snapshot.nodes.items():
-        if check_selection(applicant.pod.spec, node) is None:
-            refusal = applicant.refusal or applicant.unoffered_on(node)
-            if refusal is None or refusal.code not in ("missing-class", "no-device-of-class", "resource-not-offered"):
+    for name, node in pod_request.cluster.snapshot.nodes.items():
+        if check_selection(pod_request.pod.spec, node) is None:
+            refusal = pod_request.refusal or pod_request.unoffered_on(node)
+            if refusal is None or refusal.code not in (
+                Code.MISSING_CLASS,
+                Code.NO_DEVICE_OF_CLASS,
+                Code.RESOURCE_NOT_OFFERED,
+            ):
                 return None
             refused[name] = refusal
-    return reasons(applicant, Survey({}, refused))[0] if refused else None
+    return reasons(pod_request, Survey({}, refused))[0] if refused else None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from gpuledger.cluster.meta import Metadata, Object, Ref
+from gpuledger.cluster.meta import NEW, Metadata, Object, Ref
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
@@ -20,8 +20,8 @@ from gpuledger.cluster.storage import (
     StorageClass,
     Volume,
 )
-from gpuledger.placement.verdicts import NEW, Refusal, cannot_tell
-from gpuledger.placement.wishes import missing
+from gpuledger.placement.pending_claims import missing
+from gpuledger.placement.verdicts import Code, Refusal, cannot_tell
 
 _ZONE_LABELS = {
     f"{old_or_new}/{level}": f"topology.kubernetes.io/{level}"
@@ -49,13 +49,13 @@ class Volumes:
         snapshot = self._snapshot
         for ref, claim in self._claims.items():
             if claim is None:
-                return missing(snapshot, "PersistentVolumeClaim", ref, "missing-volume")
+                return missing(snapshot, "PersistentVolumeClaim", ref, Code.MISSING_VOLUME)
             if unread := next((kind for kind in STORAGE_KINDS[1:] if snapshot.lacks(kind.__name__)), None):
                 return cannot_tell(f"it has volumes, and not every {unread.__name__} could be read")
             if cause := self._fault(claim):
-                return Refusal("volume-unusable", f"Volume claim {ref} {cause}")
+                return Refusal(Code.VOLUME_UNUSABLE, f"Volume claim {ref} {cause}")
             if claim.spec.volume_name and self._bound(claim) is None:
-                return missing(snapshot, "PersistentVolume", claim.spec.volume_name, "missing-volume")
+                return missing(snapshot, "PersistentVolume", claim.spec.volume_name, Code.MISSING_VOLUME)
         return None
 
     def _fault(self, claim: PersistentVolumeClaim) -> str:
@@ -82,11 +82,11 @@ class Volumes:
         for claim in sorted(claims, key=_size):
             if volume := self._bound(claim):
                 if not _reaches(volume, node) or not _in_zone(volume, node):
-                    return Refusal("volume-node-affinity", claim.ref, detail=volume)
+                    return Refusal(Code.VOLUME_NODE_AFFINITY, claim.ref, detail=volume)
             elif found := self._bind_or_provision(claim, node, changed):
                 changed += found
             else:
-                return Refusal("volume-binding", claim.ref)
+                return Refusal(Code.VOLUME_BINDING, claim.ref)
         return self._check_disks(node) or self._check_limits(claims, node) or tuple(changed)
 
     @property
@@ -155,7 +155,7 @@ class Volumes:
         for own in filter(lambda volume: volume.disk, self._pod.spec.volumes):
             for pod in self._snapshot.pods_by_node[node.metadata.name]:
                 if any(_conflict(own, other) for other in pod.spec.volumes):
-                    return Refusal("disk-in-use", own.name, detail=pod.ref)
+                    return Refusal(Code.DISK_IN_USE, own.name, detail=pod.ref)
         return None
 
     def _check_limits(self, claims: list[PersistentVolumeClaim], node: Node) -> Refusal | None:
@@ -169,7 +169,7 @@ class Volumes:
         for driver in sorted({driver for driver, _ in wanted - attached}):
             used, new = (sum(each[0] == driver for each in group) for group in (attached, wanted - attached))
             if used + new > (limit := limits[driver] or 0):
-                return Refusal("volume-limit", driver, max(0, limit - used), new)
+                return Refusal(Code.VOLUME_LIMIT, driver, max(0, limit - used), new)
         return None
 
     def _attachments(self, claims: Iterable[PersistentVolumeClaim]) -> Iterator[tuple[str, object]]:

@@ -8,13 +8,13 @@ from msgspec import Meta, Struct
 
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.catalog.vendor import model_name
+from gpuledger.cluster.coerce import explain
 from gpuledger.cluster.devices import ResourceSlice
 from gpuledger.cluster.machines import CAPACITY_PREFIX, DEVICES_ANNOTATION, MachineTypeStatus, Scalable
 from gpuledger.cluster.meta import Metadata
 from gpuledger.cluster.nodes import Node, NodeSpec, NodeStatus
 from gpuledger.cluster.quantity import Quantity, ratio
 from gpuledger.cluster.taints import Taint
-from gpuledger.cluster.tidy import explain
 from gpuledger.policy.node_templates import HOSTNAME_LABEL, NAME, TaintRules, Template, count_cards, typed
 
 _VERSION = 1

@@ -18,7 +18,7 @@ from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.times import moment_of, parse_duration
 from gpuledger.ledger.wording import listing
-from gpuledger.placement.world import World
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.policy import node_templates
 from gpuledger.policy.cluster_api import Discovery, Family, Host, cluster_of, families
 from gpuledger.policy.node_capacity import described, labels_promised
@@ -63,7 +63,7 @@ class Member(NamedTuple):
     deadline: float
     outdated: bool
     # Young and ready, but not yet as its group describes it, as while its cards are being partitioned.
-    settling: bool = False
+    is_initializing: bool = False
 
     @property
     def name(self) -> str:
@@ -126,19 +126,19 @@ class NodeGroup:
         names = spec.infrastructure_ref.name, spec.bootstrap.config_ref.name, spec.failure_domain
         return hashlib.sha256(repr((names, list(map(str, spec.taints)), told)).encode()).hexdigest()[:16]
 
-    def add_node(self, world: World, number: int) -> Node:
+    def add_node(self, cluster: ClusterState, number: int) -> Node:
         """One more node, with its slices and DaemonSet pods. The group must have a template. `number` names it."""
         assert self.template is not None
-        return self.template.add_to(world, f"{self.name} #{number}")
+        return self.template.add_to(cluster, f"{self.name} #{number}")
 
-    def add_coming(self, world: World, *, unfilled: bool = True) -> list[Node]:
+    def add_coming(self, cluster: ClusterState, *, unfilled: bool = True) -> list[Node]:
         """The nodes on their way, as they will be. Their numbers are below 0."""
         if self.template is None:
             return []
         starting = [member.node for member in self.staying if member.state == "starting"]
-        nodes = [self.template.add_to(world, node.metadata.name) for node in starting if node]
+        nodes = [self.template.add_to(cluster, node.metadata.name) for node in starting if node]
         absent = len(starting) - len(nodes) + self.unfilled * unfilled
-        return nodes + [self.add_node(world, -1 - number) for number in range(min(absent, self.max_size))]
+        return nodes + [self.add_node(cluster, -1 - number) for number in range(min(absent, self.max_size))]
 
 
 class Groups(NamedTuple):
@@ -268,19 +268,19 @@ class _Reader:
             if host.node and member.state == "ready" and self._now < member.deadline and expected:
                 is_alike = labels.items() <= host.node.metadata.labels.items() and _keeps(promise, offer)
                 taints = set(self._taints.lasting(host.node.spec.taints))
-                member = member._replace(settling=not (is_alike and taints <= set(expected.node.spec.taints)))
+                member = member._replace(is_initializing=not (is_alike and taints <= set(expected.node.spec.taints)))
             group.members.append(member)
 
         def rank(member: Member) -> tuple[object, ...]:
             assert member.node is not None
             taints, units = self._taints.lasting(member.node.spec.taints), sum(offers[member.node.ref].values())
-            return not member.settling, units, -len(taints), member.node.metadata.creation_timestamp
+            return not member.is_initializing, units, -len(taints), member.node.metadata.creation_timestamp
 
         best = max((m for m in group.staying if m.state == "ready" and not m.outdated), key=rank, default=None)
         template = remembered or (told if told and {"cpu", "memory"} <= told.node.allocatable.keys() else None)
-        if best and best.node and not (best.settling and remembered):
+        if best and best.node and not (best.is_initializing and remembered):
             template = node_templates.from_node(self._snapshot, self._catalog, best.node, self._taints)
-            group.to_remember = None if best.settling else template
+            group.to_remember = None if best.is_initializing else template
         if template:
             daemons = node_templates.daemons_for(self._snapshot, template)
             group.template = dataclasses.replace(template, pods=(*template.pods, *daemons))

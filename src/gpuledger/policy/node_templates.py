@@ -1,4 +1,4 @@
-"""What one more node of a group would be like, and how to add it to a what-if world."""
+"""What one more node of a group would be like, and how to add it to a what-if cluster."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,10 +24,10 @@ from gpuledger.cluster.taints import Taint
 from gpuledger.ledger.entries import Line
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.site import SiteCounter
-from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.node_filters import check_selection, check_taints
+from gpuledger.placement.pod_request import PodRequest
 from gpuledger.placement.verdicts import Placement
-from gpuledger.placement.world import World
 
 T = TypeVar("T", bound=Object)
 
@@ -87,9 +87,9 @@ class Template:
     def gpus(self) -> Exact:
         return sum(each.gpus for each in self.cards)
 
-    def add_to(self, world: World, name: str) -> Node:
-        """Add one such node. Where the world has a node of that name, it becomes what it will be once it is up."""
-        snapshot = world.snapshot
+    def add_to(self, cluster: ClusterState, name: str) -> Node:
+        """Add one such node. Where the cluster has a node of that name, it becomes what it will be once it is up."""
+        snapshot = cluster.snapshot
         labels = {key: name if value == NAME else value for key, value in self.node.metadata.labels.items()}
         slices = [_on_node(each, NAME, name) for each in self.slices]
         running: set[str] = set()
@@ -99,22 +99,22 @@ class Template:
             drivers = {each.spec.driver for each in slices}
             for each in list(snapshot.slices_by_site[name]):
                 if each.spec.node_name and each.spec.driver in drivers:
-                    world.delete(each)
+                    cluster.delete(each)
         node = replace(self.node, metadata=replace(self.node.metadata, name=name, labels=labels))
-        world.add_node(node, slices)
+        cluster.add_node(node, slices)
         for pod in self.pods:
             if _role(pod) not in running:
-                _run(world, replace(pod, metadata=replace(pod.metadata, name=f"{pod.ref.name} on {name}")), node)
+                _run(cluster, replace(pod, metadata=replace(pod.metadata, name=f"{pod.ref.name} on {name}")), node)
         return node
 
 
-def _run(world: World, pod: Pod, node: Node) -> None:
+def _run(cluster: ClusterState, pod: Pod, node: Node) -> None:
     if pod.spec.resource_claims:
-        applicant = Applicant(world, pod)
-        if isinstance(verdict := applicant.refusal or applicant.try_node(node), Placement):
-            world.place(pod, verdict)
+        pod_request = PodRequest(cluster, pod)
+        if isinstance(verdict := pod_request.refusal or pod_request.try_node(node), Placement):
+            cluster.place(pod, verdict)
             return
-    world.put(replace(pod, spec=replace(pod.spec, node_name=node.metadata.name, resource_claims=())))
+    cluster.put(replace(pod, spec=replace(pod.spec, node_name=node.metadata.name, resource_claims=())))
 
 
 def belongs_to_node(pod: Pod) -> bool:

@@ -10,13 +10,14 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.charges import Cards, cards_asked, cards_by_pod
 from gpuledger.policy.queues import GPU, Amounts, Hold, Queues, QueueState, cpu_and_memory, total
 from gpuledger.policy.terms import Terms, terms_of
-from gpuledger.workloads.gangs import Gang, find_gangs
+from gpuledger.workloads.gang import Gang
+from gpuledger.workloads.gangs import find_gangs
 
 SCHEDULER_NAME = "gpuledger"
 
 
 @dataclass(eq=False)
-class Job:
+class QueuedGang:
     """A gang in a queue that can take it."""
 
     gang: Gang
@@ -30,14 +31,14 @@ class Job:
         return self.queue.refusal(amounts, preemptible=self.terms.preemptible, charged=charged)
 
 
-class Roster:
+class QueueAccounts:
     """One scheduler's jobs. Each queue's `used` and `asked` are filled in."""
 
     def __init__(self, books: Books, scheduler_name: str) -> None:
         snapshot = books.snapshot
         self.queues = Queues(snapshot)
-        self.jobs: list[Job] = []
-        self.job_of: dict[Ref, Job] = {}
+        self.jobs: list[QueuedGang] = []
+        self.job_of: dict[Ref, QueuedGang] = {}
         self.without_queue: list[tuple[Gang, Hold]] = []
         for gang in find_gangs(snapshot, lambda pod: pod.spec.scheduler_name == scheduler_name):
             terms = terms_of(snapshot, gang)
@@ -45,7 +46,7 @@ class Roster:
             if isinstance(queue, Hold):
                 self.without_queue.append((gang, queue))
             else:
-                self.jobs.append(job := Job(gang, terms, queue))
+                self.jobs.append(job := QueuedGang(gang, terms, queue))
                 if terms.preemptible:
                     queue.lowest_priority = min(queue.lowest_priority, terms.priority)
                 self.job_of |= {pod.ref: job for pod in gang.pods}
@@ -87,7 +88,7 @@ def held_back(books: Books, scheduler_names: Collection[str] = (SCHEDULER_NAME,)
     """
     found: dict[Ref, str] = {}
     for name in scheduler_names:
-        roster = Roster(books, name)
+        roster = QueueAccounts(books, name)
         for gang, hold in roster.without_queue:
             found |= {pod.ref: hold.message for pod in gang.pending}
         for job in sorted(roster.jobs, key=lambda job: (-job.terms.priority, job.terms.created, job.gang.key)):

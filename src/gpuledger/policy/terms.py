@@ -3,19 +3,17 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from gpuledger.cluster.meta import Object
 from gpuledger.cluster.pods import PodGroup
 from gpuledger.cluster.scheduling import (
     KaiGroupSpec,
     KaiPodGroup,
     PriorityClass,
     Queue,
-    TopologyConstraint,
     VolcanoPodGroup,
 )
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.times import seconds_of
-from gpuledger.workloads.gangs import Gang
+from gpuledger.workloads.gang import Gang
 
 QUEUE_LABEL = "kai.scheduler/queue"
 DEFAULT_QUEUE = "default-queue"
@@ -32,7 +30,6 @@ class Terms(NamedTuple):
     preemption_delay_seconds: float
     # None leaves it to the scheduler's flag.
     staleness_grace_seconds: float | None
-    topology: TopologyConstraint
     marks_unschedulable: bool
     created: str
 
@@ -40,13 +37,7 @@ class Terms(NamedTuple):
 def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
     """A PodGroup's own fields win, then the labels and annotations of the top owner, and so on down to the pod."""
     pod, group = gang.pods[0], gang.group
-    owners = [owner for _, owner in reversed(gang.owners) if owner]
-    sources: list[Object] = [*owners, *([group] if group else []), pod]
-    labels: dict[str, str] = {}
-    notes: dict[str, str] = {}
-    for source in reversed(sources):
-        labels |= source.metadata.labels
-        notes |= source.metadata.annotations
+    labels, notes = gang.inherited("labels"), gang.inherited("annotations")
     spec = group.spec if isinstance(group, KaiPodGroup) else _NO_GROUP
 
     queue = spec.queue or labels.get(QUEUE_LABEL)
@@ -56,7 +47,9 @@ def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
     of_group = group.spec.priority_class_name if isinstance(group, KaiPodGroup | VolcanoPodGroup | PodGroup) else ""
     classes = snapshot.table(PriorityClass)
     of_class = _first_class(classes, (of_group, labels.get("priorityClassName", ""), pod.spec.priority_class_name))
-    if of_class is None and pod.spec.priority_class_name and pod.spec.priority is not None:
+    if isinstance(group, PodGroup) and of_group and group.spec.priority is not None:
+        priority = group.spec.priority
+    elif of_class is None and pod.spec.priority_class_name and pod.spec.priority is not None:
         priority = pod.spec.priority
     else:
         serves = any(workload.kind == "Deployment" for workload, _ in gang.owners)
@@ -64,10 +57,6 @@ def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
         of_class = of_class or _first_class(classes, ("inference" if serves else "train", *defaults))
         priority = of_class.value if of_class else _DEFAULT_PRIORITY
     stated = spec.preemptibility or labels.get("kai.scheduler/preemptibility")
-    topology = gang.root.topology
-    if not (topology.required_topology_level or topology.preferred_topology_level):
-        keys = ("topology", "topology-required-placement", "topology-preferred-placement")
-        topology = TopologyConstraint(*(notes.get(f"kai.scheduler/{key}", "") for key in keys))
     return Terms(
         queue or labels.get("project") or DEFAULT_QUEUE,
         priority,
@@ -75,7 +64,6 @@ def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
         "Never" not in (pod.spec.preemption_policy, of_class and of_class.preemption_policy),
         seconds_of(spec.preemption_delay or notes.get("kai.scheduler/preemption-delay", "")) or 0,
         seconds_of(spec.staleness_grace_period or notes.get("kai.scheduler/staleness-grace-period", "")),
-        topology,
         spec.mark_unschedulable,
         (group and group.metadata.creation_timestamp) or pod.metadata.creation_timestamp,
     )

@@ -19,7 +19,7 @@ from gpuledger.replicas.gathering import ConfigMaps, Gatherer
 from gpuledger.replicas.memory import Memory
 from gpuledger.replicas.pages import Endpoint
 from gpuledger.replicas.plan import VariantPlan
-from gpuledger.replicas.roster import Roster, rosters_of
+from gpuledger.replicas.roster import VariantReplicas, rosters_of
 from gpuledger.replicas.settings import Tuning
 from gpuledger.replicas.state import Store
 from gpuledger.replicas.variants import Variant, find_variants
@@ -146,10 +146,12 @@ class Autoscaler(Controller[Decision]):
             # After a conflict, the next pass decides on the newer object.
             return "" if error.status in (404, 409) else f"{row.workload} of {row.name} could not be scaled: {error}"
         metadata, spec = replace(target.metadata, resource_version=version), replace(target.spec, replicas=replicas)
-        loop.follower.take(replace(target, metadata=metadata, spec=spec))
+        loop.informer.take(replace(target, metadata=metadata, spec=spec))
         return ""
 
-    def _announce(self, row: VariantPlan, earlier: VariantPlan | None, roster: Roster) -> tuple[str, str, str] | None:
+    def _announce(
+        self, row: VariantPlan, earlier: VariantPlan | None, roster: VariantReplicas
+    ) -> tuple[str, str, str] | None:
         """Log and record what is new. Returns the labels under which a decision to scale is counted."""
         events, source = self._loop.events, roster.variant.source
         if row.limited and not (earlier and earlier.limited):
@@ -166,7 +168,7 @@ class Autoscaler(Controller[Decision]):
         events.record(source, reason, f"From {row.current} to {row.desired} replicas. {row.reason}")
         return row.name, "up" if row.desired > row.current else "down", reason
 
-    def _order_for(self, rosters: list[Roster]) -> _Order:
+    def _order_for(self, rosters: list[VariantReplicas]) -> _Order:
         tuning, variants = self._tuning, [roster.variant for roster in rosters]
         namespaces = sorted({tuning.config_namespace, *(variant.ref.namespace for variant in variants)})
         refs = [Ref(namespace, name) for namespace in namespaces for name in (SATURATION_CONFIG, ZERO_CONFIG)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpuledger.cluster.times import moment_of
 from gpuledger.replicas.memory import Memory
-from gpuledger.replicas.roster import Roster
+from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.settings import Tuning
 from gpuledger.replicas.verdict import Team
 
@@ -28,7 +28,7 @@ def quiet_seconds(teams: Sequence[Team], memory: Memory, now: float) -> float:
     return now - since if is_idle else -1
 
 
-def damped(roster: Roster, target: int, memory: Memory, tuning: Tuning, now: float) -> int:
+def damped(roster: VariantReplicas, target: int, memory: Memory, tuning: Tuning, now: float) -> int:
     """Down only to the highest target of the last `down_delay`, and up to the lowest of the last `up_delay`."""
     current = roster.variant.current
     history = memory.targets.setdefault(roster.variant.ref, deque())

@@ -20,7 +20,7 @@ from gpuledger.replicas.percent import analyze_percent
 from gpuledger.replicas.plan import ReplicaPlan
 from gpuledger.replicas.queue_limits import QueueLimits
 from gpuledger.replicas.quotas import Quotas
-from gpuledger.replicas.roster import Roster, rosters_of
+from gpuledger.replicas.roster import VariantReplicas, rosters_of
 from gpuledger.replicas.rows import rows_for
 from gpuledger.replicas.settings import Configuration, Tuning
 from gpuledger.replicas.tokens import analyze_tokens
@@ -32,7 +32,7 @@ from gpuledger.telemetry.servers import Backlog, Readings
 class Decision(NamedTuple):
     plan: ReplicaPlan
     # One for each row of the plan.
-    rosters: list[Roster]
+    rosters: list[VariantReplicas]
 
     def to_data(self) -> dict[str, object]:
         return self.plan.to_data()
@@ -84,10 +84,10 @@ def decide(
 
 
 def _teams(
-    snapshot: Snapshot, rosters: list[Roster], readings: Readings, configuration: Configuration
+    snapshot: Snapshot, rosters: list[VariantReplicas], readings: Readings, configuration: Configuration
 ) -> dict[Ref, list[Team]]:
     """By model. Prefill comes last."""
-    by_role: dict[Ref, dict[str, list[Roster]]] = defaultdict(lambda: defaultdict(list))
+    by_role: dict[Ref, dict[str, list[VariantReplicas]]] = defaultdict(lambda: defaultdict(list))
     for roster in rosters:
         roster.read(readings.servers)
         by_role[roster.variant.model][roster.variant.role].append(roster)
@@ -103,7 +103,7 @@ def _teams(
     return models
 
 
-def _doubt(snapshot: Snapshot, rosters: list[Roster], readings: Readings) -> str:
+def _doubt(snapshot: Snapshot, rosters: list[VariantReplicas], readings: Readings) -> str:
     if silent := sum(roster.silent for roster in rosters):
         return f"fresh metrics are missing for {plural(silent, 'ready replica')}"
     if not readings.complete:
@@ -133,7 +133,7 @@ def _reserves(
     return [Reserve(name, group.room, group.add_node, group.add_coming) for _, name, group in smallest_first]
 
 
-def _about_to_be_bound(books: Books, rosters: list[Roster]) -> Iterator[Wanted]:
+def _about_to_be_bound(books: Books, rosters: list[VariantReplicas]) -> Iterator[Wanted]:
     """Other workloads' pods that no scheduler has turned down yet. They are ahead of any replica that we add."""
     own = {pod.ref for roster in rosters for key in roster.unready for pod in roster.replicas.get(key, ())}
     for pod, gpus, _ in books.waiting:

@@ -12,7 +12,7 @@ from gpuledger.connect.api_objects import Reader
 from gpuledger.errors import GpuledgerError
 from gpuledger.replicas.pages import Endpoint, Pages
 from gpuledger.replicas.queries import Queries
-from gpuledger.replicas.roster import Roster
+from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.telemetry.servers import Backlog, Readings
 
 _PORT_ANNOTATION = "prometheus.io/port"
@@ -29,7 +29,7 @@ class Gatherer(NamedTuple):
     is_only_look: bool
     clock: Callable[[], float]
 
-    def endpoints(self, snapshot: Snapshot, rosters: Iterable[Roster]) -> list[Endpoint]:
+    def endpoints(self, snapshot: Snapshot, rosters: Iterable[VariantReplicas]) -> list[Endpoint]:
         found = [
             Endpoint(pods[0].ref, pods[0].status.pod_ip, _port(pods[0], roster.variant.flags.port))
             for roster in (rosters if self.scrapes else ())

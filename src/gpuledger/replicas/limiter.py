@@ -8,7 +8,7 @@ from typing import Protocol
 from gpuledger.cluster.meta import Ref
 from gpuledger.placement.room import Booking, Room
 from gpuledger.replicas.mix import Choice, cheapest_mix
-from gpuledger.replicas.roster import Roster, new_replica, unknown_constraint
+from gpuledger.replicas.roster import VariantReplicas, new_replica, unknown_constraint
 from gpuledger.replicas.variants import Variant
 from gpuledger.replicas.verdict import Team, Verdict
 
@@ -26,8 +26,8 @@ class Claim:
 
     def __init__(self, team: Team, verdict: Verdict, *, keeps_minimums: bool) -> None:
         self.team, self.verdict = team, verdict
-        self.bookings: dict[Roster, list[Booking]] = {roster: [] for roster in team.rosters}
-        self.refusals: dict[Roster, str] = {}
+        self.bookings: dict[VariantReplicas, list[Booking]] = {roster: [] for roster in team.rosters}
+        self.refusals: dict[VariantReplicas, str] = {}
         self._floors = {
             roster: max(0, roster.variant.least - roster.variant.current)
             * keeps_minimums
@@ -45,7 +45,7 @@ class Claim:
     def is_below_minimum(self) -> bool:
         return any(len(self.bookings[each]) < min(floor, self._wanted[each]) for each, floor in self._floors.items())
 
-    def next_variant(self) -> Roster | None:
+    def next_variant(self) -> VariantReplicas | None:
         """A minimum comes first. Large replicas are the hardest to place, so they come before small ones."""
         short = [roster for roster, count in self._wanted.items() if len(self.bookings[roster]) < count]
         return max(short, key=lambda r: (len(self.bookings[r]) < self._floors[r], r.variant.gpus or 0), default=None)
@@ -70,7 +70,7 @@ class Claim:
                 for cap in caps:
                     cap.charge(each.variant, -1)
 
-    def _cheapest(self) -> dict[Roster, int]:
+    def _cheapest(self) -> dict[VariantReplicas, int]:
         capacities = self.verdict.capacities
         wanted = {roster: min(floor, self._most(roster)) for roster, floor in self._floors.items()}
         need = self.verdict.need - sum(wanted[roster] * each for roster, each in capacities.items())
@@ -80,7 +80,7 @@ class Claim:
                 wanted[roster] += count
         return wanted
 
-    def _most(self, roster: Roster) -> int:
+    def _most(self, roster: VariantReplicas) -> int:
         variant = roster.variant
         if roster in self.refusals or variant.is_paused:
             return len(self.bookings[roster])
@@ -119,7 +119,7 @@ def _is_useless(claim: Claim, of_model: list[Claim]) -> bool:
     return is_waking_prefill and any(each.verdict.is_wake and each.unmet for each in of_model if each is not claim)
 
 
-def _objection(roster: Roster) -> str:
+def _objection(roster: VariantReplicas) -> str:
     # One bad pod or node must not stop a variant, and a bad image must not take ever more GPUs.
     if roster.overdue > min(1, roster.ready):
         return "its last replicas have not become ready"

@@ -9,20 +9,20 @@ from gpuledger.ledger.books import Books
 from gpuledger.policy import quota
 from gpuledger.policy.queues import Amounts, Hold, cpu_and_memory, total
 from gpuledger.policy.terms import terms_of
-from gpuledger.replicas.roster import Roster
+from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.variants import Variant
-from gpuledger.workloads.gangs import Gang, GangKey
+from gpuledger.workloads.gang import Gang, GangKey
 
 
 class QueueLimits:
-    def __init__(self, books: Books, rosters: Sequence[Roster]) -> None:
+    def __init__(self, books: Books, rosters: Sequence[VariantReplicas]) -> None:
         # By variant: its place in a queue and what one replica costs there.
-        self._jobs: dict[Variant, tuple[quota.Job, Amounts]] = {}
+        self._jobs: dict[Variant, tuple[quota.QueuedGang, Amounts]] = {}
         self._without_queue: dict[Variant, Hold] = {}
         ours = [r for r in rosters if r.variant.shape.roles[0].pod.spec.scheduler_name == quota.SCHEDULER_NAME]
         if not (ours and books.snapshot.table(Queue)):
             return
-        charged = quota.Roster(books, quota.SCHEDULER_NAME)
+        charged = quota.QueueAccounts(books, quota.SCHEDULER_NAME)
         for job in charged.jobs:
             # Pods that the scheduler has yet to look at are ahead of any that we add.
             unseen = (pod for pod in job.gang.pending if not condition(pod.status.conditions, "PodScheduled"))
@@ -37,7 +37,7 @@ class QueueLimits:
                 continue
             cards = charged.queues.of_cards({variant.accelerator: variant.gpus or 0})
             cost = total([cards, *(cpu_and_memory(role.pod) for role in roles for _ in range(role.pods))])
-            self._jobs[variant] = quota.Job(gang, terms, queue), cost
+            self._jobs[variant] = quota.QueuedGang(gang, terms, queue), cost
             self.charge(variant, max(0, variant.current - len(roster.replicas)))
 
     def charge(self, variant: Variant, replicas: int) -> None:

@@ -25,7 +25,7 @@ _VARIANT_LABEL = "llm-d.ai/variant"
 
 
 @dataclass(eq=False)
-class Roster:
+class VariantReplicas:
     """Ready, starting and stuck replicas add up to the variant's count."""
 
     variant: Variant
@@ -109,8 +109,8 @@ class Roster:
         return since
 
 
-def rosters_of(snapshot: Snapshot, variants: Iterable[Variant]) -> list[Roster]:
-    rosters = [Roster(variant, defaultdict(list)) for variant in variants]
+def rosters_of(snapshot: Snapshot, variants: Iterable[Variant]) -> list[VariantReplicas]:
+    rosters = [VariantReplicas(variant, defaultdict(list)) for variant in variants]
     by_owner = {(r.variant.ref.namespace, r.variant.target.kind, r.variant.target.ref.name): r for r in rosters}
     by_name = {roster.variant.ref: roster for roster in rosters}
     for namespace in {ref.namespace for ref in by_name}:

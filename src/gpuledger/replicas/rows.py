@@ -7,12 +7,14 @@ from gpuledger.replicas.damping import damped
 from gpuledger.replicas.limiter import Claim
 from gpuledger.replicas.memory import Memory
 from gpuledger.replicas.plan import VariantPlan
-from gpuledger.replicas.roster import Roster
+from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.settings import Tuning
 from gpuledger.replicas.throughput import by_throughput
 
 
-def rows_for(claim: Claim, memory: Memory, tuning: Tuning, now: float, *, learns: bool) -> dict[Roster, VariantPlan]:
+def rows_for(
+    claim: Claim, memory: Memory, tuning: Tuning, now: float, *, learns: bool
+) -> dict[VariantReplicas, VariantPlan]:
     decided = {roster: _target(roster, claim) for roster in claim.team.rosters}
     targets = {roster: target for roster, (target, _) in decided.items()}
     checked, rows = by_throughput(claim.team, claim.verdict, targets, memory, now, learns=learns), {}
@@ -24,7 +26,7 @@ def rows_for(claim: Claim, memory: Memory, tuning: Tuning, now: float, *, learns
     return rows
 
 
-def _row(roster: Roster, claim: Claim, target: int, desired: int, action: str) -> VariantPlan:
+def _row(roster: VariantReplicas, claim: Claim, target: int, desired: int, action: str) -> VariantPlan:
     variant, verdict, servers = roster.variant, claim.verdict, list(roster.readings.values())
     notes = [verdict.words, action, *(f"a replica {each}" for each in list(roster.stuck.values())[:1])]
     if roster in claim.refusals:
@@ -58,7 +60,7 @@ def _row(roster: Roster, claim: Claim, target: int, desired: int, action: str) -
     )
 
 
-def _target(roster: Roster, claim: Claim) -> tuple[int, str]:
+def _target(roster: VariantReplicas, claim: Claim) -> tuple[int, str]:
     """With words for what is done."""
     variant, team, verdict, bookings = roster.variant, claim.team, claim.verdict, claim.bookings[roster]
     current = variant.current

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from gpuledger.cluster.coerce import coerce, explain
 from gpuledger.cluster.meta import EMPTY, Part, Ref
 from gpuledger.cluster.settings import ConfigMap
-from gpuledger.cluster.tidy import explain, tidy
 from gpuledger.cluster.times import parse_duration
 from gpuledger.cluster.variants import SATURATION_CONFIG, ZERO_CONFIG
 from gpuledger.connect.yaml_files import documents
@@ -164,7 +164,7 @@ def _parsed(text: str, kind: type[_Entry]) -> _Entry | str:
         found = [each.data for each in documents(iter([text.encode(errors="replace")])) if each.data is not None]
         if len(found) > 1:
             return "it has more than one document"
-        return msgspec.convert(tidy(found[0] if found else {}, kind, []), kind, strict=False)
+        return msgspec.convert(coerce(found[0] if found else {}, kind, []), kind, strict=False)
     except (InputError, msgspec.ValidationError) as error:
         return explain(error)
 

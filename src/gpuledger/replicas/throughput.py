@@ -11,7 +11,7 @@ from statistics import fmean
 
 from gpuledger.replicas.memory import Memory, Traits
 from gpuledger.replicas.mix import Choice, cheapest_mix
-from gpuledger.replicas.roster import Roster
+from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.verdict import Team, Verdict
 
 # Replicas that are on their way are enough if they could clear the backlog in this time. Tuned in the simulation.
@@ -19,8 +19,8 @@ _DRAIN_SECONDS = 60
 
 
 def by_throughput(
-    team: Team, verdict: Verdict, targets: Mapping[Roster, int], memory: Memory, now: float, *, learns: bool
-) -> dict[Roster, int]:
+    team: Team, verdict: Verdict, targets: Mapping[VariantReplicas, int], memory: Memory, now: float, *, learns: bool
+) -> dict[VariantReplicas, int]:
     """Counts between the current ones and the targets."""
     readings = team.readings
     sizes = [(each.prompt_tokens, each.output_tokens) for each in readings if each.prompt_tokens and each.output_tokens]
@@ -51,7 +51,9 @@ def by_throughput(
     return {roster: low + count for (roster, low), count in zip(lows.items(), more, strict=True)}
 
 
-def _limits(team: Team, verdict: Verdict, mix: float, memory: Memory, now: float, learns: bool) -> dict[Roster, int]:
+def _limits(
+    team: Team, verdict: Verdict, mix: float, memory: Memory, now: float, learns: bool
+) -> dict[VariantReplicas, int]:
     """Tokens a second for one replica of each variant. Empty until one of them has been overloaded."""
     known = {}
     for roster in team.rosters:

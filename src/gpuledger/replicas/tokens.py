@@ -6,7 +6,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from gpuledger.replicas.memory import Memory, Traits
-from gpuledger.replicas.roster import Roster
+from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.verdict import Team, Verdict
 
 # Stands for a cache whose size nothing tells. Any figure gives the right share of such a replica in use.
@@ -67,18 +67,18 @@ def _mean(values: Iterable[float | None]) -> float:
     return fmean([each for each in values if each is not None] or [0])
 
 
-def _cache_size(roster: Roster, memory: Memory) -> float | None:
+def _cache_size(roster: VariantReplicas, memory: Memory) -> float | None:
     reported = [server.kv_tokens for server in roster.readings.values() if server.kv_tokens]
     learned = memory.capacities.get(str(roster.variant.ref))
     return median(reported) if reported else roster.variant.flags.kv_tokens or (learned and learned.values[1])
 
 
-def _traits(roster: Roster, request: _Request) -> Traits:
+def _traits(roster: VariantReplicas, request: _Request) -> Traits:
     variant = roster.variant
     return Traits(str(variant.model), variant.role, variant.hardware, (request.output >= 100) + (request.output >= 500))
 
 
-def _batch_limit(roster: Roster, request: _Request, memory: Memory) -> float | None:
+def _batch_limit(roster: VariantReplicas, request: _Request, memory: Memory) -> float | None:
     """The tokens in use at which a queue builds up: as seen before, or else as the engine's flags imply."""
     if learned := memory.limits.get(_traits(roster, request)):
         return fmean(learned.values)
@@ -94,7 +94,9 @@ def _capacity(team: Team, kv_tokens: float, limit: float | None) -> int:
     return max(1, floor(round(min(by_memory, limit or by_memory), _DECIMALS)))
 
 
-def _estimate(team: Team, roster: Roster, typical: _Request, measured: dict[Roster, int], memory: Memory) -> int:
+def _estimate(
+    team: Team, roster: VariantReplicas, typical: _Request, measured: dict[VariantReplicas, int], memory: Memory
+) -> int:
     """For a variant with no replica that reports. If nothing is known, it is taken to be like the weakest."""
     variant = roster.variant
     if learned := memory.capacities.get(str(variant.ref)):
@@ -113,7 +115,7 @@ def _at_router(team: Team, typical: _Request) -> float:
     return prompts + backlog.size * typical.output * (team.role != "prefill")
 
 
-def _cuts(team: Team, verdict: Verdict) -> dict[Roster, int]:
+def _cuts(team: Team, verdict: Verdict) -> dict[VariantReplicas, int]:
     spare, capacities = verdict.spare_tokens, verdict.capacities
     counts = {roster: roster.variant.current for roster in team.rosters}
     for roster in sorted(team.rosters, key=lambda each: (-each.variant.cost, capacities[each], each.variant.ref)):

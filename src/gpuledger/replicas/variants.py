@@ -22,7 +22,7 @@ from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.sizing import Sizing, size_of
 from gpuledger.workloads.engine_flags import EngineFlags, engine_flags
-from gpuledger.workloads.shapes import Shape, shape_of
+from gpuledger.workloads.shapes import WorkloadShape, shape_of
 
 Target: TypeAlias = Deployment | StatefulSet | LeaderWorkerSet
 Scaler: TypeAlias = HorizontalPodAutoscaler | ScaledObject
@@ -62,7 +62,7 @@ class Variant:
     is_paused: bool
     accelerator: str
     flags: EngineFlags
-    shape: Shape
+    shape: WorkloadShape
     sizing: Sizing
 
     @property
@@ -258,7 +258,7 @@ def short_model_name(model: str) -> str:
     return next(iter(re.findall(r"[A-Za-z]*\d\w*", model)), model)
 
 
-def _sizing(books: Books, ref: Ref, shape: Shape, warnings: list[str]) -> Sizing:
+def _sizing(books: Books, ref: Ref, shape: WorkloadShape, warnings: list[str]) -> Sizing:
     sizing = size_of(books.demand, shape)
     if sizing.per_replica is not None:
         return sizing

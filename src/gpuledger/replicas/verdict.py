@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from gpuledger.cluster.meta import Ref
-from gpuledger.replicas.roster import Roster
+from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.settings import Settings
 from gpuledger.telemetry.servers import Backlog, Server
 
@@ -16,7 +16,7 @@ class Team:
     role: str
     settings: Settings
     backlog: Backlog
-    rosters: list[Roster]
+    rosters: list[VariantReplicas]
     # Why its load may be higher than it reads, or "". Nothing is removed in doubt.
     doubt: str = ""
 
@@ -35,9 +35,9 @@ class Verdict:
     words: str
     # The capacity to add, and what one replica of each variant brings.
     need: int = 0
-    capacities: dict[Roster, int] = field(default_factory=dict)
+    capacities: dict[VariantReplicas, int] = field(default_factory=dict)
     # The counts that are enough, where they are lower than the current ones.
-    cuts: dict[Roster, int] = field(default_factory=dict)
+    cuts: dict[VariantReplicas, int] = field(default_factory=dict)
     # Whether the replicas that serve are enough, so that stuck ones need not be waited for.
     is_covered: bool = False
     is_wake: bool = False
@@ -45,7 +45,7 @@ class Verdict:
     spare_kv: float = 0
     # From `tokens`: what could go, and the demand on each variant's replicas.
     spare_tokens: float = 0
-    demands: dict[Roster, float] = field(default_factory=dict)
+    demands: dict[VariantReplicas, float] = field(default_factory=dict)
 
 
 def one_more(team: Team, words: str) -> Verdict:

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from gpuledger.cluster.coerce import coerce, explain
 from gpuledger.cluster.meta import EMPTY, CheckedPart
-from gpuledger.cluster.tidy import explain, tidy
 from gpuledger.connect.yaml_files import documents
 from gpuledger.errors import InputError
 from gpuledger.router import filters, prompts, scorers
@@ -173,10 +173,10 @@ def _about(place: str) -> Iterator[None]:
 
 def _converted(data: Any, wanted: type[T]) -> T:
     unread: list[str] = []
-    tidied = tidy(data, wanted, unread)
+    coerced = coerce(data, wanted, unread)
     if unread:
         raise ValueError(f"the field {unread[0]} is unknown or not supported")
-    return msgspec.convert(tidied, wanted, strict=False)
+    return msgspec.convert(coerced, wanted, strict=False)
 
 
 class _Builder:

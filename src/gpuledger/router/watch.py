@@ -21,7 +21,7 @@ from gpuledger.runtime.worker import Worker
 if TYPE_CHECKING:
     from gpuledger.connect.listing import Lister
     from gpuledger.connect.live import Reading
-    from gpuledger.connect.watching import Follower
+    from gpuledger.connect.watching import Informer
 
 T = TypeVar("T")
 
@@ -44,13 +44,13 @@ def _missing_list(snapshot: Snapshot) -> str:
 
 class Watch:
     def __init__(
-        self, source: Pool | Roster, follower: "Follower | None", catalog: Catalog, *, with_gpus: bool
+        self, source: Pool | Roster, informer: "Informer | None", catalog: Catalog, *, with_gpus: bool
     ) -> None:
-        """A Roster is a fixed list, and needs no follower."""
+        """A Roster is a fixed list, and needs no informer."""
         self._source, self._with_gpus = source, with_gpus
-        self._books = Books(follower.snapshot if follower else Snapshot(), catalog, follow=with_gpus)
+        self._books = Books(informer.snapshot if informer else Snapshot(), catalog, follow=with_gpus)
         self._gpus = Gpus(self._books)
-        self.worker = Worker(follower, self._look)
+        self.worker = Worker(informer, self._look)
         self._updates = 0
         self._tell: Callable[[Roster | None], object] = lambda _: None
         # Any thread may read these two.

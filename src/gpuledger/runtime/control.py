@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, G
 
 from gpuledger.connect.api_objects import Writer
 from gpuledger.connect.client import Client
-from gpuledger.connect.watching import Follower
+from gpuledger.connect.watching import Informer
 from gpuledger.errors import GpuledgerError
 from gpuledger.ledger.books import Books
 from gpuledger.runtime.events import Events
@@ -68,7 +68,7 @@ class Loop:
         self,
         name: str,
         books: Books,
-        follower: Follower,
+        informer: Informer,
         client: Client,
         clock: Callable[[], float],
         *,
@@ -76,14 +76,14 @@ class Loop:
         lease: Lease | None,
     ) -> None:
         self.books = books
-        self.follower = follower
+        self.informer = informer
         self.client = client
         self.clock = clock
         # Whether `--apply` was given. See also `leading`.
         self.applies = applies
         self.writer = Writer(client, self.permit)
         self.events = Events(self.writer, f"gpuledger-{name}")
-        self.worker = Worker(follower, self._tick)
+        self.worker = Worker(informer, self._tick)
         self.metrics = CollectorRegistry()
         self._name = name
         self._lease = lease
@@ -145,7 +145,7 @@ class Loop:
     def _one_pass(self, controller: Controller[P], show: Callable[[P], None]) -> None:
         if self.leading and self._term != (term := self._current_term()):
             if self._lease:
-                self.follower.catch_up()
+                self.informer.catch_up()
             earlier, self._term = self._term, term
             try:
                 controller.take_over()
@@ -157,7 +157,7 @@ class Loop:
         if not self.applies:
             if earlier_plan is None or earlier_plan.to_data() != plan.to_data():
                 show(plan)
-        elif self.leading and self._term == self._current_term() and not self.follower.stale:
+        elif self.leading and self._term == self._current_term() and not self.informer.stale:
             controller.apply(plan)
 
     def _measured(self, one_pass: Callable[[], None]) -> Callable[[], None]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gpuledger.runtime.logs import log
 
 if TYPE_CHECKING:
-    from gpuledger.connect.watching import Follower
+    from gpuledger.connect.watching import Informer
 
 T = TypeVar("T")
 
@@ -18,9 +18,9 @@ _TICK_SECONDS = 0.1
 
 
 class Worker:
-    def __init__(self, follower: "Follower | None", between: Callable[[], None] = lambda: None) -> None:
-        """With no follower the snapshot came from files. `between` runs after each job, and several times a second."""
-        self._follower = follower
+    def __init__(self, informer: "Informer | None", between: Callable[[], None] = lambda: None) -> None:
+        """With no informer the snapshot came from files. `between` runs after each job, and several times a second."""
+        self._informer = informer
         self._between = between
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._stopped = threading.Event()
@@ -40,8 +40,8 @@ class Worker:
     def stop(self) -> None:
         """Raises what ended the thread, if anything did."""
         self._stopped.set()
-        if self._follower:
-            self._follower.stop()
+        if self._informer:
+            self._informer.stop()
         if self._failure:
             raise self._failure
 
@@ -77,9 +77,9 @@ class Worker:
                 starved_at = time.monotonic() + _TICK_SECONDS
 
     def _update(self) -> None:
-        if self._follower and self._follower.update(wait_seconds=0):
+        if self._informer and self._informer.update(wait_seconds=0):
             self.updates += 1
-            stale = self._follower.stale
+            stale = self._informer.stale
             if bool(stale) != bool(self.stale):
                 log.warning(stale or "the view is current again")
             self.stale = stale

@@ -23,8 +23,8 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.usage import counters_left, uses_by_device
 from gpuledger.cluster.versions import even_out
-from gpuledger.placement.wishes import extended_requests
-from gpuledger.scheduler.plan import Seat
+from gpuledger.placement.pending_claims import extended_requests
+from gpuledger.scheduler.plan import Binding
 
 Data: TypeAlias = dict[str, Any]
 
@@ -101,7 +101,7 @@ class ExtendedClaim(NamedTuple):
     names: dict[str, str]
 
 
-def extended_claim(seat: Seat, api_version: str) -> ExtendedClaim:
+def extended_claim(seat: Binding, api_version: str) -> ExtendedClaim:
     pod = seat.pod
     containers = [*pod.spec.init_containers, *pod.spec.containers]
     wanted = extended_requests(pod, seat.classes)

@@ -16,11 +16,11 @@ from gpuledger.cluster.storage import SELECTED_NODE_ANNOTATION, PersistentVolume
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError
 from gpuledger.ledger.dra import holders_of
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.node_filters import check_taints
-from gpuledger.placement.world import World
 from gpuledger.policy.queues import Hold
 from gpuledger.scheduler.allocations import clashes, unmet_condition
-from gpuledger.scheduler.plan import Seat, Unit, Wait
+from gpuledger.scheduler.plan import Binding, Unit, Wait
 from gpuledger.scheduler.readiness import lists
 from gpuledger.scheduler.reserving import Reserver
 from gpuledger.scheduler.writes import ChangedError, Writes, is_definite
@@ -35,7 +35,7 @@ class Failure(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    bound: list[Seat]
+    bound: list[Binding]
     # Pods whose devices or volumes are being made ready.
     preparing: list[Wait]
     failures: list[Failure]
@@ -62,7 +62,7 @@ class Binder:
             return Outcome([], [], self._fail(units, set()))
         self._writes.overlay()
         waits = self._look_again(self._sound(units))
-        bound: list[Seat] = []
+        bound: list[Binding] = []
         # A gang's elastic pods follow only once its minimum is bound.
         for is_minimum in (True, False):
             blocked = {unit.gang for unit in units if unit.is_minimum and _any_in(unit, waits)}
@@ -89,13 +89,15 @@ class Binder:
         ]
         return Outcome(bound, preparing, self._fail(units, done))
 
-    def _sound(self, units: Sequence[Unit], *, only: bool | None = None, among: Sequence[Unit] = ()) -> list[Seat]:
+    def _sound(self, units: Sequence[Unit], *, only: bool | None = None, among: Sequence[Unit] = ()) -> list[Binding]:
         """The seats of the units in which nothing has gone wrong, nor in the minimum of their gang."""
         broken = {unit.gang for unit in among or units if unit.is_minimum and _any_in(unit, self._errors)}
         sound = (unit for unit in units if not (unit.gang in broken or _any_in(unit, self._errors)))
         return [seat for unit in sound if only in (None, unit.is_minimum) for seat in unit.seats]
 
-    def _note(self, outcomes: list[tuple[Seat, GpuledgerError | None]]) -> list[tuple[Seat, GpuledgerError | None]]:
+    def _note(
+        self, outcomes: list[tuple[Binding, GpuledgerError | None]]
+    ) -> list[tuple[Binding, GpuledgerError | None]]:
         self._errors |= {seat.pod.ref: error for seat, error in outcomes if error}
         return outcomes
 
@@ -111,7 +113,7 @@ class Binder:
         self.reserver.release(to_release)
         return failures
 
-    def _post(self, seat: Seat, *, dry_run: bool = False) -> None:
+    def _post(self, seat: Binding, *, dry_run: bool = False) -> None:
         metadata = seat.pod.metadata
         binding = {
             "apiVersion": "v1",
@@ -126,9 +128,9 @@ class Binder:
                 raise ChangedError(f"{seat.pod.ref} has gone, or has been bound by someone else") from error
             raise
 
-    def _claim_volumes(self, seats: Sequence[Seat]) -> None:
+    def _claim_volumes(self, seats: Sequence[Binding]) -> None:
         """Tell the volume controller which volume a claim is to have, or a provisioner where to make one."""
-        changes: dict[tuple[str, Ref], tuple[Object, dict[str, object], list[Seat]]] = {}
+        changes: dict[tuple[str, Ref], tuple[Object, dict[str, object], list[Binding]]] = {}
         claims = self._snapshot.table(PersistentVolumeClaim)
         for seat, planned in ((each, obj) for each in seats for obj in each.storage):
             real = self._snapshot.stored(planned)
@@ -157,10 +159,10 @@ class Binder:
             if isinstance(outcome, GpuledgerError):
                 self._errors |= {seat.pod.ref: outcome for seat in users}
 
-    def _look_again(self, seats: Sequence[Seat]) -> dict[Ref, str]:
+    def _look_again(self, seats: Sequence[Binding]) -> dict[Ref, str]:
         """On the freshest view there is. Returns what each pod that is not ready waits for."""
         snapshot, waits = self._snapshot, {}
-        world, taken = World(snapshot, self._writes.loop.books.catalog), Counter[tuple[str, str]]()
+        cluster, taken = ClusterState(snapshot, self._writes.loop.books.catalog), Counter[tuple[str, str]]()
         for seat in seats:
             ref, pod, node = seat.pod.ref, snapshot.pods.get(seat.pod.ref), snapshot.nodes.get(seat.node)
             try:
@@ -171,7 +173,7 @@ class Binder:
                 for name, amount in pod.spec.effective_requests().items():
                     if "/" in name and amount and name not in seat.classes:
                         taken[seat.node, name] += to_milli(amount)
-                        if taken[seat.node, name] > world.free_milli(node, name):
+                        if taken[seat.node, name] > cluster.free_milli(node, name):
                             raise ChangedError(f"someone else has taken {name} on {seat.node}")
                 if causes := list(self._unready(pod)):
                     now = self._writes.loop.clock()

@@ -17,12 +17,12 @@ from gpuledger.cluster.quantity import Exact, Quantity
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.charges import Cards, cards_by_pod, sites_of
 from gpuledger.ledger.site import Account, SiteCounter
-from gpuledger.placement.applicant import Applicant
+from gpuledger.placement.cluster_state import ClusterState
+from gpuledger.placement.pod_request import PodRequest
 from gpuledger.placement.verdicts import Placement
-from gpuledger.placement.world import World
 from gpuledger.policy.queues import CPU, GPU, MEMORY, Amounts, cpu_and_memory, total
-from gpuledger.policy.quota import Job, Roster
-from gpuledger.scheduler.plan import Seat, Settings, is_fenced
+from gpuledger.policy.quota import QueueAccounts, QueuedGang
+from gpuledger.scheduler.plan import Binding, Settings, is_fenced
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -42,10 +42,10 @@ class Room(NamedTuple):
 
 
 class Board:
-    def __init__(self, books: Books, roster: Roster, settings: Settings) -> None:
+    def __init__(self, books: Books, roster: QueueAccounts, settings: Settings) -> None:
         self.snapshot = snapshot = books.snapshot
         self.roster = roster
-        self.world = World(snapshot, books.catalog, books.inventory)
+        self.cluster = ClusterState(snapshot, books.catalog, books.inventory)
         selected = {
             n: node for n, node in snapshot.nodes.items() if settings.node_selector.matches(node.metadata.labels)
         }
@@ -57,14 +57,14 @@ class Board:
         self.kept: dict[str, str] = {}
         # Each job's pods that are bound, or placed by the plan, and not on their way out.
         self.active = {job: {pod.ref: pod for pod in job.gang.bound} for job in roster.jobs}
-        self.seats: dict[Ref, Seat] = {}
+        self.seats: dict[Ref, Binding] = {}
         # A node has the same version again after an undo, so what was found out about it holds again.
         self.versions: dict[str, int] = defaultdict(int)
         # Every node that has changed, in order, undoing included.
         self.touched: list[str] = []
         self._uncounted: dict[str, bool] = {}
         self._stand_ins: list[Pod] = []
-        self._kept_shares: list[tuple[Job, Amounts]] = []
+        self._kept_shares: list[tuple[QueuedGang, Amounts]] = []
         self._stamps = count(1)
         self._undoing: list[Callable[[], object]] = []
 
@@ -77,18 +77,18 @@ class Board:
             held = self.roster.cards.get(site, {})
             pool[GPU] += self.rooms[site].cards - sum([sum(held[ref].values()) for ref in held if ref not in jobs])
         for name, node in nodes.items():
-            pool[CPU] += self.world.free_milli(node, CPU)
-            pool[MEMORY] += self.world.free_milli(node, MEMORY) // 1000
+            pool[CPU] += self.cluster.free_milli(node, CPU)
+            pool[MEMORY] += self.cluster.free_milli(node, MEMORY) // 1000
             for pod in self.snapshot.pods_by_node[name]:
                 for resource, amount in self.roster.sizes.get(pod.ref, {}).items():
                     pool[resource] += amount
         return pool
 
     def mark(self) -> tuple[int, int]:
-        return self.world.mark(), len(self._undoing)
+        return self.cluster.mark(), len(self._undoing)
 
     def undo(self, mark: tuple[int, int]) -> None:
-        self.world.undo(mark[0])
+        self.cluster.undo(mark[0])
         while len(self._undoing) > mark[1]:
             self._undoing.pop()()
 
@@ -99,17 +99,17 @@ class Board:
         """What a bound pod holds on its own node."""
         return self.roster.cards.get(pod.spec.node_name, {}).get(pod.ref, {})
 
-    def place(self, job: Job, applicant: Applicant, placement: Placement) -> None:
-        pod, ref, node = applicant.pod, applicant.pod.ref, self.nodes[placement.node]
+    def place(self, job: QueuedGang, pod_request: PodRequest, placement: Placement) -> None:
+        pod, ref, node = pod_request.pod, pod_request.pod.ref, self.nodes[placement.node]
         # An earlier attempt may have left the name of a claim that is gone.
         fresh = replace(pod, status=replace(pod.status, extended_resource_claim_status=ExtendedClaimStatus()))
-        self.world.place(fresh, placement)
+        self.cluster.place(fresh, placement)
         bound = self.snapshot.pods[ref]
         links = [link for link in claims_of(self.snapshot, bound) if link.claim and link.claim.allocated]
         claims = tuple(link.claim for link in links if link.claim and not link.extended)
         extended = next((link.claim for link in links if link.extended), None)
-        classes = {name: applicant.classes[name] for name in applicant.served_by_dra(node)}
-        self._set(self.seats, ref, Seat(pod, placement.node, claims, extended, classes, placement.storage))
+        classes = {name: pod_request.classes[name] for name in pod_request.served_by_dra(node)}
+        self._set(self.seats, ref, Binding(pod, placement.node, claims, extended, classes, placement.storage))
         self._set(self.active[job], ref, bound)
         self.charge(job, self.roster.sizes[ref])
         for site in sites_of(self.snapshot, bound):
@@ -123,10 +123,10 @@ class Board:
         snapshot, ref = self.snapshot, pod.ref
         sites = sites_of(snapshot, pod)
         lasting = [link.claim for link in claims_of(snapshot, pod) if link.claim and self._outlasts(link.claim, pod)]
-        self.world.remove(pod)
+        self.cluster.remove(pod)
         for claim in lasting:
             others = tuple(each for each in claim.status.reserved_for if each.name != ref.name)
-            self.world.put(replace(claim, status=replace(claim.status, reserved_for=others)))
+            self.cluster.put(replace(claim, status=replace(claim.status, reserved_for=others)))
         if job := self.roster.job_of.get(ref):
             self._set(self.active[job], ref, None)
             self._set(self.seats, ref, None)
@@ -141,38 +141,38 @@ class Board:
             self._recount(site)
 
     def release(self, claim: ResourceClaim) -> None:
-        self.world.put(replace(claim, status=ClaimStatus()))
+        self.cluster.put(replace(claim, status=ClaimStatus()))
         for site in {offer.site for result in claim.results if (offer := self.snapshot.offer(result.device_id))}:
             self._recount(site)
 
-    def keep(self, job: Job, seats: Mapping[Ref, Seat]) -> None:
+    def keep(self, job: QueuedGang, seats: Mapping[Ref, Binding]) -> None:
         """Keep room that is not free yet: all of each node's devices, the pod's CPU and memory, and its queue's."""
         for ref, seat in seats.items():
             size = cpu_and_memory(seat.pod)
             requests = {CPU: Quantity(f"{size[CPU]}m"), MEMORY: Quantity.of(size[MEMORY])}
             spec = PodSpec(node_name=seat.node, containers=(Container(resources=Resources(requests=requests)),))
             metadata = replace(seat.pod.metadata, name=f"{ref.name} (to come)", labels={})
-            self.world.put(stand_in := Pod(metadata=metadata, spec=spec))
+            self.cluster.put(stand_in := Pod(metadata=metadata, spec=spec))
             self._stand_ins.append(stand_in)
             if seat.pod.may_use_devices():
                 self.kept[seat.node] = str(job.gang.key)
             self._touch(seat.node)
         self.keep_share(job, self.roster.asked_by(seat.pod for seat in seats.values()))
 
-    def keep_share(self, job: Job, amounts: Amounts) -> None:
+    def keep_share(self, job: QueuedGang, amounts: Amounts) -> None:
         """So that the jobs behind it do not use up its queue's limit. Like `keep`, it is not for undoing."""
         job.charge(amounts)
         self._kept_shares.append((job, amounts))
 
     def stop_keeping(self) -> None:
         for pod in self._stand_ins:
-            self.world.delete(pod)
+            self.cluster.delete(pod)
             self._touch(pod.spec.node_name)
         for job, amounts in self._kept_shares:
             job.charge(amounts, -1)
         self.kept, self._stand_ins, self._kept_shares = {}, [], []
 
-    def charge(self, job: Job, amounts: Amounts, sign: int = 1) -> None:
+    def charge(self, job: QueuedGang, amounts: Amounts, sign: int = 1) -> None:
         job.charge(amounts, sign)
         self.on_undo(partial(job.charge, amounts, -sign))
 
@@ -186,7 +186,7 @@ class Board:
         return pod.ref not in self.seats and is_held_by_hand(claim)
 
     def _recount(self, site: str) -> None:
-        account = SiteCounter(self.world.inventory, site).count()
+        account = SiteCounter(self.cluster.inventory, site).count()
         before = self.roster.cards.get(site, {})
         self.roster.recharge(site, cards_by_pod(account))
         self.on_undo(partial(self.roster.recharge, site, before))

@@ -16,18 +16,18 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing, plural
 from gpuledger.policy.fair_share import divide
 from gpuledger.policy.queues import GPU, Hold
-from gpuledger.policy.quota import Job, Roster
+from gpuledger.policy.quota import QueueAccounts, QueuedGang
 from gpuledger.scheduler.board import Board
 from gpuledger.scheduler.finder import Finder
 from gpuledger.scheduler.grounds import Preemption, Reclaim
-from gpuledger.scheduler.plan import NO_ROOM, NOT_YET, Clearance, Decision, Memory, Seat, Settings, Unit, Wait
+from gpuledger.scheduler.plan import NO_ROOM, NOT_YET, Binding, Clearance, Decision, Memory, Settings, Unit, Wait
 from gpuledger.scheduler.readiness import clear_leavers, hold_of_gang, hold_of_pod, hold_of_the_rest, is_reserved
 from gpuledger.scheduler.seating import Seating
 from gpuledger.scheduler.starving import reserve
 from gpuledger.scheduler.summary import queue_rows, summarize
 from gpuledger.scheduler.turns import Turn, next_turn, take_turns
 from gpuledger.scheduler.victims import Victims
-from gpuledger.workloads.gangs import GangKey
+from gpuledger.workloads.gang import GangKey
 
 # Without all of one of these, who is owed what is in doubt.
 _NEEDED_TO_EVICT = ("Pod", "Node", "ResourceClaim", "ResourceSlice", "Queue", "PriorityClass", None)
@@ -45,11 +45,11 @@ def decide(books: Books, settings: Settings, memory: Memory, now: float) -> Deci
         with draft.trial():
             for pod in (pod for pods in memory.succeeded.values() for pod in pods if pod.ref not in snapshot.pods):
                 draft.put(pod)
-            roster = Roster(books, settings.scheduler_name)
+            roster = QueueAccounts(books, settings.scheduler_name)
         board = Board(books, roster, settings)
         divide(roster.queues.roots, board.pool())
         queues, cycle = queue_rows(roster.queues), _Cycle(board, settings, memory, now)
-        with board.world.trial():
+        with board.cluster.trial():
             cycle.run()
     units, waits = cycle.units(), cycle.waits()
     plan = summarize(units, cycle.clearances, waits, queues, complete, warnings + roster.queues.warnings)
@@ -67,15 +67,15 @@ class _Cycle:
         self._untouchable = {ref for ref, until in memory.spared.items() if until > now}
         self._victims = Victims(board, self._finder, self._untouchable, now)
         # The pending pods that could be placed, and have not had their turn in this round.
-        self._available: dict[Job, dict[Ref, Pod]] = {}
+        self._available: dict[QueuedGang, dict[Ref, Pod]] = {}
         self._unplaced: list[Turn] = []
         self._holds: dict[Ref, Hold] = {}
         self._failures: dict[Hashable, Hold] = {}
-        self._bound: list[tuple[Turn, list[Seat]]] = []
+        self._bound: list[tuple[Turn, list[Binding]]] = []
         self._bindings = 0
         self._nominated: dict[Ref, str] = {}
         self._displaced: set[Ref] = set()
-        self._disturbed: set[Job] = set()
+        self._disturbed: set[QueuedGang] = set()
         self._reservation_tries = _MOST_RESERVATION_TRIES
         self._short_since: dict[GangKey, float] = {}
         self.clearances: list[Clearance] = []
@@ -116,7 +116,7 @@ class _Cycle:
         """
         board, waiting = self._board, []
 
-        def urgency(job: Job) -> int:
+        def urgency(job: QueuedGang) -> int:
             pods = self._available[job].values()
             if any(is_reserved(board.snapshot, pod) for pod in pods) or (job.gang.bound and job.gang.lacking()):
                 return 2
@@ -163,7 +163,7 @@ class _Cycle:
             still_waiting.append(turn)
         return still_waiting
 
-    def _minimum(self, job: Job) -> Turn | None:
+    def _minimum(self, job: QueuedGang) -> Turn | None:
         turn = next_turn(self._board, job, self._available[job])
         return turn if turn and turn.is_minimum else None
 
@@ -280,7 +280,7 @@ class _Cycle:
     def _kind_of(self, turn: Turn) -> Hashable:
         """Equal for turns that would fail alike."""
         job = turn.job
-        is_alone = len(turn.pods) == 1 and job.terms.topology == _ANYWHERE and not job.gang.root.children
+        is_alone = len(turn.pods) == 1 and job.gang.root.topology == _ANYWHERE and not job.gang.root.children
         return (self._finder.shape(turn.pods[0]), job.queue, job.terms.preemptible) if is_alone else turn.pods[0].ref
 
     def _bind(self, turn: Turn) -> None:

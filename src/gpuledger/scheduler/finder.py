@@ -8,12 +8,12 @@ from typing import TypeAlias
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.ledger.wording import listing, plural
-from gpuledger.placement.applicant import Applicant, Survey, shape_key
 from gpuledger.placement.funnel import STEPS
+from gpuledger.placement.pod_request import PodRequest, Survey, shape_key
 from gpuledger.placement.reasons import reasons
-from gpuledger.placement.verdicts import Placement, Refusal
+from gpuledger.placement.verdicts import Code, Placement, Refusal
 from gpuledger.policy.queues import CPU, GPU, Hold
-from gpuledger.policy.quota import Job
+from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.board import Board
 from gpuledger.scheduler.plan import NO_ROOM, Settings
 from gpuledger.scheduler.ranking import Ranking, Score
@@ -23,15 +23,23 @@ Area: TypeAlias = frozenset[str] | None
 _Refusals: TypeAlias = dict[str, tuple[int, Refusal]]
 
 # Refusals that hold until the node itself changes.
-_OF_DEVICES = frozenset({*STEPS, "no-device-of-class", "too-few-devices", "requests-compete"})
+_OF_DEVICES = frozenset({*STEPS, Code.NO_DEVICE_OF_CLASS, Code.TOO_FEW_DEVICES, Code.REQUESTS_COMPETE})
 _OF_NODES = frozenset(
-    {"node-selector", "node-affinity", "node-taint", "cordoned", "host-port"}
-    | {"resource-in-use", "resource-too-small", "resource-not-offered"}
+    {Code.NODE_SELECTOR, Code.NODE_AFFINITY, Code.NODE_TAINT, Code.CORDONED, Code.HOST_PORT}
+    | {Code.RESOURCE_IN_USE, Code.RESOURCE_TOO_SMALL, Code.RESOURCE_NOT_OFFERED}
 )
 # Refusals that a pod's leaving that node can lift.
 _CURABLE = frozenset(
-    {"resource-in-use", "host-port", "disk-in-use", "volume-limit", "pod-anti-affinity", "repelled", "topology-spread"}
-    | {"devices-in-use", "capacity-in-use", "partition-conflict", "requests-compete", "constraint"}
+    {
+        Code.RESOURCE_IN_USE,
+        Code.HOST_PORT,
+        Code.DISK_IN_USE,
+        Code.VOLUME_LIMIT,
+        Code.POD_ANTI_AFFINITY,
+        Code.REPELLED,
+        Code.TOPOLOGY_SPREAD,
+    }
+    | {Code.DEVICES_IN_USE, Code.CAPACITY_IN_USE, Code.PARTITION_CONFLICT, Code.REQUESTS_COMPETE, Code.CONSTRAINT}
 )
 _MOST_REASONS = 2
 
@@ -40,7 +48,7 @@ _MOST_REASONS = 2
 class Shape:
     """What is known about all pods that fit in the same places."""
 
-    first: Applicant
+    first: PodRequest
     wants_gpus: bool
     # Each with the version of the node. The first is shared with all shapes that want the same devices.
     short_of_devices: _Refusals
@@ -66,24 +74,24 @@ class Finder:
             if key not in self._shapes:
                 shared = self._short_of_devices.setdefault(key[0], {})
                 self._shapes[key] = Shape(
-                    Applicant(self._board.world, pod), self._board.roster.asks[ref][GPU] > 0, shared
+                    PodRequest(self._board.cluster, pod), self._board.roster.asks[ref][GPU] > 0, shared
                 )
             self._shape_of[ref] = self._shapes[key]
         return self._shape_of[ref]
 
-    def applicant(self, pod: Pod) -> Applicant:
+    def pod_request(self, pod: Pod) -> PodRequest:
         return self.shape(pod).first.again(pod)
 
     def is_closed(self, shape: Shape, node: str) -> bool:
         """To this kind of pod, however much room it has."""
         board = self._board
-        is_others = node in board.dual or board.world.inventory.shared_pool(node) is not None
+        is_others = node in board.dual or board.cluster.inventory.shared_pool(node) is not None
         return (is_others and shape.wants_gpus) or (node in board.kept and shape.first.pod.may_use_devices())
 
-    def put(self, job: Job, pod: Pod, area: Area, skip: Collection[str] = ()) -> Hold | bool:
+    def put(self, job: QueuedGang, pod: Pod, area: Area, skip: Collection[str] = ()) -> Hold | bool:
         """Place the pod on the best node. False if there is no room, and a Hold if its queue cannot pay for any."""
-        board, shape, applicant = self._board, self.shape(pod), self.applicant(pod)
-        if applicant.refusal:
+        board, shape, pod_request = self._board, self.shape(pod), self.pod_request(pod)
+        if pod_request.refusal:
             return False
         if area not in shape.rankings:
             shape.rankings[area] = Ranking(board, board.nodes if area is None else area, partial(self._score, shape))
@@ -93,7 +101,7 @@ class Finder:
             if name in skip or board.rooms[name].kind in too_dear or self.is_closed(shape, name):
                 ranking.put_back(name)
                 continue
-            verdict = self.verdict(shape, applicant, name)
+            verdict = self.verdict(shape, pod_request, name)
             if isinstance(verdict, Refusal):
                 if self._known(shape, name) is None:
                     ranking.put_back(name)
@@ -104,43 +112,45 @@ class Finder:
             if rank > shape.ranks.get(state, 0):
                 shape.ranks[state] = rank
                 ranking.rescore(name)
-            elif hold := self.pay(job, applicant, verdict):
+            elif hold := self.pay(job, pod_request, verdict):
                 too_dear[board.rooms[name].kind] = hold
             else:
                 return True
         return next(iter(too_dear.values()), False)
 
-    def pay(self, job: Job, applicant: Applicant, placement: Placement) -> Hold | None:
+    def pay(self, job: QueuedGang, pod_request: PodRequest, placement: Placement) -> Hold | None:
         """Place a pod, unless what it turns out to cost is more than its queue may have."""
         board, mark, before = self._board, self._board.mark(), dict(job.queue.used)
-        board.place(job, applicant, placement)
+        board.place(job, pod_request, placement)
         cost = {resource: amount - before.get(resource, 0) for resource, amount in job.queue.used.items()}
         if hold := job.refusal(cost, charged=True):
             board.undo(mark)
         return hold
 
-    def verdict(self, shape: Shape, applicant: Applicant, name: str) -> Placement | Refusal:
+    def verdict(self, shape: Shape, pod_request: PodRequest, name: str) -> Placement | Refusal:
         board, node = self._board, self._board.nodes[name]
-        verdict = self._known(shape, name) or applicant.neighbours.check(node) or applicant.try_node(node)
+        verdict = self._known(shape, name) or pod_request.neighbours.check(node) or pod_request.try_node(node)
         if isinstance(verdict, Refusal) and not verdict.fatal:
             if verdict.code in _OF_NODES:
                 is_for_devices = verdict.code.startswith("resource-") and "/" in str(verdict.subject)
                 (shape.short_of_devices if is_for_devices else shape.refused)[name] = board.versions[name], verdict
-            elif verdict.code in _OF_DEVICES and self._known(shape, name) is None and not board.world.reaches_far(name):
+            elif (
+                verdict.code in _OF_DEVICES and self._known(shape, name) is None and not board.cluster.reaches_far(name)
+            ):
                 shape.short_of_devices[name] = board.versions[name], verdict
         return verdict
 
     def could_be_cleared(self, pod: Pod, name: str) -> bool:
-        verdict = self.verdict(self.shape(pod), self.applicant(pod), name)
+        verdict = self.verdict(self.shape(pod), self.pod_request(pod), name)
         return not isinstance(verdict, Refusal) or verdict.code in _CURABLE
 
     def explain(self, pod: Pod, area: Area, occasion: Hashable) -> Hold:
         """In the words of `why`. They are worked out once for each shape and occasion."""
         board, shape = self._board, self.shape(pod)
         if occasion not in shape.explained:
-            applicant, refused, fitting = self.applicant(pod), {}, []
+            pod_request, refused, fitting = self.pod_request(pod), {}, []
             for name in sorted(board.nodes if area is None else area):
-                verdict = applicant.refusal or self.verdict(shape, applicant, name)
+                verdict = pod_request.refusal or self.verdict(shape, pod_request, name)
                 if isinstance(verdict, Refusal):
                     refused[name] = verdict
                 else:
@@ -150,10 +160,10 @@ class Finder:
                 lines.append(f"The room on {listing(kept)} is kept for {board.kept[kept[0]]}.")
             if dual := [name for name in fitting if name in board.dual]:
                 lines.append(f"No GPU is given out on {listing(dual)}, where a plugin and DRA both offer the cards.")
-            if shared := [name for name in fitting if board.world.inventory.shared_pool(name)]:
+            if shared := [name for name in fitting if board.cluster.inventory.shared_pool(name)]:
                 lines.append(f"No GPU is given out on {listing(shared)}, where another scheduler shares out the cards.")
-            if refused or applicant.refusal:
-                found = reasons(applicant, Survey({}, refused))
+            if refused or pod_request.refusal:
+                found = reasons(pod_request, Survey({}, refused))
                 lines += [reason.message for reason in found[:_MOST_REASONS]]
             if board.unfenced:
                 lines.append(f"No taint fences off {listing(board.unfenced)}, so nothing is placed there.")
@@ -181,7 +191,7 @@ class Finder:
         )
         preferences = spec.affinity.node_affinity.preferred
         liking = sum(each.weight for each in preferences if each.preference.matches(name, node.metadata.labels))
-        free_cpu = board.world.free_milli(node, CPU)
+        free_cpu = board.cluster.free_milli(node, CPU)
         if shape.wants_gpus:
             fill = (-float(room.free / (room.cards or 1)) if self._settings.spread_gpus else float(room.free)), free_cpu
         else:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from gpuledger.cluster.quantity import Exact
 from gpuledger.policy.queues import CPU, GPU, MEMORY, RESOURCES, Amounts, QueueState
-from gpuledger.policy.quota import Job
+from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.turns import Turn, saturation
 
 
@@ -16,12 +16,12 @@ class Grounds(Protocol):
     def is_open(self, queues: Iterable[QueueState]) -> bool:
         """A quick test before any victim is looked for."""
 
-    def rank(self, victim: Job, held: Amounts) -> int | None:
+    def rank(self, victim: QueuedGang, held: Amounts) -> int | None:
         """None if the job may not lose pods that hold this much. Lower goes first."""
 
-    def shield_seconds(self, victim: Job) -> float: ...
+    def shield_seconds(self, victim: QueuedGang) -> float: ...
 
-    def holds_after(self, victims: Iterable[Job]) -> bool:
+    def holds_after(self, victims: Iterable[QueuedGang]) -> bool:
         """With the victims gone and the claimant placed."""
 
     def reason(self) -> str: ...
@@ -35,13 +35,13 @@ class Preemption:
     def is_open(self, queues: Iterable[QueueState]) -> bool:
         return self._job.queue.lowest_priority < self._job.terms.priority
 
-    def rank(self, victim: Job, held: Amounts) -> int | None:
+    def rank(self, victim: QueuedGang, held: Amounts) -> int | None:
         return 0 if victim.queue is self._job.queue and victim.terms.priority < self._job.terms.priority else None
 
-    def shield_seconds(self, victim: Job) -> float:
+    def shield_seconds(self, victim: QueuedGang) -> float:
         return victim.queue.preempt_after_seconds
 
-    def holds_after(self, victims: Iterable[Job]) -> bool:
+    def holds_after(self, victims: Iterable[QueuedGang]) -> bool:
         return True
 
     def reason(self) -> str:
@@ -70,7 +70,7 @@ class Reclaim:
             for queue in queues
         )
 
-    def rank(self, victim: Job, held: Amounts) -> int | None:
+    def rank(self, victim: QueuedGang, held: Amounts) -> int | None:
         if victim.queue is self._job.queue:
             return None
         ours, theirs = self._sides(victim.queue)
@@ -91,10 +91,10 @@ class Reclaim:
             (leaf.used[each] <= leaf.fair_share[each]) + (leaf.used[each] <= leaf.quota_of(each)) for each in contested
         )
 
-    def shield_seconds(self, victim: Job) -> float:
+    def shield_seconds(self, victim: QueuedGang) -> float:
         return victim.queue.reclaim_after_seconds
 
-    def holds_after(self, victims: Iterable[Job]) -> bool:
+    def holds_after(self, victims: Iterable[QueuedGang]) -> bool:
         own = self._job.queue
         return all(own.used[each] <= own.fair_share[each] for each in self._wanted) and all(
             ours.used[each] <= ours.fair_share[each] or saturation(ours, each) < saturation(theirs, each)

@@ -13,7 +13,7 @@ from gpuledger.cluster.selectors import LabelSelector
 from gpuledger.policy.queues import Hold
 from gpuledger.policy.quota import SCHEDULER_NAME
 from gpuledger.views.result import Result, View
-from gpuledger.workloads.gangs import GangKey
+from gpuledger.workloads.gang import GangKey
 
 # Node autoscalers act on this reason, so it is given only where more room would help.
 NO_ROOM = "Unschedulable"
@@ -70,7 +70,7 @@ class Memory:
     succeeded: dict[str, list[Pod]] = field(default_factory=dict)
 
 
-class Seat(NamedTuple):
+class Binding(NamedTuple):
     """A pod and its place."""
 
     pod: Pod
@@ -92,7 +92,7 @@ class Unit(NamedTuple):
     """Pods that are bound all together or not at all."""
 
     gang: GangKey
-    seats: list[Seat]
+    seats: list[Binding]
     # If so, the gang's later units depend on it.
     is_minimum: bool
 
@@ -114,7 +114,7 @@ class Wait(NamedTuple):
     is_marked: bool = True
 
 
-class Binding(View, frozen=True):
+class BindingRow(View, frozen=True):
     pod: str
     node: str
     devices: list[str]
@@ -145,7 +145,7 @@ class QueueRow(View, frozen=True):
 
 
 class Plan(Result, frozen=True, kw_only=True):
-    bindings: list[Binding]
+    bindings: list[BindingRow]
     evictions: list[Eviction]
     waiting: list[Waiting]
     queues: list[QueueRow]

@@ -13,11 +13,11 @@ from gpuledger.ledger.wording import listing, plural
 from gpuledger.policy.queues import Hold
 from gpuledger.scheduler.board import Board, is_held_by_hand
 from gpuledger.scheduler.plan import GATED, NOT_YET, Memory, Settings
-from gpuledger.workloads.gangs import Gang
+from gpuledger.workloads.gang import Gang
 
 INCOMPLETE, UNSUPPORTED, FAILED, WAITING = "GangIncomplete", "Unsupported", "SchedulerError", "WaitingForClaims"
 # Watches are not in step, and controllers take a moment, so a new pod may be seen before what belongs to it.
-_SETTLING_SECONDS = 3
+_WATCH_LAG_SECONDS = 3
 # A pod that outlives its grace period by this much is stuck, and no room is expected from it.
 _STUCK_SECONDS = 60
 _PATIENT_TIMES = 4
@@ -111,4 +111,4 @@ def _is_abandoned(snapshot: Snapshot, claim: ResourceClaim) -> bool:
 
 def _is_new(pod: Pod, now: float) -> bool:
     """The API server's clock may be ahead of ours."""
-    return abs(now - (moment_of(pod.metadata.creation_timestamp) or 0)) < _SETTLING_SECONDS
+    return abs(now - (moment_of(pod.metadata.creation_timestamp) or 0)) < _WATCH_LAG_SECONDS

@@ -16,7 +16,7 @@ from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError
 from gpuledger.runtime.logs import log
 from gpuledger.scheduler.allocations import Data, allocation_data, completed, consumer, extended_claim, renamed
-from gpuledger.scheduler.plan import Seat
+from gpuledger.scheduler.plan import Binding
 from gpuledger.scheduler.readiness import lists
 from gpuledger.scheduler.writes import ChangedError, Writes
 
@@ -40,7 +40,7 @@ class Reserver:
         self._configs: dict[str, tuple[str, list[Data]]] = {}
         self._last_written = 0
 
-    def reserve(self, seats: Sequence[Seat]) -> dict[Ref, GpuledgerError]:
+    def reserve(self, seats: Sequence[Binding]) -> dict[Ref, GpuledgerError]:
         """Returns what went wrong, by pod. A claim is written once, for all its pods."""
         failures: dict[Ref, GpuledgerError] = {}
         orders: dict[Ref, _Order] = {}
@@ -72,7 +72,7 @@ class Reserver:
 
     def sees_earlier_writes(self) -> bool:
         """Of two schedulers that give out one device, the one that wrote later then sees the other's claim."""
-        return self._writes.loop.follower.reach(ResourceClaim, str(self._last_written), _WATCH_SECONDS)
+        return self._writes.loop.informer.reach(ResourceClaim, str(self._last_written), _WATCH_SECONDS)
 
     def release(self, pods: Iterable[Pod]) -> None:
         """What cannot be released now is found again by the next plan."""
@@ -90,7 +90,7 @@ class Reserver:
                 log.warning(f"the claim {ref} is not released yet: {outcome}")
 
     def _make_extended_claims(
-        self, seats: Sequence[Seat], failures: dict[Ref, GpuledgerError]
+        self, seats: Sequence[Binding], failures: dict[Ref, GpuledgerError]
     ) -> dict[Ref, list[tuple[Ref, Allocation | None]]]:
         """A claim that an earlier attempt left unallocated was made for another node, and is replaced."""
         found: dict[Ref, list[tuple[Ref, Allocation | None]]] = {}
@@ -102,7 +102,7 @@ class Reserver:
             elif seat.extended_claim or owned or seat.pod.status.extended_resource_claim_status.resource_claim_name:
                 todo.append((seat, owned))
 
-        def make(each: tuple[Seat, list[ResourceClaim]]) -> ResourceClaim | Pod | None:
+        def make(each: tuple[Binding, list[ResourceClaim]]) -> ResourceClaim | Pod | None:
             seat, leftovers = each
             for claim in leftovers:
                 self._writer.delete(claim)
@@ -119,10 +119,10 @@ class Reserver:
 
     @property
     def _api_version(self) -> str:
-        served = self._writes.loop.follower.serves(ResourceClaim)
+        served = self._writes.loop.informer.serves(ResourceClaim)
         return served.api_version if served else ResourceClaim.VERSIONS[0]
 
-    def _name_in_status(self, seat: Seat, claim: Ref) -> Pod | None:
+    def _name_in_status(self, seat: Binding, claim: Ref) -> Pod | None:
         if seat.pod.status.extended_resource_claim_status.resource_claim_name == claim.name:
             return None
         mappings = extended_claim(seat, self._api_version).mappings

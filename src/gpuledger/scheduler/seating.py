@@ -10,14 +10,14 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.scheduling import Topology, TopologyConstraint
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.policy.queues import CPU, GPU, Hold
-from gpuledger.policy.quota import Job
+from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.board import Board
 from gpuledger.scheduler.finder import Area, Finder
 from gpuledger.scheduler.plan import NO_ROOM
-from gpuledger.workloads.gangs import Subgroup
+from gpuledger.workloads.gang import Subgroup
 
 # As `Finder.put`.
-Put: TypeAlias = Callable[[Job, Pod, Area, Collection[str]], Hold | bool]
+Put: TypeAlias = Callable[[QueuedGang, Pod, Area, Collection[str]], Hold | bool]
 
 
 class Levels(NamedTuple):
@@ -51,7 +51,7 @@ class Seating:
         self,
         board: Board,
         finder: Finder,
-        job: Job,
+        job: QueuedGang,
         *,
         put: Put | None = None,
         avoid: frozenset[str] = frozenset(),
@@ -72,16 +72,16 @@ class Seating:
 
     def seat(self, pods: Sequence[Pod]) -> bool:
         self._wanted = {pod.ref: pod for pod in pods}
-        return self._seat_group(self._job.gang.root, self._job.terms.topology, None)
+        return self._seat_group(self._job.gang.root, self._job.gang.root.topology, None)
 
     def seat_at(self, pods: Sequence[Pod], nodes: Mapping[Ref, str]) -> bool:
         """Each on the node that was chosen for it earlier."""
         board, finder, mark = self._board, self._finder, self._board.mark()
         for pod in self._hardest_first(pods):
-            name, applicant = nodes.get(pod.ref, ""), finder.applicant(pod)
+            name, pod_request = nodes.get(pod.ref, ""), finder.pod_request(pod)
             is_open = name in board.nodes and not (name in board.dual and finder.shape(pod).wants_gpus)
-            verdict = applicant.try_node(board.nodes[name]) if is_open and not applicant.refusal else None
-            if not isinstance(verdict, tuple) or finder.pay(self._job, applicant, verdict):
+            verdict = pod_request.try_node(board.nodes[name]) if is_open and not pod_request.refusal else None
+            if not isinstance(verdict, tuple) or finder.pay(self._job, pod_request, verdict):
                 board.undo(mark)
                 return False
         return True

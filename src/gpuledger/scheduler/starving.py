@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from gpuledger.cluster.pods import Pod
 from gpuledger.policy.queues import OVER_LIMIT
-from gpuledger.policy.quota import Job
+from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.board import Board
 from gpuledger.scheduler.finder import Area, Finder
 from gpuledger.scheduler.seating import Seating
@@ -26,7 +26,7 @@ def reserve(board: Board, finder: Finder, turn: Turn) -> bool:
             if its and its is not job and _NEVER_ENDING.isdisjoint(owner.kind for owner, _ in its.gang.owners)
         ]
 
-    def put(job: Job, pod: Pod, area: Area, skip: Collection[str]) -> bool:
+    def put(job: QueuedGang, pod: Pod, area: Area, skip: Collection[str]) -> bool:
         if finder.put(job, pod, area, skip) is True:
             return True
         for name in emptiest:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpuledger.policy.queues import GPU, Queues, QueueState
-from gpuledger.scheduler.plan import Binding, Clearance, Eviction, Plan, QueueRow, Seat, Unit, Wait, Waiting
+from gpuledger.scheduler.plan import Binding, BindingRow, Clearance, Eviction, Plan, QueueRow, Unit, Wait, Waiting
 
 
 def queue_rows(queues: Queues) -> list[QueueRow]:
@@ -48,6 +48,6 @@ def summarize(
     )
 
 
-def _binding(seat: Seat) -> Binding:
+def _binding(seat: Binding) -> BindingRow:
     devices = {str(result.device_id) for claim in seat.all_claims for result in claim.results}
-    return Binding(str(seat.pod.ref), seat.node, sorted(devices))
+    return BindingRow(str(seat.pod.ref), seat.node, sorted(devices))

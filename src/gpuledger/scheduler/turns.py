@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.policy.queues import GPU, RESOURCES, Amounts, QueueState
-from gpuledger.policy.quota import Job
+from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.board import Board
 
 
 class Turn(NamedTuple):
-    job: Job
+    job: QueuedGang
     pods: list[Pod]
     asked: Amounts
     # Whether these are the pods that a real gang lacks for its minimum.
     is_minimum: bool
 
 
-def next_turn(board: Board, job: Job, available: dict[Ref, Pod]) -> Turn | None:
+def next_turn(board: Board, job: QueuedGang, available: dict[Ref, Pod]) -> Turn | None:
     """What the job lacks for its minimum, or else its next elastic pod. None where it has too few pods for that."""
     root, active = job.gang.root, board.active[job]
     if root.children:

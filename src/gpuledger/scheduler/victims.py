@@ -15,14 +15,14 @@ from gpuledger.ledger.charges import Cards
 from gpuledger.placement.verdicts import Placement
 from gpuledger.policy.budgets import Budgets
 from gpuledger.policy.queues import GPU, OVER_LIMIT, Amounts, Hold
-from gpuledger.policy.quota import Job
+from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.board import Board
 from gpuledger.scheduler.finder import Area, Finder
 from gpuledger.scheduler.grounds import Grounds
 from gpuledger.scheduler.ranking import Ranking, Score
 from gpuledger.scheduler.seating import Seating
 from gpuledger.scheduler.turns import Turn
-from gpuledger.workloads.gangs import GangKey
+from gpuledger.workloads.gang import GangKey
 
 # Removals and placements spent on looking for needless victims across nodes, for one claimant.
 _MOST_REVIEW_STEPS = 4000
@@ -69,13 +69,13 @@ class Victims:
         return victims
 
     @cached_property
-    def _stages(self) -> dict[GangKey, list[Job]]:
+    def _stages(self) -> dict[GangKey, list[QueuedGang]]:
         found = defaultdict(list)
         for job in self.board.roster.jobs:
             found[job.gang.key._replace(stage="")].append(job)
         return found
 
-    def falling_with(self, job: Job, pod: Pod) -> list[Pod]:
+    def falling_with(self, job: QueuedGang, pod: Pod) -> list[Pod]:
         """An elastic pod goes alone. With one of the minimum goes the whole workload, since the rest is of no use."""
         root, active = job.gang.root, self.board.active[job]
         if job.gang.key.kind == "Pod":
@@ -134,7 +134,7 @@ class _Search:
                 return False
         return True
 
-    def _put(self, job: Job, pod: Pod, area: Area, skip: Collection[str]) -> Hold | bool:
+    def _put(self, job: QueuedGang, pod: Pod, area: Area, skip: Collection[str]) -> Hold | bool:
         board, shared, shape = self._board, self._shared, self._finder.shape(pod)
         if self._finder.put(job, pod, area, skip) is True:
             return True
@@ -181,14 +181,14 @@ class _Search:
             known[name] = board.versions[name], score
         return known[name][1]
 
-    def _clear(self, job: Job, pod: Pod, name: str) -> bool:
+    def _clear(self, job: QueuedGang, pod: Pod, name: str) -> bool:
         """Take the cheapest victims until the pod fits, then spare each that it can do without."""
         board, start, first = self._board, self._board.mark(), len(self._taken)
 
         def fits() -> bool:
-            applicant = self._finder.applicant(pod)
-            verdict = applicant.refusal or applicant.try_node(board.nodes[name])
-            return isinstance(verdict, Placement) and self._finder.pay(job, applicant, verdict) is None
+            pod_request = self._finder.pod_request(pod)
+            verdict = pod_request.refusal or pod_request.try_node(board.nodes[name])
+            return isinstance(verdict, Placement) and self._finder.pay(job, pod_request, verdict) is None
 
         if not any(self._take(loss.ref) and fits() for loss in self._losses(board.snapshot.pods_by_node[name])):
             board.undo(start)

@@ -54,7 +54,7 @@ class Writes:
         done = list(self._pool.map(attempt, items))
         for _, outcome in done:
             if isinstance(outcome, Object):
-                self.loop.follower.take(outcome)
+                self.loop.informer.take(outcome)
         return done
 
     def doubt(self, obj: Pod | ResourceClaim, error: GpuledgerError) -> None:

@@ -16,10 +16,10 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.trainjobs import Runtime, TrainJob
 from gpuledger.connect.api_objects import Reader
 from gpuledger.errors import ClusterError
-from gpuledger.training.foresight import Sources
+from gpuledger.training.feasibility import Sources
 from gpuledger.training.frozen import belongs_to, copy_ref, thaw
 from gpuledger.training.rules import dra_fields, merge_checked, refuse_dra, update_problems
-from gpuledger.workloads.shapes import Shape
+from gpuledger.workloads.shapes import WorkloadShape
 from gpuledger.workloads.train_checks import read_job, read_runtime
 from gpuledger.workloads.train_specs import MANAGER, InvalidError, refuse
 from gpuledger.workloads.trainjob import Merged, no_such_runtime, runtime_named, stored_runtime, unsupported_in
@@ -28,7 +28,7 @@ from gpuledger.workloads.trainjob import Merged, no_such_runtime, runtime_named,
 class Accepted(NamedTuple):
     warnings: tuple[str, ...] = ()
     # The pods to look ahead for, and their claims.
-    ahead: tuple[Shape, Sources] | None = None
+    ahead: tuple[WorkloadShape, Sources] | None = None
 
 
 class Admission:

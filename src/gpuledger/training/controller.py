@@ -23,7 +23,7 @@ from gpuledger.runtime.listener import Listener
 from gpuledger.runtime.logs import log
 from gpuledger.training.admission import Admission
 from gpuledger.training.decide import Decider
-from gpuledger.training.foresight import Foresight
+from gpuledger.training.feasibility import Feasibility
 from gpuledger.training.frozen import copy_ref
 from gpuledger.training.neighbours import start_up_warnings, upstream_controller
 from gpuledger.training.plan import STATES, JobKey, Memory, Plan, Setback, Step
@@ -54,10 +54,10 @@ class TrainController(Controller[Plan]):
         self._snapshot = loop.books.snapshot
         self._reader = Reader(loop.client)
         self._memory = Memory()
-        self._foresight = Foresight(loop.books)
+        self._feasibility = Feasibility(loop.books)
         # The books make a new Demand whenever nodes, devices or classes change.
-        self._foreseen_with = loop.books.demand
-        self._foresee_at = self._explain_at = self._look_at = 0.0
+        self._checked_with = loop.books.demand
+        self._refresh_at = self._explain_at = self._look_at = 0.0
         self._is_first_pass = True
         self._rival = ""
         self._jobs = Gauge("gpuledger_train_jobs", "TrainJobs by state.", ["state"], registry=loop.metrics)
@@ -81,7 +81,7 @@ class TrainController(Controller[Plan]):
             # An admission changes threads several times, and during a pass it waits this long each time.
             sys.setswitchinterval(0.0005)
             admission = Admission(self._snapshot, self._reader, allows_dra=self._settings.allows_dra)
-            webhook = Webhook(admission, lambda: self._foresight, self._settings.own_namespace, self._loop.metrics)
+            webhook = Webhook(admission, lambda: self._feasibility, self._settings.own_namespace, self._loop.metrics)
             app.cleanup_ctx.append(lambda _: webhook.serve(listener))
 
     def take_over(self) -> None:
@@ -89,16 +89,16 @@ class TrainController(Controller[Plan]):
 
     def decide(self) -> Plan:
         books, jobs, self._is_woken = self._loop.books, self._snapshot.table(TrainJob).values(), False
-        if books.demand is not self._foreseen_with and (start := time.monotonic()) >= self._foresee_at:
-            self._foresight, self._foreseen_with = Foresight(books), books.demand
-            self._foresee_at = _after_rest(start)
+        if books.demand is not self._checked_with and (start := time.monotonic()) >= self._refresh_at:
+            self._feasibility, self._checked_with = Feasibility(books), books.demand
+            self._refresh_at = _after_rest(start)
         self._memory.keep_only(set(map(JobKey.of, jobs)))
         for job in jobs:
             self._fetch_copy(job)
         start = time.monotonic()
         most = None if self._is_first_pass and not self._loop.applies else 3 if start >= self._explain_at else 0
         decider = Decider(
-            books, self._foresight, self._memory, self._loop.clock(), allows_dra=self._settings.allows_dra
+            books, self._feasibility, self._memory, self._loop.clock(), allows_dra=self._settings.allows_dra
         )
         plan, self._is_first_pass = decider.plan(most), False
         if most:
@@ -158,7 +158,7 @@ class TrainController(Controller[Plan]):
         self._memory.copies.pop(key, None)
         try:
             if reply := carry_out(loop.writer, step):
-                loop.follower.take(reply.typed(JobSet))
+                loop.informer.take(reply.typed(JobSet))
         except NotLeaderError:
             raise
         except ClusterError as error:
@@ -184,7 +184,7 @@ class TrainController(Controller[Plan]):
         job, status = step.job, step.status
         changes = {"metadata": {"resourceVersion": job.metadata.resource_version}, "status": as_patch(status)}
         written = self._loop.writer.patch(job, changes, "status").typed(TrainJob)
-        self._loop.follower.take(written)
+        self._loop.informer.take(written)
         self._memory.pruned.pop(JobKey.of(job), None)
         if (written.status.waiting, written.status.allocations) != (status.waiting, status.allocations):
             self._memory.pruned[JobKey.of(job)] = status

@@ -15,13 +15,13 @@ from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.sizing import size_of
 from gpuledger.training import status as conditions
-from gpuledger.training.foresight import Foresight, Sources
+from gpuledger.training.feasibility import Feasibility, Sources
 from gpuledger.training.frozen import belongs_to, copy_ref, name_taken, thaw
 from gpuledger.training.plan import JobKey, JobRow, Memory, Plan, Rejection, Step, Training
 from gpuledger.training.pods import Wait, allocations, is_new, pods_by_job_set, why_waiting
 from gpuledger.training.render import Digests, render
 from gpuledger.training.rules import merge_checked, refuse_dra
-from gpuledger.workloads.shapes import Shape, shape_of
+from gpuledger.workloads.shapes import WorkloadShape, shape_of
 from gpuledger.workloads.train_checks import read_job, read_runtime
 from gpuledger.workloads.train_specs import MANAGER, InvalidError, Problem, Steering, UnsupportedError, steering_of
 from gpuledger.workloads.trainjob import no_such_runtime, runtime_named, stored_runtime
@@ -32,10 +32,10 @@ _EXPLAIN_EVERY_SECONDS = 10
 class Decider:
     """It notes in `memory` why jobs wait. That takes a search each, so a pass may be limited to a few of them."""
 
-    def __init__(self, books: Books, foresight: Foresight, memory: Memory, now: float, *, allows_dra: bool) -> None:
+    def __init__(self, books: Books, feasibility: Feasibility, memory: Memory, now: float, *, allows_dra: bool) -> None:
         self._books = books
         self._snapshot = books.snapshot
-        self._foresight = foresight
+        self._feasibility = feasibility
         self._memory = memory
         self._now = now
         self._allows_dra = allows_dra
@@ -173,11 +173,11 @@ class Decider:
         merged = merge_checked(job, runtime, snapshot.templates)
         self._size(step, shape := merged.shape())
         step.rendering, step.to_freeze = render(merged, self._books.demand), None if is_frozen else runtime
-        foreseen = self._foresight.warnings(shape, Sources(snapshot.templates, snapshot.claims))
-        step.warnings = list(dict.fromkeys(merged.warnings + foreseen))
+        infeasible = self._feasibility.warnings(shape, Sources(snapshot.templates, snapshot.claims))
+        step.warnings = list(dict.fromkeys(merged.warnings + infeasible))
         return dict(step.rendering.job_set["spec"])
 
-    def _size(self, step: Step, shape: Shape | None) -> None:
+    def _size(self, step: Step, shape: WorkloadShape | None) -> None:
         if shape:
             step.pods, step.gpus = shape.replicas * shape.pods_per_replica, size_of(self._books.demand, shape).total
 

@@ -25,9 +25,9 @@ _LEASE_SECONDS = 60
 
 
 def start_up_warnings(loop: Loop) -> Iterator[str]:
-    if not loop.follower.serves(JobSet):
+    if not loop.informer.serves(JobSet):
         yield f"the JobSet API ({JobSet.VERSIONS[0]}) is not installed; no job can start without it"
-    if missing := [kind.__name__ for kind in KINDS if not loop.follower.serves(kind)]:
+    if missing := [kind.__name__ for kind in KINDS if not loop.informer.serves(kind)]:
         yield f"the CRDs of {', '.join(missing)} are not installed"
     try:
         reply = Reader(loop.client).get(_CRD)

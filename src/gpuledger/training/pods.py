@@ -14,8 +14,8 @@ from gpuledger.cluster.times import moment_of
 from gpuledger.cluster.trainjobs import NodeAllocation
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import number, plural
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.gang import Gang
-from gpuledger.placement.world import World
 
 _PREFIX = "jobset.sigs.k8s.io"
 # How long controllers and a scheduler may take before their silence is worth a word. It is a guess.
@@ -58,7 +58,7 @@ def why_waiting(books: Books, waiting: list[Pod], now: float) -> str:
     roles = defaultdict(list)
     for pod in sorted(waiting, key=lambda pod: pod.ref):
         roles[pod.metadata.labels.get(f"{_PREFIX}/replicatedjob-name")].append(pod)
-    gang = Gang(World(books.snapshot, books.catalog), [pods[0] for pods in roles.values()])
+    gang = Gang(ClusterState(books.snapshot, books.catalog), [pods[0] for pods in roles.values()])
     outcome = gang.attempt([len(pods) for pods in roles.values()], explain=True)
     count = plural(len(waiting), "waiting pod")
     if outcome.fits:

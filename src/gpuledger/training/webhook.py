@@ -17,13 +17,13 @@ from gpuledger.errors import GpuledgerError, InputError
 from gpuledger.runtime.listener import Listener
 from gpuledger.runtime.logs import log
 from gpuledger.training.admission import Admission
-from gpuledger.training.foresight import Foresight
+from gpuledger.training.feasibility import Feasibility
 from gpuledger.workloads.json_types import Json
 from gpuledger.workloads.train_specs import InvalidError
 
 PATH = "/validate"
 # Together within the five seconds that the API server is told to wait.
-_REVIEW_SECONDS, _FORESIGHT_SECONDS = 3, 1
+_REVIEW_SECONDS, _FEASIBILITY_SECONDS = 3, 1
 # An update holds two objects, each of up to 3 MiB.
 _MAX_BODY_BYTES = 7 * 2**20
 _MAX_WARNINGS, _MAX_WARNING_CHARACTERS, _MAX_CAUSES = 8, 500, 20
@@ -45,14 +45,18 @@ class _Review(msgspec.Struct):
 
 class Webhook:
     def __init__(
-        self, admission: Admission, foresight: Callable[[], Foresight], own_namespace: str, metrics: CollectorRegistry
+        self,
+        admission: Admission,
+        feasibility: Callable[[], Feasibility],
+        own_namespace: str,
+        metrics: CollectorRegistry,
     ) -> None:
         self._admission = admission
-        self._foresight = foresight
+        self._feasibility = feasibility
         self._own_namespace = own_namespace
         self._reviewers = ThreadPoolExecutor(8, "review")
         # Apart, so that a long search delays only warnings.
-        self._forecaster = ThreadPoolExecutor(1, "foresight")
+        self._checker = ThreadPoolExecutor(1, "feasibility")
         self._answers = Counter("gpuledger_train_admissions", "The webhook's answers.", ["answer"], registry=metrics)
         self._seconds = Histogram(
             "gpuledger_train_admission_seconds", "How long they take.", buckets=_BUCKETS, registry=metrics
@@ -62,7 +66,7 @@ class Webhook:
         """For an application's `cleanup_ctx`."""
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
         app.router.add_post(PATH, self._handle)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=_REVIEW_SECONDS + _FORESIGHT_SECONDS)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=_REVIEW_SECONDS + _FEASIBILITY_SECONDS)
         await runner.setup()
         try:
             await web.TCPSite(runner, listener.host, listener.port, ssl_context=listener.tls).start()
@@ -100,8 +104,8 @@ class Webhook:
             warnings = list(accepted.warnings)
             with suppress(TimeoutError):
                 if accepted.ahead:
-                    ahead = run(self._forecaster, self._foresight().warnings, *accepted.ahead)
-                    warnings += await asyncio.wait_for(ahead, _FORESIGHT_SECONDS)
+                    ahead = run(self._checker, self._feasibility().warnings, *accepted.ahead)
+                    warnings += await asyncio.wait_for(ahead, _FEASIBILITY_SECONDS)
         except InvalidError as error:
             return "refused", {"allowed": False, "status": _refusal(request.object or {}, error)}
         except Exception as error:

@@ -6,14 +6,15 @@ from gpuledger.catalog.compute_domains import implied_objects
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.site import SiteCounter
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.gang import MAX_PODS, Gang, Outcome
 from gpuledger.placement.nominated import keep_room_for_nominated
 from gpuledger.placement.reasons import Reason
-from gpuledger.placement.verdicts import CANNOT_TELL
-from gpuledger.placement.world import World
+from gpuledger.placement.verdicts import Code
 from gpuledger.views.result import Result, View
+from gpuledger.workloads.kinds.base import Role
 from gpuledger.workloads.manifest import Manifest
-from gpuledger.workloads.shapes import Role, Shape
+from gpuledger.workloads.shapes import WorkloadShape
 
 
 class PodPlacement(View, frozen=True, kw_only=True):
@@ -44,19 +45,21 @@ class Fit(Result, frozen=True, kw_only=True):
 
 
 def fit(books: Books, manifest: Manifest) -> Fit:
-    world = World(books.snapshot, books.catalog)
-    with world.trial():
-        manifest.apply_to(world)
-        for obj in implied_objects(world.snapshot):
-            world.put(obj)
-        shapes = manifest.shapes(world.snapshot)
+    cluster = ClusterState(books.snapshot, books.catalog)
+    with cluster.trial():
+        manifest.apply_to(cluster)
+        for obj in implied_objects(cluster.snapshot):
+            cluster.put(obj)
+        shapes = manifest.shapes(cluster.snapshot)
         roles = [(shape, role) for shape in shapes for role in shape.roles]
         counts = [shape.replicas * role.pods for shape, role in roles]
         if sum(counts) > MAX_PODS:
             raise InputError(f"{manifest.source}: it asks for more than the limit of {MAX_PODS:,} pods")
         if roles:
-            keep_room_for_nominated(world, min((role.pod for _, role in roles), key=lambda pod: pod.spec.priority or 0))
-        gang = Gang(world, [role.pod for _, role in roles])
+            keep_room_for_nominated(
+                cluster, min((role.pod for _, role in roles), key=lambda pod: pod.spec.priority or 0)
+            )
+        gang = Gang(cluster, [role.pod for _, role in roles])
         outcome = gang.attempt(counts, explain=True)
         workloads = [_workload(gang, shape, [role.pods * (of is shape) for of, role in roles]) for shape in shapes]
 
@@ -68,7 +71,7 @@ def fit(books: Books, manifest: Manifest) -> Fit:
     ]
     doubts += ["part of the manifest could not be read"] * bool(manifest.gaps)
     if fits and doubts:
-        fits, reasons = None, [Reason(CANNOT_TELL, f"Cannot tell: {doubts[0]}.", "", [])]
+        fits, reasons = None, [Reason(Code.CANNOT_TELL, f"Cannot tell: {doubts[0]}.", "", [])]
     gaps = [*books.snapshot.gaps, *manifest.gaps]
     placements = list(_placements(outcome, roles)) if fits else []
     risks = [
@@ -87,7 +90,7 @@ def fit(books: Books, manifest: Manifest) -> Fit:
     )
 
 
-def _workload(gang: Gang, shape: Shape, per_replica: list[int]) -> WorkloadFit:
+def _workload(gang: Gang, shape: WorkloadShape, per_replica: list[int]) -> WorkloadFit:
     most, is_sure = gang.most_replicas(per_replica) if shape.roles else (None, True)
     if most and shape.hidden_constraint:
         most, is_sure = None, False
@@ -101,20 +104,20 @@ def _workload(gang: Gang, shape: Shape, per_replica: list[int]) -> WorkloadFit:
     )
 
 
-def _placements(outcome: Outcome, roles: list[tuple[Shape, Role]]) -> Iterator[PodPlacement]:
+def _placements(outcome: Outcome, roles: list[tuple[WorkloadShape, Role]]) -> Iterator[PodPlacement]:
     for (shape, role), placed in zip(roles, outcome.placed, strict=True):
         for index, (node, devices) in enumerate(placed):
             name = str(role.pod.ref) if shape.kind == "Pod" else f"{role.pod.ref}-{index}"
             yield PodPlacement(pod=name, node=node, devices=devices)
 
 
-def _reasons(outcome: Outcome, roles: list[tuple[Shape, Role]], counts: list[int]) -> list[Reason]:
+def _reasons(outcome: Outcome, roles: list[tuple[WorkloadShape, Role]], counts: list[int]) -> list[Reason]:
     found = []
     if outcome.stuck:
         position, placed, refusals = outcome.stuck
         name = roles[position][1].pod.ref
         message = f"There is room for {placed} of {sum(counts)} pods. The other reasons are about the next {name}."
-        found = [Reason("shortfall", message, "", []), *refusals]
-    if outcome.doubt and not any(reason.code == CANNOT_TELL for reason in found):
-        found.insert(0, Reason(CANNOT_TELL, f"Cannot tell: {outcome.doubt.subject}.", "", []))
+        found = [Reason(Code.SHORTFALL, message, "", []), *refusals]
+    if outcome.doubt and not any(reason.code == Code.CANNOT_TELL for reason in found):
+        found.insert(0, Reason(Code.CANNOT_TELL, f"Cannot tell: {outcome.doubt.subject}.", "", []))
     return found

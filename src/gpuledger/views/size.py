@@ -7,7 +7,7 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.sizing import size_of
 from gpuledger.views.result import Result, View
 from gpuledger.workloads.manifest import Manifest
-from gpuledger.workloads.shapes import Shape
+from gpuledger.workloads.shapes import WorkloadShape
 
 
 class RoleSize(View, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ def size(books: Books, manifest: Manifest) -> Size:
     return Size(complete=not gaps, warnings=[gap.message for gap in gaps] + manifest.warnings, workloads=workloads)
 
 
-def _size(books: Books, shape: Shape) -> WorkloadSize:
+def _size(books: Books, shape: WorkloadShape) -> WorkloadSize:
     sizing = size_of(books.demand, shape)
     return WorkloadSize(
         kind=shape.kind,

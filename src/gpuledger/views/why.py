@@ -11,12 +11,12 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
-from gpuledger.placement.applicant import Applicant, shape_key
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.group import nearest
 from gpuledger.placement.nominated import keep_room_for_nominated
+from gpuledger.placement.pod_request import PodRequest, shape_key
 from gpuledger.placement.reasons import Reason, reasons
-from gpuledger.placement.verdicts import CANNOT_TELL
-from gpuledger.placement.world import World
+from gpuledger.placement.verdicts import Code
 from gpuledger.views.result import Result, View
 
 
@@ -53,7 +53,9 @@ _NOT_JUDGED = Why(
     pod="",
     schedulable=None,
     nodes=[],
-    reasons=[Reason(CANNOT_TELL, "Too many different pods wait to judge them all here.", "Run `gpuledger why`.", [])],
+    reasons=[
+        Reason(Code.CANNOT_TELL, "Too many different pods wait to judge them all here.", "Run `gpuledger why`.", [])
+    ],
 )
 
 
@@ -68,22 +70,22 @@ def why(books: Books, name: str, *, namespace: str = "default") -> Why:
         raise InputError(
             f"there is no unfinished pod {ref}" + (f"; the nearest Pending one is {waiting}" if waiting else "")
         )
-    return _why(World(books.snapshot, books.catalog), pod)
+    return _why(ClusterState(books.snapshot, books.catalog), pod)
 
 
-def _why(world: World, pod: Pod) -> Why:
-    gaps, node = world.snapshot.gaps, pod.spec.node_name
+def _why(cluster: ClusterState, pod: Pod) -> Why:
+    gaps, node = cluster.snapshot.gaps, pod.spec.node_name
     common: dict[str, Any] = {"complete": not gaps, "warnings": [gap.message for gap in gaps], "pod": str(pod.ref)}
     if node:
         return Why(**common, schedulable=True, nodes=[node], reasons=[], bound_to=node)
-    with world.trial():
-        keep_room_for_nominated(world, pod)
-        applicant = Applicant(world, pod)
-        survey = applicant.survey()
-        schedulable, found = survey.schedulable, reasons(applicant, survey)
-    if schedulable is False and not applicant.refusal and world.snapshot.lacks("Node"):
+    with cluster.trial():
+        keep_room_for_nominated(cluster, pod)
+        pod_request = PodRequest(cluster, pod)
+        survey = pod_request.survey()
+        schedulable, found = survey.schedulable, reasons(pod_request, survey)
+    if schedulable is False and not pod_request.refusal and cluster.snapshot.lacks("Node"):
         schedulable = None
-        found.insert(0, Reason(CANNOT_TELL, "Cannot tell: not every Node could be read.", "", []))
+        found.insert(0, Reason(Code.CANNOT_TELL, "Cannot tell: not every Node could be read.", "", []))
     return Why(**common, schedulable=schedulable, nodes=list(survey.fitting), reasons=found)
 
 
@@ -92,7 +94,7 @@ def pending(
 ) -> Pending:
     """Every waiting pod that asks for GPUs, each as if it were the only one. Pods of one shape share their answer."""
     snapshot, picks = books.snapshot, parse_selector(selector or "")
-    world = World(snapshot, books.catalog)
+    cluster = ClusterState(snapshot, books.catalog)
     answers: dict[Hashable, Why] = {}
     rows = []
     for pod in sorted(snapshot.pods_by_node[""], key=lambda pod: pod.ref):
@@ -103,7 +105,7 @@ def pending(
             continue
         key = shape_key(snapshot, pod), pod.ref if pod.status.nominated_node_name else None
         if key not in answers and len(answers) < most_shapes:
-            answers[key] = _why(world, pod)
+            answers[key] = _why(cluster, pod)
         answer = answers.get(key, _NOT_JUDGED)
         first, workload = None if answer.schedulable else answer.reasons[0], top_owner(snapshot, pod)
         rows.append(

@@ -7,7 +7,7 @@ text, whether or not they were quoted. The tests hold these tables against the A
 
 from typing import Any, TypeAlias
 
-from gpuledger.cluster.tidy import tidy
+from gpuledger.cluster.coerce import coerce
 
 Json: TypeAlias = dict[str, Any]
 
@@ -58,9 +58,9 @@ def _copy(value: Any, name: str, parent: str, depth: int) -> Any:
             return {key: _quantity(item) for key, item in value.items() if item is not None}
         return {key: _copy(item, key, name, depth + 1) for key, item in value.items() if item is not None}
     if name in _BOOLEANS:
-        return tidy(value, bool, [])
+        return coerce(value, bool, [])
     if name in _INTEGERS or name.endswith("Seconds") or parent in _INTEGERS_WITHIN.get(name, ()):
-        return tidy(value, int, [])
+        return coerce(value, int, [])
     return _quantity(value) if name in ("divisor", "sizeLimit") else value
 
 

@@ -12,11 +12,12 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import PersistentVolumeClaim
 from gpuledger.cluster.trainjobs import RUNTIME_KINDS, TrainJob
 from gpuledger.errors import InputError
-from gpuledger.workloads.shapes import KINDS, Shape, shape_of
+from gpuledger.workloads.kinds import BY_NAME
+from gpuledger.workloads.shapes import WorkloadShape, shape_of
 from gpuledger.workloads.train_specs import InvalidError
 from gpuledger.workloads.trainjob import Merged, runtime_of
 
-_KINDS = (*KINDS, "TrainJob")
+_KINDS = (*BY_NAME, "TrainJob")
 # Kinds that make pods in a way that we do not work out.
 _OTHER_WORKLOADS = ("DaemonSet", "TrainJob", "PyTorchJob", "MPIJob", "RayCluster", "RayJob", "Rollout", "Job")
 
@@ -53,11 +54,11 @@ class Manifest:
         """The kinds to read from a live cluster, beside those that counting and placement always need."""
         return RUNTIME_KINDS if any(isinstance(each, TrainJob) for each in self._workloads) else ()
 
-    def shapes(self, snapshot: Snapshot) -> list[Shape]:
+    def shapes(self, snapshot: Snapshot) -> list[WorkloadShape]:
         """Call it after `apply_to`, since a TrainJob's runtime may come with it or from the cluster."""
         return [self._of_job(snapshot, each) if isinstance(each, TrainJob) else each for each in self._workloads]
 
-    def _of_job(self, snapshot: Snapshot, job: TrainJob) -> Shape:
+    def _of_job(self, snapshot: Snapshot, job: TrainJob) -> WorkloadShape:
         try:
             return Merged(job, runtime_of(snapshot, job), snapshot.templates).shape()
         except InvalidError as error:

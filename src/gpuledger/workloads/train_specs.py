@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 import msgspec
 from msgspec import Meta
 
+from gpuledger.cluster.coerce import explain
 from gpuledger.cluster.meta import EMPTY, CheckedPart, Part
 from gpuledger.cluster.quantity import Quantity
-from gpuledger.cluster.tidy import explain
 from gpuledger.cluster.trainjobs import GROUP, TrainJob
 from gpuledger.errors import InputError
 from gpuledger.workloads.json_types import Json, with_json_types

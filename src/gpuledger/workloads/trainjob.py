@@ -13,7 +13,7 @@ from gpuledger.cluster.quantity import parse_quantity
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.trainjobs import GROUP, RUNTIME_KINDS, Runtime, TrainJob
 from gpuledger.workloads.json_types import Json
-from gpuledger.workloads.shapes import Shape, shape_of
+from gpuledger.workloads.shapes import WorkloadShape, shape_of
 from gpuledger.workloads.train_checks import (
     NODE,
     STEP_CONTAINERS,
@@ -129,7 +129,7 @@ class Merged:
         (namespace, name), annotations = self.job.ref, self.template["metadata"].get("annotations", {})
         return JobSet(metadata=Metadata(name, namespace, annotations=annotations), spec=self._job_set_spec)
 
-    def shape(self) -> Shape:
+    def shape(self) -> WorkloadShape:
         shape = shape_of(self.job_set())
         assert shape is not None
         return shape._replace(kind=self.job.kind)

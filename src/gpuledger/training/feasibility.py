@@ -22,14 +22,15 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.demand import Demand
 from gpuledger.ledger.sizing import size_of
 from gpuledger.ledger.wording import number
-from gpuledger.placement.applicant import Applicant, Survey
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.node_filters import check_selection, check_taints
+from gpuledger.placement.pod_request import PodRequest, Survey
 from gpuledger.placement.reasons import reasons
-from gpuledger.placement.verdicts import Refusal
-from gpuledger.placement.world import World
+from gpuledger.placement.verdicts import Code, Refusal
 from gpuledger.selection.matching import fingerprint, names_read_by
 from gpuledger.selection.taints import blocking_taints
-from gpuledger.workloads.shapes import Role, Shape
+from gpuledger.workloads.kinds.base import Role
+from gpuledger.workloads.shapes import WorkloadShape
 from gpuledger.workloads.trainjob import has_request
 
 _HARDWARE: tuple[type[Object], ...] = (Node, ResourceSlice, DeviceClass, DeviceTaintRule)
@@ -50,14 +51,14 @@ class _Plain(NamedTuple):
     sizes: tuple[Exact, ...]
 
 
-class Foresight:
+class Feasibility:
     """It is made by whoever owns the books, and has its own copy of their hardware, so any thread may then ask it."""
 
     def __init__(self, books: Books) -> None:
         real = books.snapshot
         hardware = Snapshot(obj for kind in _HARDWARE for obj in real.table(kind).values())
-        self._world = World(hardware, books.catalog)
-        self._demand = Demand(self._world.inventory)
+        self._cluster = ClusterState(hardware, books.catalog)
+        self._demand = Demand(self._cluster.inventory)
         self._gpus = books.counts.gpus
         # Files with no nodes say nothing of the cluster.
         self._knows_nodes = bool(real.nodes) and not any(real.lacks(kind.__name__) for kind in _HARDWARE)
@@ -70,12 +71,12 @@ class Foresight:
         self._builds = {name: builds.setdefault(_build_of(node), len(builds)) for name, node in hardware.nodes.items()}
         self._demand.warm_up()
 
-    def warnings(self, shape: Shape, sources: Sources) -> list[str]:
+    def warnings(self, shape: WorkloadShape, sources: Sources) -> list[str]:
         found = [each for role in shape.roles for each in _unknown_requests(role.pod, sources)]
-        with self._lock, self._world.trial():
+        with self._lock, self._cluster.trial():
             for role in shape.roles:
                 for obj in _sources_of(role.pod, sources):
-                    self._world.put(obj)
+                    self._cluster.put(obj)
             needs = [need.amount for role in shape.roles for need in self._demand.of_pod(role.pod)]
             found += [amount.doubt for amount in needs if amount.unresolved]
             if self._knows_nodes and not found:
@@ -99,19 +100,19 @@ class Foresight:
 
     def _refusal(self, pod: Pod) -> str:
         """Nodes that this pod cannot tell apart are tried once."""
-        applicant, refused = Applicant(self._world, pod), {}
-        likeness = self._likeness(_attributes_read(applicant))
+        pod_request, refused = PodRequest(self._cluster, pod), {}
+        likeness = self._likeness(_attributes_read(pod_request))
         verdicts: dict[tuple[int, int], Refusal | None] = {}
-        for name, node in self._world.snapshot.nodes.items():
-            verdict = applicant.refusal or check_selection(pod.spec, node)
+        for name, node in self._cluster.snapshot.nodes.items():
+            verdict = pod_request.refusal or check_selection(pod.spec, node)
             if verdict is None:
                 if (key := (likeness[name], self._builds[name])) not in verdicts:
-                    verdicts[key] = _verdict(applicant, node)
+                    verdicts[key] = _verdict(pod_request, node)
                 verdict = verdicts[key]
             if verdict is None or verdict.unsure:
                 return ""
             refused[name] = verdict
-        first = reasons(applicant, Survey({}, refused))[0]
+        first = reasons(pod_request, Survey({}, refused))[0]
         return f"{first.message} {first.advice}".strip()
 
     def _likeness(self, attributes: frozenset[str] | None) -> dict[str, int]:
@@ -129,7 +130,7 @@ class Foresight:
         return self._likenesses[attributes]
 
     def _plain_devices_at(self, node: str) -> _Plain | None:
-        pools, snapshot = self._world.devices_at(node), self._world.snapshot
+        pools, snapshot = self._cluster.devices_at(node), self._cluster.snapshot
         offers = [offer for _, of_pool in pools for offer in of_pool]
         if any(state.pool.fault or state.pool.counters or not state.pool.complete for state, _ in pools) or any(
             each.device.allow_multiple_allocations or each.slice.unread_fields or blocking_taints(snapshot, each)
@@ -150,20 +151,25 @@ def _build_of(node: Node) -> Hashable:
     )
 
 
-def _verdict(applicant: Applicant, node: Node) -> Refusal | None:
+def _verdict(pod_request: PodRequest, node: Node) -> Refusal | None:
     """A cordon is named only where lifting it would help."""
-    barred = check_taints(applicant.pod.spec, node)
-    if barred and barred.code != "cordoned":
+    barred = check_taints(pod_request.pod.spec, node)
+    if barred and barred.code != Code.CORDONED:
         return barred
-    found: object = applicant.try_devices(node, choosy=False)
-    found = found if isinstance(found, Refusal) else applicant.try_all_but_devices(node)
+    found: object = pod_request.try_devices(node, choosy=False)
+    found = found if isinstance(found, Refusal) else pod_request.try_all_but_devices(node)
     return found if isinstance(found, Refusal) and not (barred and found.unsure) else barred
 
 
-def _attributes_read(applicant: Applicant) -> frozenset[str] | None:
+def _attributes_read(pod_request: PodRequest) -> frozenset[str] | None:
     """None where that cannot be told."""
-    options = [option for wish in applicant.wishes for request in wish.requests for option in request]
-    classes = [applicant.world.snapshot.classes[name] for name in applicant.classes.values()]
+    options = [
+        option
+        for pending_claim in pod_request.pending_claims
+        for request in pending_claim.requests
+        for option in request
+    ]
+    classes = [pod_request.cluster.snapshot.classes[name] for name in pod_request.classes.values()]
     selectors = [each for option in options for each in option.of_class + option.own]
     names = names_read_by([*selectors, *(text for each in classes for text in expressions(each.spec.selectors))])
     compared = [each.match_attribute or each.distinct_attribute for option in options for _, each in option.constraints]

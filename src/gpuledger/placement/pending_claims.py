@@ -11,7 +11,7 @@ from gpuledger.cluster.pods import Container, Pod
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.taints import first_untolerated
-from gpuledger.placement.verdicts import Refusal, cannot_tell
+from gpuledger.placement.verdicts import Code, Refusal, cannot_tell
 from gpuledger.selection.matching import Failure, fingerprint, names_read_by, selects
 from gpuledger.selection.taints import blocking_taints
 
@@ -20,7 +20,7 @@ MAX_CONSUMERS_PER_CLAIM = 256
 NOT_IN_CLASS, NOT_SELECTED, SELECTED = range(3)
 
 
-class Option:
+class DeviceRequest:
     """A request, or one alternative of it."""
 
     def __init__(self, name: str, ask: Ask, of_class: tuple[str, ...], constraints: tuple[Constraint, ...]) -> None:
@@ -49,15 +49,15 @@ class Option:
         return answer
 
 
-class Wish(NamedTuple):
+class PendingClaim(NamedTuple):
     """A claim that has no devices yet."""
 
     link: Link
     # The options of each request, in order of preference.
-    requests: tuple[tuple[Option, ...], ...]
+    requests: tuple[tuple[DeviceRequest, ...], ...]
 
 
-def wish_for(snapshot: Snapshot, link: Link, spec: ClaimSpec) -> Wish | Refusal:
+def pending_claim_of(snapshot: Snapshot, link: Link, spec: ClaimSpec) -> PendingClaim | Refusal:
     requests = []
     constraints = spec.devices.constraints
     for request in spec.devices.requests:
@@ -65,49 +65,51 @@ def wish_for(snapshot: Snapshot, link: Link, spec: ClaimSpec) -> Wish | Refusal:
         for ask in request.alternatives:
             device_class = snapshot.classes.get(ask.device_class_name)
             if device_class is None:
-                return missing(snapshot, "DeviceClass", ask.device_class_name, "missing-class")
+                return missing(snapshot, "DeviceClass", ask.device_class_name, Code.MISSING_CLASS)
             if doubt := unread(device_class) or (not ask.has_known_mode and _unknown_mode(ask)):
                 return doubt
             if not all(each.cel for each in ask.selectors + device_class.spec.selectors):
                 return cannot_tell(f"a selector of request {request.name} or of its class has no `cel`")
             name = request.name if request.exactly else f"{request.name}/{ask.name}"
-            options.append(Option(name, ask, expressions(device_class.spec.selectors), constraints))
+            options.append(DeviceRequest(name, ask, expressions(device_class.spec.selectors), constraints))
         if not options:
             return cannot_tell(f"request {request.name} has neither `exactly` nor `firstAvailable`")
         requests.append(tuple(options))
     if any(bool(each.match_attribute) == bool(each.distinct_attribute) for each in constraints):
         return cannot_tell("a constraint needs exactly one of `matchAttribute` and `distinctAttribute`")
-    return Wish(link, tuple(requests))
+    return PendingClaim(link, tuple(requests))
 
 
-def read_claim(snapshot: Snapshot, pod: Pod, link: Link) -> Wish | Refusal | None:
+def read_claim(snapshot: Snapshot, pod: Pod, link: Link) -> PendingClaim | Refusal | None:
     """None for a claim that has its devices already."""
     claim, namespace = link.claim, pod.metadata.namespace
     if claim is not None:
         if claim.metadata.deletion_timestamp:
-            return Refusal("claim-unusable", f"Claim {claim.ref} is being deleted")
+            return Refusal(Code.CLAIM_UNUSABLE, f"Claim {claim.ref} is being deleted")
         if claim.allocated:
             return _check_allocated(snapshot, pod, claim)
-        return unread(claim) or wish_for(snapshot, link, claim.spec)
+        return unread(claim) or pending_claim_of(snapshot, link, claim.spec)
     if link.name:
-        return missing(snapshot, "ResourceClaim", Ref(namespace, link.name), "missing-claim")
+        return missing(snapshot, "ResourceClaim", Ref(namespace, link.name), Code.MISSING_CLAIM)
     template = snapshot.templates.get(Ref(namespace, link.template))
     if template is None:
-        return missing(snapshot, "ResourceClaimTemplate", Ref(namespace, link.template), "missing-template")
-    return unread(template) or wish_for(snapshot, link, template.spec.spec)
+        return missing(snapshot, "ResourceClaimTemplate", Ref(namespace, link.template), Code.MISSING_TEMPLATE)
+    return unread(template) or pending_claim_of(snapshot, link, template.spec.spec)
 
 
 def _check_allocated(snapshot: Snapshot, pod: Pod, claim: ResourceClaim) -> Refusal | None:
     consumers = claim.status.reserved_for
     if len(consumers) >= MAX_CONSUMERS_PER_CLAIM and pod.metadata.name not in (each.name for each in consumers):
-        return Refusal("claim-unusable", f"Claim {claim.ref} has the most users that it can, {len(consumers)}")
+        return Refusal(Code.CLAIM_UNUSABLE, f"Claim {claim.ref} has the most users that it can, {len(consumers)}")
     for result in claim.results:
         offer = snapshot.offer(result.device_id)
         if offer and any("nodeAllocatable" in path for path in offer.slice.unread_fields):
             return unread(offer.slice)
         evicting = [taint for taint in blocking_taints(snapshot, offer) if taint.effect == "NoExecute"] if offer else []
         if taint := first_untolerated(evicting, result.tolerations):
-            return Refusal("claim-unusable", f"Claim {claim.ref} holds {result.device_id}, which has the taint {taint}")
+            return Refusal(
+                Code.CLAIM_UNUSABLE, f"Claim {claim.ref} holds {result.device_id}, which has the taint {taint}"
+            )
     return None
 
 
@@ -136,12 +138,12 @@ def extended_requests(pod: Pod, resources: Iterable[str]) -> list[ExtendedReques
     return requests
 
 
-def extended_wish(snapshot: Snapshot, pod: Pod, classes: Mapping[str, str]) -> Wish | Refusal:
+def extended_claim(snapshot: Snapshot, pod: Pod, classes: Mapping[str, str]) -> PendingClaim | Refusal:
     """The claim that the scheduler would generate for these extended resources, given with their classes."""
     wanted = extended_requests(pod, classes)
     requests = [Request(each.name, Ask(classes[each.resource], count=each.devices)) for each in wanted]
     link = Link(ClaimKey("Pod", pod.ref), None, extended=True)
-    return wish_for(snapshot, link, ClaimSpec(DeviceClaim(tuple(requests))))
+    return pending_claim_of(snapshot, link, ClaimSpec(DeviceClaim(tuple(requests))))
 
 
 def unread(obj: Object) -> Refusal | None:
@@ -154,7 +156,7 @@ def _unknown_mode(ask: Ask) -> Refusal:
     return cannot_tell(f"allocationMode {ask.allocation_mode} is not one that gpuledger implements")
 
 
-def missing(snapshot: Snapshot, kind: str, name: Ref | str, code: str) -> Refusal:
+def missing(snapshot: Snapshot, kind: str, name: Ref | str, code: Code) -> Refusal:
     if snapshot.lacks(kind, namespace=name.namespace if isinstance(name, Ref) else None):
         return cannot_tell(f"{kind} {name} may be among the objects that could not be read")
     return Refusal(code, (kind, name))

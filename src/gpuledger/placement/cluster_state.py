@@ -49,7 +49,7 @@ class PoolState(Struct, gc=False):
     blocked: Mapping[str, str | None] = {}
 
 
-class World(Draft):
+class ClusterState(Draft):
     """Each figure is worked out when it is first needed, so a node that is refused early costs little."""
 
     def __init__(self, snapshot: Snapshot, catalog: Catalog, known: Inventory | None = None) -> None:

@@ -17,23 +17,29 @@ from gpuledger.cluster.quantity import to_milli
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.ledger.unexplained import unexplained
 from gpuledger.placement.allocator import allocate
+from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.neighbours import Neighbours
 from gpuledger.placement.node_filters import check_ports, check_resources, check_selection, check_taints, host_ports
+from gpuledger.placement.pending_claims import PendingClaim, extended_claim, missing, read_claim
 from gpuledger.placement.shares import as_fraction, free_units, in_pool
-from gpuledger.placement.verdicts import Grant, Placement, Refusal, Shares, cannot_tell
+from gpuledger.placement.verdicts import Code, Grant, Placement, Refusal, Shares, cannot_tell
 from gpuledger.placement.volumes import Volumes, uses_storage
-from gpuledger.placement.wishes import Wish, extended_wish, missing, read_claim
-from gpuledger.placement.world import World
 
 # By refusal, the kinds of which one more object could have lifted it.
 _COULD_OVERTURN = {
     **dict.fromkeys(
-        ("no-device-of-class", "no-device-matches", "too-few-devices", "device-too-small", "incomplete-pool"),
+        (
+            Code.NO_DEVICE_OF_CLASS,
+            Code.NO_DEVICE_MATCHES,
+            Code.TOO_FEW_DEVICES,
+            Code.DEVICE_TOO_SMALL,
+            Code.INCOMPLETE_POOL,
+        ),
         ("ResourceSlice",),
     ),
-    "resource-not-offered": ("DeviceClass",),
-    "pod-affinity": ("Pod",),
-    "topology-spread": ("Pod",),
+    Code.RESOURCE_NOT_OFFERED: ("DeviceClass",),
+    Code.POD_AFFINITY: ("Pod",),
+    Code.TOPOLOGY_SPREAD: ("Pod",),
 }
 
 
@@ -50,14 +56,14 @@ class Survey(NamedTuple):
         return None if any(refusal.unsure for refusal in self.refused.values()) else False
 
 
-class Applicant:
+class PodRequest:
     """It holds for the pod's claims and volumes as they were when it was made; `again` reads them anew."""
 
-    def __init__(self, world: World, pod: Pod, like: "Applicant | None" = None) -> None:
-        self.world = world
+    def __init__(self, cluster: ClusterState, pod: Pod, like: "PodRequest | None" = None) -> None:
+        self.cluster = cluster
         self.pod = pod
-        snapshot, spec = world.snapshot, pod.spec
-        self.neighbours: Neighbours = like.neighbours if like else Neighbours(world, pod)
+        snapshot, spec = cluster.snapshot, pod.spec
+        self.neighbours: Neighbours = like.neighbours if like else Neighbours(cluster, pod)
         self.ports = list(host_ports(spec))
         self.volumes = Volumes(snapshot, pod) if uses_storage(pod) else None
         amounts = {name: amount for name, amount in spec.effective_requests().items() if amount}
@@ -69,27 +75,34 @@ class Applicant:
         }
         self.features = spec.needed_features()
         self.fraction = None if kai.RESOURCE in amounts else kai.request(pod)
-        catalog = world.inventory.catalog
+        catalog = cluster.inventory.catalog
         self._extended_names = [name for name in amounts if "/" in name]
         self._may_take_cards = bool(self.fraction) or any(
             catalog.vendor_of_resource(name) or catalog.is_unexplained(name) for name in self._extended_names
         )
-        self.wishes: list[Wish] = []
+        self.pending_claims: list[PendingClaim] = []
         self.allocated: list[ResourceClaim] = []
-        self._extended: dict[tuple[str, ...], Wish | Refusal] = {}
+        self._extended: dict[tuple[str, ...], PendingClaim | Refusal] = {}
         self._has_extended_claim = False
         # What rules out every node.
         self.refusal = next(self._read(like), None)
 
-    def again(self, pod: Pod) -> "Applicant":
+    def again(self, pod: Pod) -> "PodRequest":
         """For another pod of the same template."""
-        return Applicant(self.world, pod, self)
+        return PodRequest(self.cluster, pod, self)
 
-    def _read(self, like: "Applicant | None") -> Iterator[Refusal]:
-        snapshot, spec = self.world.snapshot, self.pod.spec
+    def _read(self, like: "PodRequest | None") -> Iterator[Refusal]:
+        snapshot, spec = self.cluster.snapshot, self.pod.spec
         if spec.scheduling_gates:
-            yield Refusal("scheduling-gate", tuple(gate.name for gate in spec.scheduling_gates))
-        earlier = {wish.link.key.entry or wish.link.name: wish for wish in like.wishes} if like else {}
+            yield Refusal(Code.SCHEDULING_GATE, tuple(gate.name for gate in spec.scheduling_gates))
+        earlier = (
+            {
+                pending_claim.link.key.entry or pending_claim.link.name: pending_claim
+                for pending_claim in like.pending_claims
+            }
+            if like
+            else {}
+        )
         for link in claims_of(snapshot, self.pod):
             is_allocated = bool(link.claim and link.claim.allocated)
             if link.extended and not is_allocated:
@@ -99,19 +112,19 @@ class Applicant:
             if isinstance(found, Refusal):
                 yield found
             elif found:
-                self.wishes.append(found)
+                self.pending_claims.append(found)
             elif link.claim:
                 self.allocated.append(link.claim)
                 self._has_extended_claim |= link.extended
         for name in self.requests:
             if name.startswith(CLASS_RESOURCE_PREFIX) and name not in self.classes:
-                yield missing(snapshot, "DeviceClass", name.removeprefix(CLASS_RESOURCE_PREFIX), "missing-class")
+                yield missing(snapshot, "DeviceClass", name.removeprefix(CLASS_RESOURCE_PREFIX), Code.MISSING_CLASS)
         if self.volumes and (refusal := self.volumes.check_pod()):
             yield refusal
 
     def survey(self) -> Survey:
         fitting, refused = {}, {}
-        for name, node in sorted(self.world.snapshot.nodes.items()):
+        for name, node in sorted(self.cluster.snapshot.nodes.items()):
             verdict = self.refusal or self.try_node(node, choosy=False)
             if isinstance(verdict, Refusal):
                 refused[name] = verdict
@@ -127,10 +140,10 @@ class Applicant:
             return refusal
         if refusal := check_taints(spec, node):
             # Lifting a cordon is poor advice for a node that has no such GPUs.
-            return (refusal.code == "cordoned" and self.unoffered_on(node)) or refusal
-        if self.features and self.world.declares_features:
+            return (refusal.code == Code.CORDONED and self.unoffered_on(node)) or refusal
+        if self.features and self.cluster.declares_features:
             for feature in (each for each in self.features if each not in node.status.declared_features):
-                return Refusal("node-feature", feature)
+                return Refusal(Code.NODE_FEATURE, feature)
         # kube-scheduler allocates last. Here it comes early, because it rules out most nodes without a look at their
         # pods, and a want of GPUs is what the user should hear first. An error counts only if all else passes.
         grants = self.try_devices(node, choosy=choosy)
@@ -145,19 +158,19 @@ class Applicant:
 
     def try_devices(self, node: Node, *, choosy: bool) -> tuple[Grant, ...] | Refusal:
         name = node.metadata.name
-        wishes = self.wishes_on(node)
+        pending_claims = self.claims_on(node)
         found = (
-            wishes
-            if isinstance(wishes, Refusal)
-            else allocate(self.world, name, wishes, choosy=choosy)
-            if wishes
+            pending_claims
+            if isinstance(pending_claims, Refusal)
+            else allocate(self.cluster, name, pending_claims, choosy=choosy)
+            if pending_claims
             else ()
         )
         # kube-scheduler allocates even where another claim rules the node out, so an error there counts too.
         for claim in () if isinstance(found, Refusal) and found.fatal else self.allocated:
             reach = claim.status.allocation.node_selector if claim.status.allocation else None
             if reach and not reach.matches(name, node.metadata.labels):
-                return Refusal("allocated-elsewhere", claim.ref, detail=reach)
+                return Refusal(Code.ALLOCATED_ELSEWHERE, claim.ref, detail=reach)
         return found
 
     def try_all_but_devices(self, node: Node) -> Placement | Refusal:
@@ -170,7 +183,9 @@ class Applicant:
             served += tuple(name for name in self._extended_names if self._is_amount(name, node))
         needs = self.needs_milli
         needs = {name: need for name, need in needs.items() if name not in served} if served else needs
-        refusal = check_resources(self.world, needs, node) or (self.ports and check_ports(self.world, self.ports, node))
+        refusal = check_resources(self.cluster, needs, node) or (
+            self.ports and check_ports(self.cluster, self.ports, node)
+        )
         storage = refusal or (self.volumes.check(node) if self.volumes else ())
         if isinstance(storage, Refusal):
             return storage
@@ -179,46 +194,46 @@ class Applicant:
         return shares if isinstance(shares, Refusal) else Placement(node.metadata.name, (), storage, shares)
 
     def _is_amount(self, resource: str, node: Node) -> bool:
-        return self.world.inventory.catalog.is_unexplained(resource) and resource not in node.allocatable
+        return self.cluster.inventory.catalog.is_unexplained(resource) and resource not in node.allocatable
 
     def _try_shares(self, node: Node) -> Shares | Refusal | None:
-        world, name = self.world, node.metadata.name
+        cluster, name = self.cluster, node.metadata.name
         if self.fraction:
-            return as_fraction(world, self.fraction, node)
-        for cards in world.inventory.plugin_cards(name).values():
+            return as_fraction(cluster, self.fraction, node)
+        for cards in cluster.inventory.plugin_cards(name).values():
             if cards.shared:
-                found = in_pool(world, self.pod, node, cards.shared)
-                unknown = unexplained(world.inventory, name, self._extended_names) if found else ()
+                found = in_pool(cluster, self.pod, node, cards.shared)
+                unknown = unexplained(cluster.inventory, name, self._extended_names) if found else ()
                 return (
                     cannot_tell(f"the pod asks for {unknown[0]}, which the catalog does not know") if unknown else found
                 )
             for container in self.pod.spec.containers + self.pod.spec.init_containers if cards.one_unit_each else ():
                 for resource, amount in container.requests.items():
                     if resource in cards.shares and amount.value > 1:
-                        return Refusal("one-unit-each", resource, 1, amount.value)
+                        return Refusal(Code.ONE_UNIT_EACH, resource, 1, amount.value)
         need = self.requests.get(kai.RESOURCE, 0)
-        if name in world.snapshot.fractional_pods_by_node and (free := free_units(world, node)) < need:
-            return Refusal("resource-in-use", kai.RESOURCE, free, need)
+        if name in cluster.snapshot.fractional_pods_by_node and (free := free_units(cluster, node)) < need:
+            return Refusal(Code.RESOURCE_IN_USE, kai.RESOURCE, free, need)
         return None
 
     def unoffered_on(self, node: Node) -> Refusal | None:
         """Whether the node lacks altogether an accelerator resource or a class of device that the pod asks for."""
-        catalog = self.world.inventory.catalog
+        catalog = self.cluster.inventory.catalog
         for name in self.requests:
             if catalog.vendor_of_resource(name) and name not in self.classes and not node.units(name).installed:
-                return Refusal("resource-not-offered", name)
+                return Refusal(Code.RESOURCE_NOT_OFFERED, name)
         found = self.try_devices(node, choosy=False)
-        return found if isinstance(found, Refusal) and found.code == "no-device-of-class" else None
+        return found if isinstance(found, Refusal) and found.code == Code.NO_DEVICE_OF_CLASS else None
 
-    def wishes_on(self, node: Node) -> list[Wish] | Refusal:
+    def claims_on(self, node: Node) -> list[PendingClaim] | Refusal:
         served = self.served_by_dra(node)
         if not served or self._has_extended_claim:
-            return self.wishes
+            return self.pending_claims
         if served not in self._extended:
             classes = {name: self.classes[name] for name in served}
-            self._extended[served] = extended_wish(self.world.snapshot, self.pod, classes)
-        wish = self._extended[served]
-        return wish if isinstance(wish, Refusal) else [*self.wishes, wish]
+            self._extended[served] = extended_claim(self.cluster.snapshot, self.pod, classes)
+        pending_claim = self._extended[served]
+        return pending_claim if isinstance(pending_claim, Refusal) else [*self.pending_claims, pending_claim]
 
     def served_by_dra(self, node: Node) -> tuple[str, ...]:
         """The choice is made per node: a plugin serves whatever it has any of."""
@@ -226,14 +241,14 @@ class Applicant:
 
     def _in_doubt(self, node: Node, refusal: Refusal | None, *, takes_devices: bool = False) -> Refusal | None:
         """Whether what could not be read might overturn the verdict."""
-        snapshot, name = self.world.snapshot, node.metadata.name
+        snapshot, name = self.cluster.snapshot, node.metadata.name
         if takes_devices:
             for pod in snapshot.pods_by_node[name]:
                 has_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status.resource_claim_name
                 if has_claims and not all(link.claim for link in claims_of(snapshot, pod)):
                     return cannot_tell("a pod there names a claim that was not found, and may hold its devices")
-        if refusal is None and (takes_devices or self._may_take_cards) and (what := self.world.unknown_holding(name)):
-            inventory = self.world.inventory
+        if refusal is None and (takes_devices or self._may_take_cards) and (what := self.cluster.unknown_holding(name)):
+            inventory = self.cluster.inventory
             if inventory.plugin_cards(name) or inventory.dra_cards(name):
                 return cannot_tell(f"a pod there holds {what}, which may be a part of any of its cards")
         if not snapshot.gaps:

@@ -18,7 +18,7 @@ _OCTAL = re.compile(r"[+-]?0[0-7]+")
 _DECIMAL = re.compile(r"[+-]?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][+-]?\d{1,2})?", re.A)
 
 
-def tidy(value: Any, wanted: type, unread: list[str]) -> Any:
+def coerce(value: Any, wanted: type, unread: list[str]) -> Any:
     """A copy of `value` for conversion to `wanted`. Unknown fields of checked parts are noted in `unread`."""
     return _tidy(value, _describe(wanted), "", unread)
 

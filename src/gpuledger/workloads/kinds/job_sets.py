@@ -1,0 +1,78 @@
+"""JobSets. The jobs that start at once are one gang, and `dependsOn` or `InOrder` makes a gang of each stage."""
+
+from gpuledger.cluster.controllers import JobSet, ReplicatedJob
+from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.owners import JOBSET_LABEL
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.workloads.gang import Gang, GangKey, Subgroup, sorted_by
+from gpuledger.workloads.kinds.base import Role, WorkloadKind, role
+from gpuledger.workloads.kinds.jobs import at_once, stated_minimum
+
+_REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
+
+
+class JobSets(WorkloadKind):
+    types = (JobSet,)
+    varying_labels = ("job-completion-index", "job-name", "controller-uid", "job-index", "job-global-index", "job-key")
+
+    def roles(self, obj: JobSet) -> tuple[int, list[Role]]:
+        def of_job(job: ReplicatedJob, copies: int) -> Role:
+            spec, labels = job.template.spec, {JOBSET_LABEL: obj.metadata.name, _REPLICATED_JOB: job.name}
+            return role(obj, job.name, spec.template, copies * spec.parallelism, labels)
+
+        jobs = obj.spec.replicated_jobs
+        if len(jobs) == 1:
+            return jobs[0].replicas, [of_job(jobs[0], 1)]
+        # Jobs of different shapes have no replica in common, so the whole set is one.
+        return 1, [of_job(job, job.replicas) for job in jobs]
+
+    def gang_key(self, snapshot: Snapshot, pod: Pod) -> GangKey | None:
+        name = pod.metadata.labels.get(JOBSET_LABEL)
+        return GangKey("JobSet", Ref(pod.metadata.namespace, name), stage=stage_of(snapshot, pod)) if name else None
+
+    def read_gang(self, snapshot: Snapshot, gang: Gang, succeeded: list[Pod]) -> None:
+        job_set = snapshot.table(JobSet).get(gang.key.ref)
+        if job_set is None:
+            gang.note_absent(snapshot)
+            return
+        pods, done = (sorted_by(each, _REPLICATED_JOB) for each in (gang.pods, succeeded))
+        finished = {each.name: each.succeeded for each in job_set.status.replicated_jobs_status}
+        gang.root, gang.succeeded = Subgroup(), 0
+        for job in _jobs_in(job_set, gang.key.stage):
+            size = at_once(job.template.spec)
+            gone = max(len(done[job.name]), finished.get(job.name, 0) * size)
+            gang.succeeded += gone
+            gang.root.children.append(Subgroup(max(0, job.replicas * size - gone), pods=pods.pop(job.name, [])))
+        gang.root.min_children = len(gang.root.children)
+        gang.root.pods = [pod for others in pods.values() for pod in others]
+        if stated := stated_minimum(gang, job_set):
+            gang.root = Subgroup(min(stated - gang.succeeded, gang.root.minimum), pods=gang.pods)
+
+
+def stage_of(snapshot: Snapshot, pod: Pod) -> str:
+    job_set = _job_set_of(snapshot, pod)
+    return _stage(job_set, pod.metadata.labels.get(_REPLICATED_JOB, "")) if job_set else ""
+
+
+def pods_in_stage(snapshot: Snapshot, pod: Pod) -> int | None:
+    """None unless the pod is of a JobSet that has several stages."""
+    job_set = _job_set_of(snapshot, pod)
+    if job_set and len(jobs := _jobs_in(job_set, stage_of(snapshot, pod))) < len(job_set.spec.replicated_jobs):
+        return sum(job.replicas * at_once(job.template.spec) for job in jobs)
+    return None
+
+
+def _job_set_of(snapshot: Snapshot, pod: Pod) -> JobSet | None:
+    return snapshot.table(JobSet).get(Ref(pod.metadata.namespace, pod.metadata.labels.get(JOBSET_LABEL, "")))
+
+
+def _stage(job_set: JobSet, name: str) -> str:
+    if job_set.spec.startup_policy.startup_policy_order == "InOrder":
+        return name
+    job = next((each for each in job_set.spec.replicated_jobs if each.name == name), ReplicatedJob())
+    return ",".join(sorted(f"{each.name}={each.status}" for each in job.depends_on))
+
+
+def _jobs_in(job_set: JobSet, stage: str) -> list[ReplicatedJob]:
+    return [job for job in job_set.spec.replicated_jobs if _stage(job_set, job.name) == stage]

@@ -1,0 +1,56 @@
+"""Kubeflow's jobs. All replicas are one gang, unless the job states a smaller minimum."""
+
+from gpuledger.cluster import kubeflow
+from gpuledger.cluster.kubeflow import KubeflowJob
+from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.workloads.gang import Gang, GangKey
+from gpuledger.workloads.kinds.base import Role, WorkloadKind, role
+
+_JOB, _TYPE, _ROLE, _OPERATOR = (
+    f"training.kubeflow.org/{name}" for name in ("job-name", "replica-type", "job-role", "operator-name")
+)
+_BY_NAME = {each.__name__: each for each in kubeflow.KINDS}
+
+
+class KubeflowJobs(WorkloadKind):
+    types = kubeflow.KINDS
+    varying_labels = ("replica-index",)
+
+    def roles(self, obj: KubeflowJob) -> tuple[int, list[Role]]:
+        return 1, [
+            role(obj, name.lower(), spec.template, spec.replicas, {_JOB: obj.metadata.name, _TYPE: name.lower()})
+            for name, spec in obj.spec.replica_specs.items()
+        ]
+
+    def gang_key(self, snapshot: Snapshot, pod: Pod) -> GangKey | None:
+        labels, owner = pod.metadata.labels, pod.metadata.owner
+        if labels.get(_OPERATOR) == "mpi-operator" and _JOB in labels:
+            # That operator starts the launcher through a Job.
+            key = GangKey("MPIJob", Ref(pod.metadata.namespace, labels[_JOB]))
+        elif owner and owner.kind in _BY_NAME and owner.api_version.startswith("kubeflow.org/"):
+            key = GangKey(owner.kind, Ref(pod.metadata.namespace, owner.name))
+        else:
+            return None
+        job = _job(snapshot, key)
+        if job and job.spec.launcher_creation_policy == "WaitForWorkersReady":
+            return key._replace(stage="launcher" if labels.get(_ROLE) == "launcher" else "worker")
+        return key
+
+    def read_gang(self, snapshot: Snapshot, gang: Gang, succeeded: list[Pod]) -> None:
+        job = _job(snapshot, gang.key)
+        if job is None or not job.spec.replica_specs:
+            gang.note_absent(snapshot)
+            return
+        spec, statuses = job.spec, job.status.replica_statuses
+        names = [name for name in spec.replica_specs if gang.key.stage in ("", name.lower())]
+        size = sum(spec.replica_specs[name].replicas for name in names)
+        stated = spec.run_policy.scheduling_policy.min_available or spec.elastic_policy.min_replicas
+        gang.succeeded = max(gang.succeeded, sum(statuses[name].succeeded for name in names if name in statuses))
+        gang.root.min_pods = min(stated or size, size) - gang.succeeded
+
+
+def _job(snapshot: Snapshot, key: GangKey) -> KubeflowJob | None:
+    found = snapshot.table(_BY_NAME[key.kind]).get(key.ref)
+    return found if isinstance(found, KubeflowJob) else None
