@@ -2,7 +2,7 @@
 PYTHON ?= python3
 SHARED ?= ../shared
 BIN := .venv/bin
-CASE_AREAS := ledger counts placement telemetry schedule nodes replicas route train
+CASE_AREAS := ledger counts engine placement telemetry schedule nodes replicas route train
 
 .PHONY: demo test lint acceptance bench soak lock clean bytecode
 

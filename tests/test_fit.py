@@ -142,7 +142,8 @@ def test_too_many_pods_are_refused():
 
 class TestClusterState:
     def fitting(self, world, name):
-        return list(PodRequest(world, world.snapshot.pods[Ref("ml", name)]).survey().fitting)
+        request = PodRequest(world, world.snapshot.pods[Ref("ml", name)])
+        return [key for key, each in world.snapshot.nodes.items() if isinstance(request.try_node(each), Placement)]
 
     def test_removing_one_of_two_sharers_frees_nothing(self):
         sharers = [pod(name, "n0", claims=["c"]) for name in "ab"]

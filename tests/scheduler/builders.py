@@ -11,6 +11,7 @@ from gpuledger.connect.files import read_snapshot
 from gpuledger.ledger.books import Books
 from gpuledger.scheduler.decide import decide
 from gpuledger.scheduler.plan import Memory, Settings
+from gpuledger.simulation.profiles import SchedulerProfile
 from tests import builders as b
 
 # 2026-09-01T12:00:00Z
@@ -86,7 +87,8 @@ class Planned:
     """A plan, by the names of pods."""
 
     def __init__(self, books, memory=None, now=NOW, **settings):
-        self.decision = decide(books, Settings(**settings), memory or Memory(), now)
+        profile = SchedulerProfile(**{key: settings.pop(key) for key in SchedulerProfile._fields if key in settings})
+        self.decision = decide(books, Settings(profile, **settings), memory or Memory(), now)
         self.memory, plan = self.decision.memory, self.decision.plan
         self.bound = {_name(each): each.node for each in plan.bindings}
         self.devices = {_name(each): [d.rpartition("/")[2] for d in each.devices] for each in plan.bindings}

@@ -7,9 +7,8 @@ import pytest
 import yaml
 
 from gpuledger.cluster.selectors import parse_selector
-from gpuledger.policy.quota import held_back
 from tests import builders as b
-from tests.scheduler.builders import books_of, dra_node, gang, gpu_node, plan, pod, pods, priority_class, queue
+from tests.scheduler.builders import dra_node, gpu_node, plan, pod, pods, priority_class, queue
 
 
 @pytest.mark.parametrize(
@@ -65,12 +64,6 @@ def test_limits_and_quota(queues, options, bound, words):
     assert len(result.bound) == bound
     assert all(words in reason for reason in result.waiting.values())
     assert "Unschedulable" not in result.codes.values()
-    assert sorted(ref.name for ref in held_back(books_of(*objects))) == sorted(result.waiting)
-
-
-def test_pods_that_wait_only_for_room_are_not_held_back():
-    objects = queue("q", 0, 4), *gang("g", 3, 1, queue="q"), *gang("h", 2, 1, queue="q"), pod("z", 1, queue="q")
-    assert sorted(ref.name for ref in held_back(books_of(*objects))) == ["h-0", "h-1"]
 
 
 def test_the_top_owner_names_the_queue_and_a_deployment_is_inference():

@@ -58,7 +58,7 @@ def pem(tmp_path):
 def listening(pem, watched=(), stored=()):
     books, port = Books(Snapshot(decoded([nvidia_class(), *watched])), Catalog()), free_port()
     admission = Admission(books.snapshot, Stored(stored), allows_dra=True)
-    webhook = Webhook(admission, lambda: Feasibility(books), "ours", CollectorRegistry())
+    webhook = Webhook(admission, lambda: Feasibility(books, 0), "ours", CollectorRegistry())
     life = webhook.serve(Listener.parse(f"127.0.0.1:{port}", None, str(pem), None))
     loop = asyncio.new_event_loop()
     loop.run_until_complete(anext(life))

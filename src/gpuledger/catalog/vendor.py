@@ -159,3 +159,10 @@ def numbered_card(device: str) -> str:
 def side_by_side(first: PluginCards, second: PluginCards) -> PluginCards:
     shares = {**first.shares, **second.shares}
     return PluginCards(count=first.count + second.count, shares=shares, exact=first.exact and second.exact)
+
+
+@lru_cache(maxsize=4096)
+def names_model(name: str, model: str) -> bool:
+    """A name stands for the models that have all its words, so `A100-80GB` is an A100 SXM4 80GB and `L4` no L40S."""
+    wanted, words = (set(re.findall(r"[a-z0-9]+", text.lower())) for text in (name, model))
+    return bool(wanted) and wanted <= words

@@ -4,26 +4,28 @@ from typing import Any
 
 import click
 
-from gpuledger.cli.flags import FILE
+from gpuledger.cli.flags import FILE, profile_options
 from gpuledger.cli.options import Options, exit_with, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
 from gpuledger.cli.why import describe
 from gpuledger.ledger.wording import plural
 from gpuledger.placement.reasons import Reason
+from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.views.fit import Fit, PodPlacement, WorkloadFit, fit
 
 
 @click.command("fit", short_help="Work out whether a manifest's pods fit, all at once.")
 @click.argument("file", type=FILE)
+@profile_options
 @shared_options
-def command(options: Options, file: str) -> None:
+def command(options: Options, file: str, profiles: list[SchedulerProfile]) -> None:
     """Work out whether all pods of the workloads in FILE fit at once, beside those that run now.
 
     It also says how many replicas would. The exit status is 1 if they do not fit, and 4 if that cannot be told.
     """
     manifest = options.manifest(file)
-    result = fit(options.books(for_placement=True, also=manifest.needs), manifest)
+    result = fit(options.books(for_placement=True, also=manifest.needs), manifest, profiles=profiles)
     options.show(result, table=lambda: _table(result, options.wide), csv=_csv)
     exit_with(result.fits)
 

@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 
 import click
 
+from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.times import seconds_of
+from gpuledger.simulation.profiles import SCHEDULER_NAME, SchedulerProfile
 
 Command: TypeAlias = Callable[..., None]
 Flag: TypeAlias = Callable[[Command], Command]
@@ -55,3 +57,25 @@ def moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime 
     if parsed is None or parsed.tzinfo is None:
         raise click.BadParameter(f"{text!r} is not an RFC 3339 time, such as 2026-01-15T08:30:00Z")
     return parsed
+
+
+def profile_options(command: Command) -> Command:
+    """They tell how `gpuledger schedule` was started, and reach the command as `profiles`."""
+
+    @click.option(
+        "--scheduler-name",
+        multiple=True,
+        default=[SCHEDULER_NAME],
+        show_default=True,
+        metavar="NAME",
+        help="The name that `gpuledger schedule` runs under. Repeatable.",
+    )
+    @click.option("--scheduler-node-selector", default="", metavar="SELECTOR", help="The --node-selector that it has.")
+    @functools.wraps(command)
+    def with_profiles(
+        *arguments: Any, scheduler_name: tuple[str, ...], scheduler_node_selector: str, **flags: Any
+    ) -> None:
+        selector = parse_selector(scheduler_node_selector)
+        command(*arguments, profiles=[SchedulerProfile(name, selector) for name in scheduler_name], **flags)
+
+    return with_profiles

@@ -7,6 +7,7 @@ import click
 
 from gpuledger.api import connect
 from gpuledger.cli.control import Control, control_options
+from gpuledger.cli.flags import profile_options
 from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.scale_nodes_flags import node_options, settings_of
 from gpuledger.cli.table import Column, render
@@ -31,6 +32,7 @@ _HEADINGS = {
 
 @click.command("scale-nodes", short_help="Grow and shrink Cluster API node groups.")
 @node_options
+@profile_options
 @shared_options
 @control_options(lease="gpuledger-scale-nodes", port=9479, interval="10s", interval_flag="--scan-interval")
 def command(options: Options, control: Control, cloud_config: str | None, namespace: str, **flags: Any) -> None:

@@ -38,7 +38,6 @@ node_options = together(
     _many("node-group", "NAMESPACE/NAME", "Use only this group."),
     _many("node-group-auto-discovery", "clusterapi:KEY=VALUE,...", "Use groups by namespace, clusterName or labels."),
     _flag("namespace", "kube-system", "Where Cluster Autoscaler's status and priority ConfigMaps are.", metavar="NAME"),
-    _flag("scheduler-name", ("gpuledger",), "Whose pods are subject to queues.", metavar="NAME", multiple=True),
     _flag("expander", "least-waste", "A chain of least-waste, priority, most-pods and least-nodes.", metavar="NAMES"),
     _many("gpu-total", "TYPE:MIN:MAX", "Bound the cards of an accelerator label's value, a model, a vendor or *."),
     _flag("cores-total", None, "Bound the cluster's cores.", metavar="MIN:MAX"),
@@ -100,7 +99,6 @@ def settings_of(flags: dict[str, Any]) -> "Settings":
         flags[name] = parse_range(f"--{name.replace('_', '-')}", flags[name]) if flags[name] else None
     return Settings(
         rules=rules,
-        scheduler_names=flags.pop("scheduler_name"),
         expanders=parse_expanders(flags.pop("expander")),
         gpu_totals=tuple(map(parse_gpu_total, flags.pop("gpu_total"))),
         **flags,

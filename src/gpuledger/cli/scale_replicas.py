@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpuledger.cli.control import Control, control_options
-from gpuledger.cli.flags import FILE, Flag, time_flag
+from gpuledger.cli.flags import FILE, Flag, profile_options, time_flag
 from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph, say
-from gpuledger.cluster import variants
+from gpuledger.cluster import scheduling, variants
 from gpuledger.cluster.meta import Object
-from gpuledger.cluster.scheduling import KaiPodGroup, PriorityClass, Queue
 from gpuledger.cluster.selectors import LabelSelector, parse_selector
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.errors import InputError
@@ -50,6 +49,7 @@ def _routers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 
 
 @click.command("scale-replicas", short_help="Scale model servers by load, at least cost, onto GPUs that exist.")
+@profile_options
 @shared_options
 @control_options(lease="gpuledger-scale-replicas", port=9480, interval="15s")
 @click.option(
@@ -129,7 +129,7 @@ def command(options: Options, control: Control, **flags: Any) -> None:
             shown[:] = gist
             _show(options, plan, is_running=not control.once)
 
-    kinds: tuple[type[Object], ...] = (*variants.KINDS, *TARGET_KINDS, Queue, KaiPodGroup, PriorityClass)
+    kinds: tuple[type[Object], ...] = (*variants.KINDS, *TARGET_KINDS, *scheduling.KINDS)
     kinds += GROUP_KINDS if tuning.count_on_node_groups else ()
     pace = Pace(control.interval, flags["wake_interval"])
     # Each reading starts a pass, so the loop's own timer is only for when none comes.

@@ -15,6 +15,7 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.errors import InputError
 from gpuledger.ledger.wording import listing, number
+from gpuledger.simulation.profiles import SchedulerProfile
 
 if TYPE_CHECKING:
     from gpuledger.scheduler.plan import Decision, Plan
@@ -58,15 +59,10 @@ def command(
         raise InputError(f"--scheduler-name {scheduler_name!r} is not a name that a pod could give")
     if control.apply and scheduler_name == "default-scheduler":
         raise InputError("kube-scheduler takes the pods of default-scheduler; give this one a name of its own")
-    settings = Settings(
-        scheduler_name,
-        parse_selector(node_selector),
-        spread_gpus=gpu_placement == "spread",
-        spread_cpus=cpu_placement == "spread",
-        reserve_after_seconds=reserve_after,
-        staleness_grace_seconds=staleness_grace_period,
-        only_fenced_nodes=control.apply and not allow_shared_nodes,
-    )
+    spreads = {"spread_gpus": gpu_placement == "spread", "spread_cpus": cpu_placement == "spread"}
+    is_fenced = control.apply and not allow_shared_nodes
+    profile = SchedulerProfile(scheduler_name, parse_selector(node_selector), **spreads, only_fenced_nodes=is_fenced)
+    settings = Settings(profile, reserve_after, staleness_grace_period)
 
     def show(decision: "Decision") -> None:
         options.show(decision.plan, table=lambda: _table(decision.plan, options.wide), csv=_csv)

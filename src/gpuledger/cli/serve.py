@@ -4,13 +4,15 @@ import click
 
 from gpuledger.api import load_catalog
 from gpuledger.cli.control import listener_options
-from gpuledger.cli.flags import time_flag
+from gpuledger.cli.flags import profile_options, time_flag
 from gpuledger.cli.options import Options, shared_options
+from gpuledger.simulation.profiles import SchedulerProfile
 
 
 @click.command("serve", short_help="Keep the ledger running: metrics, JSON and a web page.")
 @listener_options(9477)
 @time_flag("--scrape-interval", default="30s", help="How often to read telemetry.")
+@profile_options
 @shared_options
 def command(
     options: Options,
@@ -19,6 +21,7 @@ def command(
     tls_cert: str | None,
     tls_key: str | None,
     scrape_interval: float,
+    profiles: list[SchedulerProfile],
 ) -> None:
     """Follow the cluster, and serve a web page, /metrics, /api/v1/, /healthz and /readyz."""
     # Imported here, so that `gpuledger --help` does not load an HTTP server.
@@ -48,4 +51,4 @@ def command(
     log.info("counted %s GPUs, with %d findings", books.counts.gpus, len(books.findings))
     collect_from_now_on()
     worker = Worker(informer)
-    listener.serve(Service(books, worker, scraper).application(), worker)
+    listener.serve(Service(books, worker, scraper, profiles).application(), worker)

@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpuledger.cli.control import Control, control_options
-from gpuledger.cli.flags import FILE
+from gpuledger.cli.flags import FILE, profile_options
 from gpuledger.cli.options import Options, exit_with, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
 from gpuledger.errors import InputError
 from gpuledger.ledger.wording import number
+from gpuledger.simulation.profiles import SchedulerProfile
 
 if TYPE_CHECKING:
     from gpuledger.training.plan import Plan, Training
 
 
 @click.command("train", short_help="Check Kubeflow TrainJobs, and run them as JobSets.")
+@profile_options
 @shared_options
 @control_options(lease="gpuledger-train", port=9481, interval="1s")
 @click.option(
@@ -34,6 +36,7 @@ def command(
     webhook_cert: str | None,
     webhook_key: str | None,
     own_namespace: str,
+    profiles: list[SchedulerProfile],
 ) -> None:
     """Check TrainJobs against their runtimes and the cluster, and render them into JobSets.
 
@@ -58,7 +61,11 @@ def command(
         from gpuledger.training.plan import Memory
 
         books = options.books()
-        show(plan := Decider(books, Feasibility(books), Memory(), options.clock(), allows_dra=dra).plan())
+        show(
+            plan := Decider(
+                books, Feasibility(books, options.clock(), profiles), Memory(), options.clock(), allows_dra=dra
+            ).plan()
+        )
     else:
         from gpuledger.cluster.controllers import JobSet
         from gpuledger.cluster.trainjobs import KINDS
@@ -67,7 +74,7 @@ def command(
 
         flags = "--webhook-cert and --webhook-key"
         webhook = Listener.parse(webhook_listen, None, webhook_cert, webhook_key, flags) if webhook_listen else None
-        settings = Settings(dra, webhook, own_namespace)
+        settings = Settings(dra, webhook, own_namespace, profiles)
         plan = control.run(options, (*KINDS, JobSet), lambda loop: TrainController(loop, settings), show)
     exit_with(not (plan and plan.view.rejected))
 

@@ -1,6 +1,6 @@
 """Changes to a snapshot that can be taken back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from gpuledger.cluster.meta import Object
@@ -50,3 +50,13 @@ class Draft:
 
     def _changed(self, old: Object | None, new: Object | None) -> None:
         """For a subclass that keeps caches."""
+
+
+@contextmanager
+def supposing(snapshot: Snapshot, objects: Iterable[Object]) -> Iterator[None]:
+    """Within the block the snapshot also has those of these objects that it lacked."""
+    with snapshot.unobserved(), (draft := Draft(snapshot)).trial():
+        for obj in objects:
+            if snapshot.stored(obj) is None:
+                draft.put(obj)
+        yield

@@ -9,7 +9,7 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact, ratio
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.ledger.books import Books
+from gpuledger.ledger.demand import Demand
 from gpuledger.ledger.dra import holders_of
 from gpuledger.ledger.entries import Tally
 
@@ -28,9 +28,8 @@ def cards_by_pod(account: Tally) -> dict[Ref, Cards]:
     return found
 
 
-def cards_asked(books: Books, pods: Sequence[Pod]) -> dict[Ref, Exact]:
+def cards_asked(snapshot: Snapshot, demand: Demand, pods: Sequence[Pod]) -> dict[Ref, Exact]:
     """What binding these pods would add: each claim once, split evenly, and none that a bound pod holds already."""
-    snapshot, demand = books.snapshot, books.demand
     needs = [(pod, demand.of_pod(pod)) for pod in pods if pod.may_use_devices()]
     sharers = Counter(need.claim for _, of_pod in needs for need in of_pod if need.shared)
     held = _held_claims(snapshot, (pod for pod, of_pod in needs if any(need.allocated for need in of_pod)))

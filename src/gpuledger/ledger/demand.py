@@ -209,6 +209,10 @@ class Demand:
     def _selected(self, selectors: tuple[str, ...]) -> list[Offer]:
         return [offer for offer in self._distinct_offers(names_read_by(selectors)) if selects(selectors, offer)]
 
+    def kinds_of_device(self, selectors: tuple[str, ...]) -> list[tuple[Offer, bool]]:
+        """One of each kind that these selectors can tell apart, and whether it is an accelerator."""
+        return [(each, bool(self._shares.get(each.id))) for each in self._distinct_offers(names_read_by(selectors))]
+
     def _distinct_offers(self, names: frozenset[str] | None) -> list[Offer]:
         """One of each kind of device, as far as a request whose selectors read `names` can tell."""
         # Selectors mention many words that name no attribute, and differ mostly in those.

@@ -5,8 +5,9 @@ import threading
 from contextlib import suppress
 from datetime import datetime
 
-from gpuledger.cluster import machines, scheduling
-from gpuledger.cluster.controllers import DaemonSet, Job, JobSet, LeaderWorkerSet, ReplicaSet, StatefulSet
+from gpuledger.cluster import machines
+from gpuledger.cluster.controllers import DaemonSet, ReplicaSet, StatefulSet
+from gpuledger.cluster.decode import GANG_KINDS
 from gpuledger.cluster.disruption import PodDisruptionBudget
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX, PRIORITIES_CONFIG_MAP
 from gpuledger.cluster.meta import Object, Ref
@@ -30,10 +31,7 @@ from gpuledger.nodes.store import Store, read_optional
 from gpuledger.runtime.control import Controller, Loop
 from gpuledger.runtime.logs import log
 
-_WORKLOAD_KINDS: tuple[type[Object], ...] = (
-    *(DaemonSet, ReplicaSet, StatefulSet, Job, JobSet, LeaderWorkerSet, PodDisruptionBudget),
-    *scheduling.KINDS,
-)
+_WORKLOAD_KINDS: tuple[type[Object], ...] = (DaemonSet, ReplicaSet, StatefulSet, PodDisruptionBudget, *GANG_KINDS)
 _RIVAL_STATUS = "cluster-autoscaler-status"
 # It writes its status in every scan, which is every 10 s by default.
 _RIVAL_FRESH_SECONDS = 300

@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from gpuledger.cluster.machines import PRIORITIES_CONFIG_MAP, STATUS_CONFIG_MAP
-from gpuledger.cluster.snapshot import UNBOUND
 from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing, plural
@@ -14,13 +13,11 @@ from gpuledger.nodes.plan import Decision, GroupRow, NodeRow, Plan, PodRow, Remo
 from gpuledger.nodes.removal import Removals
 from gpuledger.nodes.scale_down import ScaleDown
 from gpuledger.nodes.scale_up import ScaleUp
-from gpuledger.nodes.seating import Seating, Shapes
 from gpuledger.nodes.settings import Settings
 from gpuledger.nodes.situation import Situation, Sources, is_leaving, tainted_at
 from gpuledger.nodes.waiting import waiting_pods
 from gpuledger.policy.node_groups import NodeGroup, config_map_named
 from gpuledger.policy.node_templates import DRAIN_TAINT
-from gpuledger.policy.quota import held_back
 
 
 def decide_from_files(books: Books, settings: Settings, now: float) -> Decision:
@@ -40,24 +37,20 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
     """The snapshot is left as it was, and so is `memory`."""
     memory = replace(memory, record=memory.record.copy(), simulated_at=dict(memory.simulated_at))
     snapshot = books.snapshot
-    schedulers = {pod.spec.scheduler_name for pod in snapshot.pods_by_node[UNBOUND]}
-    quota = held_back(books, [name for name in settings.scheduler_names if name in schedulers])
     situation = Situation(books, sources, settings, memory.record, now)
     limits, expanders = Limits(situation), Expanders(settings.expanders, sources.priorities, situation.groups)
     warnings = [*limits.warnings, *expanders.warnings]
-    shapes = Shapes(situation.cluster, books.demand, has_roaming_devices=situation.has_roaming_devices)
-    with snapshot.unobserved(), situation.cluster.trial():
+    with situation.simulation.trial():
         utilizations = situation.utilizations()
         down = ScaleDown(situation, limits, utilizations)
-        waiting = waiting_pods(situation, shapes, quota)
-        seating = _seating(situation, down)
-        real_nodes = len(seating.nodes)
-        up = ScaleUp(situation, limits, expanders, seating)
-        up.run(waiting)
+        leaving = _open_nodes(situation, down)
+        up = ScaleUp(situation, limits, expanders, leaving)
+        up.run(waiting_pods(situation))
         # No pod is evicted for a node that is not there yet, or that is itself being drained.
-        seating.closed = {node.ref.name for node in seating.nodes[real_nodes:]}
-        seating.closed |= {name for name, member in situation.members.items() if tainted_at(member.node) is not None}
-        down.simulate(seating, shapes, up.expected, memory)
+        closed = {
+            name for name, m in situation.members.items() if m.state == "starting" or tainted_at(m.node) is not None
+        }
+        down.simulate({*leaving, *up.coming, *closed}, up.expected, memory)
 
     removals = Removals(situation, down, memory)
     pause = removals.pause(is_buying=bool(up.purchases))
@@ -93,18 +86,15 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
     return Decision(plan, memory, situation.groups, scalables, up.purchases, steps, unhelped)
 
 
-def _seating(situation: Situation, down: ScaleDown) -> Seating:
-    """A node that is being drained is in it without its taint: to keep a node is better than to buy one."""
-    usable = [name for name, member in situation.members.items() if not is_leaving(member)]
-    nodes = []
-    for name in sorted(usable, key=down.preference):
-        member, group = situation.members[name], situation.group_of.get(name)
-        if (node := member.node) and not (member.state == "starting" and group and group.template):
-            if group and tainted_at(node) is not None:
-                taints = tuple(taint for taint in node.spec.taints if taint.key != DRAIN_TAINT)
-                situation.cluster.put(node := replace(node, spec=replace(node.spec, taints=taints)))
-            nodes.append(node)
-    return Seating(situation.cluster, nodes, situation.spare_cards)
+def _open_nodes(situation: Situation, down: ScaleDown) -> set[str]:
+    """Returns those that are leaving. One that is being drained loses its taint: to keep it is better than to buy."""
+    simulation = situation.simulation
+    simulation.prefer({name: at for at, name in enumerate(sorted(situation.members, key=down.preference))})
+    for name, member in situation.members.items():
+        if (node := member.node) and name in situation.group_of and tainted_at(node) is not None:
+            taints = tuple(taint for taint in node.spec.taints if taint.key != DRAIN_TAINT)
+            simulation.update_node(replace(node, spec=replace(node.spec, taints=taints)))
+    return {name for name, member in situation.members.items() if is_leaving(member)}
 
 
 def _group_row(situation: Situation, up: ScaleUp, group: NodeGroup) -> GroupRow:
@@ -113,7 +103,7 @@ def _group_row(situation: Situation, up: ScaleUp, group: NodeGroup) -> GroupRow:
     unready = [member for member in group.staying if member.state == "unready"]
     parts = (
         purchase and purchase.reason,
-        group in up.bounds and f"held by {up.bounds[group]}",
+        group in up.obstacles.bounds and f"held by {up.obstacles.bounds[group]}",
         coming and f"{plural(coming, 'node')} on the way",
         situation.why_not_grow(group),
         unready and not situation.is_backing_off(group) and f"unready: {listing((m.name for m in unready), most=2)}",

@@ -7,8 +7,8 @@ import yaml
 
 from gpuledger.cluster.machines import PRIORITIES_CONFIG_MAP
 from gpuledger.cluster.settings import ConfigMap
-from gpuledger.nodes.packing import Option
 from gpuledger.policy.node_groups import NodeGroup
+from gpuledger.simulation.estimator import Expansion
 
 _MAX_CHARACTERS = 65_536
 
@@ -22,7 +22,7 @@ class Expanders:
                 self._ranks = _ranks(priorities, groups)
             except ValueError as error:
                 self.warnings.append(f"the priority expander is passed over: {PRIORITIES_CONFIG_MAP}: {error}")
-        keys: dict[str, Callable[[Option], object]] = {
+        keys: dict[str, Callable[[Expansion], object]] = {
             "least-waste": lambda option: option.waste,
             "priority": lambda option: self.rank(option.groups[0]),
             "most-pods": lambda option: -option.pod_count,
@@ -35,7 +35,7 @@ class Expanders:
         """Lower is better. A group that no pattern matches comes last."""
         return group not in self._ranks, -self._ranks.get(group, 0)
 
-    def key(self, option: Option) -> tuple[object, ...]:
+    def key(self, option: Expansion) -> tuple[object, ...]:
         """Lower is better."""
         return *(key(option) for key in self._keys), option.groups[0].name
 

@@ -1,11 +1,10 @@
 """Bounds on the whole cluster: nodes, cards, cores and memory."""
 
-import math
-import re
+from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from gpuledger.catalog.vendor import names_model
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.quantity import Exact, ratio
 from gpuledger.nodes.settings import Range
@@ -18,6 +17,7 @@ class _Limit(NamedTuple):
     flag: str
     bounds: Range
     measure: Callable[[Node | None, tuple[Cards, ...]], Exact]
+    counts: Literal["nodes", "cards", "resource"] = "resource"
 
 
 class Limits:
@@ -40,7 +40,8 @@ class Limits:
                 amounts = list(map(max, amounts, self._of_new[group]))
             self._paid = _plus(self._paid, amounts)
         for group in situation.groups:
-            self.add(group, group.unfilled + sum(member.node is None for member in group.staying))
+            absent = group.unfilled + sum(member.node is None for member in group.staying)
+            self._paid = _plus(self._paid, self._of_new[group], absent)
 
     @property
     def warnings(self) -> list[str]:
@@ -48,20 +49,21 @@ class Limits:
         return [
             f"{limit.flag} counts no card of any node or group; an empty group can state its model in gpuledger/devices"
             for at, limit in enumerate(self._limits)
-            if limit.flag.startswith("--gpu") and not (self._paid[at] or any(new[at] for new in self._of_new.values()))
+            if limit.counts == "cards" and not (self._paid[at] or any(new[at] for new in self._of_new.values()))
         ]
 
-    def room_for(self, group: NodeGroup) -> tuple[float, str]:
+    def room_for(self, group: NodeGroup, bought: Counter[NodeGroup]) -> tuple[float, str]:
         """How many more of its nodes may be added, and the flag that says so."""
+        totals = self._paid
+        for each, nodes in bought.items() if self._limits else ():
+            totals = _plus(totals, self._of_new[each], nodes)
         rooms = [
             (float(max(0, (limit.bounds.most - paid) // amount)), limit.flag)
-            for limit, paid, amount in zip(self._limits, self._paid, self._of_new[group], strict=True)
+            for limit, paid, amount in zip(self._limits, totals, self._of_new[group], strict=True)
             if amount
         ]
-        return min(rooms, default=(math.inf, ""))
-
-    def add(self, group: NodeGroup, nodes: int) -> None:
-        self._paid = _plus(self._paid, self._of_new[group], nodes)
+        most = self._situation.settings.max_nodes_per_scaleup
+        return min([(most - bought.total(), f"--max-nodes-per-scaleup {most}"), *rooms], key=lambda each: each[0])
 
     def needs(self, node: str) -> str:
         """The flag whose minimum the node is needed for, or ""."""
@@ -80,7 +82,7 @@ class Limits:
     def _measure_new(self, group: NodeGroup) -> list[Exact]:
         if group.template:
             return self._measure(group.template.node, group.template.cards)
-        return [int(limit.flag.startswith("--max-nodes")) for limit in self._limits]
+        return [int(limit.counts == "nodes") for limit in self._limits]
 
 
 def _plus(totals: list[Exact], amounts: list[Exact], times: int = 1) -> list[Exact]:
@@ -90,9 +92,9 @@ def _plus(totals: list[Exact], amounts: list[Exact], times: int = 1) -> list[Exa
 def _limits(situation: Situation) -> Iterator[_Limit]:
     settings = situation.settings
     if most := settings.max_nodes_total:
-        yield _Limit(f"--max-nodes-total {most}", Range(0, most), lambda node, _: int(node is not None))
+        yield _Limit(f"--max-nodes-total {most}", Range(0, most), lambda node, _: int(node is not None), "nodes")
     for kind, bounds in settings.gpu_totals:
-        yield _Limit(f"--gpu-total {kind}:{bounds.least}:{bounds.most}", bounds, _cards_of(kind))
+        yield _Limit(f"--gpu-total {kind}:{bounds.least}:{bounds.most}", bounds, _cards_of(kind), "cards")
     for flag, resource, unit, stated in (
         ("--cores-total", "cpu", 1, settings.cores_total),
         ("--memory-total", "memory", 2**30, settings.memory_total),
@@ -112,13 +114,8 @@ def _amount_of(resource: str, unit: int) -> Callable[[Node | None, tuple[Cards, 
 def _cards_of(kind: str) -> Callable[[Node | None, tuple[Cards, ...]], Exact]:
     def measure(node: Node | None, cards: tuple[Cards, ...]) -> Exact:
         takes_all = kind == "*" or (node is not None and node.metadata.labels.get(ACCELERATOR_LABEL) == kind)
-        return sum(each.gpus for each in cards if takes_all or _names(kind, each.vendor, each.model))
+        return sum(
+            each.gpus for each in cards if takes_all or kind.lower() == each.vendor or names_model(kind, each.model)
+        )
 
     return measure
-
-
-@lru_cache(maxsize=1024)
-def _names(kind: str, vendor: str, model: str) -> bool:
-    """`H100` and `nvidia-h100` both name the NVIDIA H100 80GB HBM3, and `L4` does not name the L40S."""
-    wanted, words = (re.sub(r"[\s_-]+", " ", text.lower()) for text in (kind, model))
-    return wanted == vendor or f" {wanted} " in f" {words} "

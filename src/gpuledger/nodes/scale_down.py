@@ -1,9 +1,7 @@
 """Which nodes could all go together, and why each other one stays."""
 
 from collections import Counter
-from collections.abc import Mapping
-
-from msgspec.structs import replace
+from collections.abc import Collection, Mapping, Sequence
 
 from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX, DELETE_ANNOTATION
@@ -13,10 +11,13 @@ from gpuledger.ledger.wording import plural
 from gpuledger.nodes.blockers import Blockers, occupants
 from gpuledger.nodes.limits import Limits
 from gpuledger.nodes.memory import Memory
-from gpuledger.nodes.seating import Seating, Shapes
 from gpuledger.nodes.situation import Situation, is_leaving, mark_of, tainted_at
 from gpuledger.policy.budgets import Budgets
 from gpuledger.policy.node_groups import Member, NodeGroup
+from gpuledger.simulation.requests import GangRequest
+from gpuledger.simulation.turns import place_in_turn
+from gpuledger.workloads.gangs import gangs_of, key_of
+from gpuledger.workloads.pod_groups import GROUP_KINDS
 
 # A pass imagines moving about this many pods. Nodes that are left over are first in line for the next.
 MAX_MOVES = 1000
@@ -66,14 +67,18 @@ class ScaleDown:
             if why := paused[situation.group_of[name]] or blocked:
                 self.reasons[name] = why
                 del self.moving[name]
+        snapshot, pods = situation.snapshot, [pod for each in self.moving.values() for pod in each]
+        self._gangs = gangs_of(snapshot, [pod for pod in pods if key_of(snapshot, pod).kind in GROUP_KINDS])
 
     def preference(self, name: str) -> tuple[object, ...]:
         """Pods go to nodes that stay before those that might not, and to the fullest first."""
         is_draining = tainted_at(self._situation.members[name].node) is not None
         return is_draining, name in self._may_go, self._may_go.get(name), -(self._utilizations[name] or 0), name
 
-    def simulate(self, seating: Seating, shapes: Shapes, expected: Mapping[str, Pod], memory: Memory) -> None:
-        situation, receiving = self._situation, dict(expected)
+    def simulate(self, closed: set[str], expected: Mapping[str, Pod], memory: Memory) -> None:
+        """No pod is moved to a node that is `closed`."""
+        situation, simulation, receiving = self._situation, self._situation.simulation, dict(expected)
+        start, gone = simulation.mark(), set(closed)
 
         def order(name: str) -> tuple[object, ...]:
             """Those found unneeded before come first, so that their waiting time runs on."""
@@ -95,12 +100,21 @@ class ScaleDown:
             else:
                 moves += len(self.moving[name])
                 memory.simulated_at[name] = situation.now
-                seated = len(seating.seats)
-                if why := self._vacate(name, seating, shapes):
-                    self.reasons[name] = why
+                gone.add(name)
+                if stranded := self._vacate([name], gone):
+                    gone -= {name} - closed
+                    self.reasons[name] = f"{stranded.ref} fits on no other node"
                 else:
-                    receiving |= {node.ref.name: pod for pod, node in seating.seats[seated:]}
+                    receiving |= {simulation.placed[pod.ref][1].node: pod for pod in self.moving[name]}
                     self._accept(name)
+        # Our scheduler takes the pods of all those nodes in an order of its own, and may then find less room.
+        while len(drained := [name for name in self.unneeded if any(map(simulation.job_of, self.moving[name]))]) > 1:
+            simulation.undo(start)
+            if not (stranded := self._vacate(self.unneeded, {*closed, *self.unneeded})):
+                break
+            for name in drained[-max(1, len(drained) // 4) :]:
+                self.unneeded.remove(name)
+                self.reasons[name] = f"{stranded.ref} would find no room if it went with the other unneeded nodes"
         memory.unneeded_since = {name: memory.unneeded_since.get(name, situation.now) for name in self.unneeded}
 
     def _why_keep(self, member: Member) -> str:
@@ -122,7 +136,7 @@ class ScaleDown:
         )
         # The pods of a node that is not Ready hold its cards until the node has gone.
         if node.ready and use is not None and float(use) > threshold:
-            return f"its {'GPU ' * has_gpus}utilisation is above {threshold:g}"
+            return f"its {'GPU ' if has_gpus else ''}utilisation is above {threshold:g}"
         for holding in situation.accounts[name].holdings:
             if isinstance(holding.holder, ResourceClaim):
                 return f"the claim {holding.holder.ref} holds a GPU of it"
@@ -141,24 +155,26 @@ class ScaleDown:
         is_draining = tainted_at(self._situation.members[name].node) is not None
         return "" if is_draining else self._budgets.refusal(self.moving[name])
 
-    def _vacate(self, name: str, seating: Seating, shapes: Shapes) -> str:
-        """Take the node out of the cluster and seat its pods elsewhere, or say why not and change nothing."""
-        cluster, checkpoint = seating.cluster, seating.checkpoint()
-        was_closed = name in seating.closed
-        seating.closed.add(name)
-        if not self.moving[name]:
-            return ""
-        for pod in list(cluster.snapshot.pods_by_node[name]):
-            cluster.remove(pod)
-        cluster.delete(cluster.snapshot.nodes[name])
-        wants = [shapes.want(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in self.moving[name]]
-        wants.sort(key=lambda want: (-want.shape.gpus, -want.shape.first.needs_milli.get("cpu", 0), want.pod.ref))
-        for want in wants:
-            if not seating.seat(want) or ((doubt := seating.doubts.get(want.shape)) and doubt.fatal):
-                seating.roll_back(checkpoint)
-                seating.closed -= set() if was_closed else {name}
-                return f"{want.pod.ref} fits on no other node"
-        return ""
+    def _vacate(self, names: Sequence[str], avoid: Collection[str]) -> Pod | None:
+        """Remove the nodes and place their pods elsewhere. Or else change nothing, and return a pod with no room."""
+        simulation, mark = self._situation.simulation, self._situation.simulation.mark()
+        for name in filter(self.moving.get, names):
+            simulation.remove_node(name)
+        pods = [simulation.unbound(pod) for name in names for pod in self.moving[name]]
+        ours = [pod for pod in pods if simulation.profile(pod.spec.scheduler_name).is_ours]
+        others = {pod.ref: pod for pod in pods if not simulation.profile(pod.spec.scheduler_name).is_ours}
+        for pod in simulation.hardest_first([others[ref] for ref in sorted(others)]):
+            gang = self._gangs.get(pod.ref)
+            simulation.place(
+                GangRequest.of(simulation.snapshot, gang, [pod]) if gang else GangRequest([pod]), avoid=avoid
+            )
+            if pod.ref not in simulation.placed:
+                simulation.undo(mark)
+                return pod
+        place_in_turn(simulation, ours, avoid)
+        if stranded := next((pod for pod in ours if pod.ref not in simulation.placed), None):
+            simulation.undo(mark)
+        return stranded
 
     def _accept(self, name: str) -> None:
         self.unneeded.append(name)

@@ -1,12 +1,14 @@
 """What the flags say. Times are in seconds."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuledger.errors import InputError
 from gpuledger.policy.cluster_api import Discovery
 from gpuledger.policy.node_groups import GroupRules
+from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 
 EXPANDERS = ("least-waste", "priority", "most-pods", "least-nodes")
 
@@ -19,7 +21,7 @@ class Range(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     rules: GroupRules = GroupRules()  # noqa: RUF009
-    scheduler_names: tuple[str, ...] = ("gpuledger",)
+    profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES
     expanders: tuple[str, ...] = ("least-waste",)
     gpu_totals: tuple[tuple[str, Range], ...] = ()
     cores_total: Range | None = None

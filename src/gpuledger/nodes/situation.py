@@ -1,27 +1,24 @@
 """What a pass knows before it imagines anything: groups, the state and use of each node, and what is in doubt."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpuledger.cluster.machines import DELETE_ANNOTATION, Machine
 from gpuledger.cluster.nodes import Node
-from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, ratio, to_milli
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Counts
-from gpuledger.ledger.site import SiteCounter
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.memory import Order, Record
 from gpuledger.nodes.settings import Settings
-from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.policy.node_groups import Member, NodeGroup, node_groups, ungrouped_members
 from gpuledger.policy.node_templates import AUTOSCALER_DRAIN_TAINT, DRAIN_TAINT, belongs_to_node
+from gpuledger.simulation.simulation import Simulation
 
 MARK_PREFIX = "gpuledger"
 # Without these lists, capacity that exists or is on its way could be overlooked.
@@ -72,28 +69,14 @@ def is_leaving(member: Member) -> bool:
     return member.deleting or is_marked or any(taint.key == AUTOSCALER_DRAIN_TAINT for taint in taints)
 
 
-def _spare_cards(books: Books) -> Iterator[tuple[str, int]]:
-    """The cards that are not held, of each node that is full or that hands out nothing smaller than a card."""
-    inventory = books.inventory
-    for name, account in books.accounts.items():
-        counts = account.counts
-        entries = (entry for card in inventory.dra_cards(name) for entry in card.entries)
-        if counts.allocated == counts.gpus or (
-            all(each.share == 1 and not each.offer.device.allow_multiple_allocations for each in entries)
-            and all(
-                not each.shared and set(each.shares.values()) == {1} for each in inventory.plugin_cards(name).values()
-            )
-        ):
-            yield name, math.ceil(counts.gpus - counts.allocated)
-
-
 class Situation:
     def __init__(self, books: Books, sources: Sources, settings: Settings, record: Record, now: float) -> None:
         """It brings `record` up to date."""
         self.snapshot = snapshot = books.snapshot
         self.settings, self.record, self.now = settings, record, now
         self.accounts = books.accounts
-        self.cluster = ClusterState(snapshot, books.catalog, books.inventory)
+        names = {pod.spec.scheduler_name for pod in snapshot.pods.values()}
+        self.simulation = Simulation(books, settings.profiles, queues_of=names)
         self.groups, self.families, self.warnings = node_groups(
             snapshot, books.catalog, now, settings.rules, management=sources.management, remembered=sources.templates
         )
@@ -106,15 +89,9 @@ class Situation:
         self.members |= {
             each.name: each for each in ungrouped_members(snapshot, books.catalog, now, settings.rules, others)
         }
-        self.has_roaming_devices = not all(map(is_node, snapshot.slices_by_site))
-
         gaps = [*snapshot.gaps, *(sources.management.gaps if sources.management else ())]
         self.warnings += [gap.message for gap in gaps]
         self.complete = books.complete and not gaps
-        spare = _spare_cards(books) if self.complete and not self.has_roaming_devices else ()
-        # A node that is starting will have more cards than it shows.
-        starting = {name for name, member in self.members.items() if member.state == "starting"}
-        self.spare_cards = {name: cards for name, cards in spare if name not in starting}
         unready = sum(member.state == "unready" and not member.deleting for member in self.members.values())
         is_unwell = settings.too_many_unready(unready, len(self.members))
         unwell = f"{unready} of {len(self.members)} nodes are unready" if is_unwell else ""
@@ -149,7 +126,7 @@ class Situation:
         return ""
 
     def utilizations(self) -> dict[str, Exact | None]:
-        """Call it before pods are placed in the cluster."""
+        """Call it before pods are placed in the simulation."""
         return {name: self._utilization(member.node) for name, member in self.members.items() if member.node}
 
     def has_gpus(self, name: str) -> bool:
@@ -158,14 +135,14 @@ class Situation:
         return bool(self.accounts[name].lines or (group and group.template and group.template.cards))
 
     def _utilization(self, node: Node) -> Exact | None:
-        name, cluster = node.metadata.name, self.cluster
+        name, simulation = node.metadata.name, self.simulation
         if not self.has_gpus(name):
             return self._share_requested(node)
         counts: Counts = self.accounts[name].counts
         if node.spec.unschedulable:
-            with cluster.trial():
-                cluster.put(replace(node, spec=replace(node.spec, unschedulable=False)))
-                counts = SiteCounter(cluster.inventory, name).count().counts
+            with simulation.trial():
+                simulation.update_node(replace(node, spec=replace(node.spec, unschedulable=False)))
+                counts = simulation.count(name).counts
         usable = counts.allocated + counts.free
         return ratio(counts.allocated, usable) if usable else None
 
@@ -180,7 +157,9 @@ class Situation:
         for resource in ("cpu", "memory", group.gpu_type if group else ""):
             if total := node.allocatable.get(resource):
                 usable = total.milli - sum(to_milli(each.get(resource, 0)) for each in ignored)
-                shares += [ratio(usable - self.cluster.free_milli(node, resource), usable)] if usable > 0 else []
+                shares += (
+                    [ratio(usable - self.simulation.cluster.free_milli(node, resource), usable)] if usable > 0 else []
+                )
         return max(shares, default=None)
 
     def _follow_orders(self) -> None:

@@ -1,64 +1,35 @@
 """Which unbound pods nodes may be bought for, and which of them must be served together."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX
 from gpuledger.cluster.meta import Ref, condition
 from gpuledger.cluster.pods import Pod
-from gpuledger.cluster.scheduling import Topology
-from gpuledger.cluster.snapshot import UNBOUND, Snapshot
+from gpuledger.cluster.snapshot import UNBOUND
 from gpuledger.cluster.times import moment_of, parse_duration
 from gpuledger.nodes.plan import Outcome
-from gpuledger.nodes.seating import Shapes, Want
 from gpuledger.nodes.situation import Situation
 from gpuledger.policy.node_templates import belongs_to_node
+from gpuledger.simulation.estimator import Bundle
+from gpuledger.simulation.requests import GangRequest
 from gpuledger.workloads.gang import Gang
-from gpuledger.workloads.gangs import gangs_by_pod
-
-
-@dataclass(eq=False)
-class Bundle:
-    """Pods that get room all together or not at all."""
-
-    wants: list[Want]
-    gang: Gang | None = None
-    # A label that all their nodes must have one value of, and that value if a bound member has settled it.
-    topology: str = ""
-    domain: str | None = None
-
-    def __post_init__(self) -> None:
-        self.wants.sort(key=lambda want: (bool(want.shape.first.neighbours.near), -want.shape.gpus))
-
-    @property
-    def pods(self) -> list[Pod]:
-        return [want.pod for want in self.wants]
-
-    @property
-    def priority(self) -> int:
-        return self.wants[0].pod.spec.priority or 0
-
-    @property
-    def is_plain(self) -> bool:
-        return len(self.wants) == 1 and self.wants[0].shape.is_local and not self.topology
-
-    def split(self) -> "list[Bundle]":
-        return [Bundle([want]) for want in self.wants]
+from gpuledger.workloads.gangs import gangs_of, key_of
 
 
 @dataclass
-class Waiting:
+class WaitingPods:
     bundles: list[Bundle] = field(default_factory=list)
     # Pods that nothing is bought for, but that are about to take room.
-    arriving: list[Want] = field(default_factory=list)
-    nominated: list[Want] = field(default_factory=list)
+    arriving: list[Pod] = field(default_factory=list)
+    nominated: list[Pod] = field(default_factory=list)
     notes: dict[Ref, tuple[Outcome, str]] = field(default_factory=dict)
 
 
-def waiting_pods(situation: Situation, shapes: Shapes, held_back: Mapping[Ref, str]) -> Waiting:
-    snapshot, found = situation.snapshot, Waiting()
+def waiting_pods(situation: Situation) -> WaitingPods:
+    simulation, snapshot, found = situation.simulation, situation.snapshot, WaitingPods()
     pods = [
         pod
         for pod in snapshot.pods_by_node[UNBOUND]
@@ -66,61 +37,62 @@ def waiting_pods(situation: Situation, shapes: Shapes, held_back: Mapping[Ref, s
     ]
     pods.sort(key=lambda pod: (pod.metadata.creation_timestamp, pod.ref))
     excuses = {pod.ref: _excuse(situation, pod) for pod in pods}
-    gangs = _gangs(snapshot) if pods else {}
-    bundled: set[Ref] = set()
-    for gang in dict.fromkeys(gangs[pod.ref] for pod in pods if pod.ref in gangs):
-        together = gang.lacking()
-        if together is None:
-            why = gang.problem or f"its {gang.key} has fewer than the {gang.minimum} pods that must start together"
-            found.notes |= {pod.ref: ("waits", why) for pod in gang.pending}
-        # A gang scheduler may mark only the first member that finds no room.
-        elif together and not any(pod.ref in held_back or pod.status.nominated_node_name for pod in together):
-            bundled.update(pod.ref for pod in together)
-            reasons = [excuses.get(pod.ref, "") for pod in together]
-            if all(reasons):
-                found.notes |= {pod.ref: ("waits", reasons[0]) for pod in together}
-                found.arriving += map(shapes.want, together)
-            else:
-                found.bundles.append(_of_gang(snapshot, gang, list(map(shapes.want, together))))
-        elif together:
-            excuses |= {pod.ref: "its gang waits for quota or for evictions" for pod in gang.pending}
+    gangs = gangs_of(
+        snapshot, [pod for pod in pods if not simulation.job_of(pod) and key_of(snapshot, pod).kind != "Pod"]
+    )
+    gangs |= {pod.ref: job.gang for pod in pods if (job := simulation.job_of(pod))}
+    minimums: dict[Gang, Bundle] = {}
+    sharing: dict[Hashable, list[Pod]] = defaultdict(list)
 
-    sharing: dict[Hashable, list[Want]] = defaultdict(list)
+    def bundle(gang: Gang, members: list[Pod]) -> Bundle:
+        return Bundle(simulation, GangRequest.of(snapshot, gang, members), minimums.get(gang))
+
+    def wait(members: Iterable[Pod], why: str) -> None:
+        found.notes |= {pod.ref: ("waits", why) for pod in members}
+
     for pod in pods:
-        if pod.ref in held_back:
-            found.notes[pod.ref] = "waits", f"it waits for its queue: {held_back[pod.ref]}"
-        elif pod.ref in bundled or pod.ref in found.notes:
+        if (node := pod.status.nominated_node_name) in snapshot.nodes:
+            wait([pod], f"its scheduler is making room for it on {node}")
+            found.nominated.append(pod)
+    taken = set(found.notes)
+    for gang in dict.fromkeys(gangs[pod.ref] for pod in pods if pod.ref in gangs):
+        together, rest = gang.lacking(), [pod for pod in gang.pending if pod.ref not in taken]
+        if together is None:
+            wait(
+                rest, gang.problem or f"its {gang.key} has fewer than the {gang.minimum} pods that must start together"
+            )
+        elif gang.is_real and any(pod.ref in taken for pod in together):
+            wait(rest, "its gang waits for evictions")
+        # A gang scheduler may mark only the first member that finds no room.
+        elif gang.is_real and together and not all(excuses.get(pod.ref) for pod in together):
+            minimums[gang] = bundle(gang, together)
+            found.bundles.append(minimums[gang])
+            taken.update(pod.ref for pod in together)
+        elif gang.is_real and together:
+            excuses |= {pod.ref: excuses[together[0].ref] for pod in rest}
+
+    for pod in pods:
+        if pod.ref in taken or pod.ref in found.notes:
             continue
-        elif (node := pod.status.nominated_node_name) in snapshot.nodes:
-            found.notes[pod.ref] = "waits", f"its scheduler is making room for it on {node}"
-            found.nominated.append(shapes.want(pod))
-        elif excuses[pod.ref]:
-            found.notes[pod.ref] = "waits", excuses[pod.ref]
+        of_gang = gangs.get(pod.ref)
+        if excuses[pod.ref]:
+            wait([pod], excuses[pod.ref])
             if (pod.spec.priority or 0) >= situation.settings.expendable_pods_priority_cutoff:
-                found.arriving.append(shapes.want(pod))
-        elif of_gang := gangs.get(pod.ref):
-            found.bundles.append(_of_gang(snapshot, of_gang, [shapes.want(pod)]))
+                found.arriving.append(pod)
+        elif of_gang and (of_gang.is_real or GangRequest.of(snapshot, of_gang, [pod]).has_topology):
+            # An elastic pod, or a whole subgroup that is above the minimum.
+            needed = of_gang.lacking(with_pod=pod) if of_gang.root.children else [pod]
+            if members := [each for each in needed or () if each.ref not in taken]:
+                found.bundles.append(bundle(of_gang, members))
+                taken.update(each.ref for each in members)
+            else:
+                wait([pod], of_gang.why_incomplete())
         else:
             links = claims_of(snapshot, pod) if pod.spec.resource_claims else ()
             shared = (link.key for link in links if link.shared and not (link.claim and link.claim.allocated))
-            sharing[next(shared, pod.ref)].append(shapes.want(pod))
-    found.bundles += map(Bundle, sharing.values())
+            sharing[next(shared, pod.ref)].append(pod)
+    found.bundles += (Bundle(simulation, GangRequest(each)) for each in sharing.values())
     return found
-
-
-def _gangs(snapshot: Snapshot) -> dict[Ref, Gang]:
-    """Bound members are looked for only in the namespaces where a gang waits."""
-    namespaces = {ref.namespace for ref in gangs_by_pod(snapshot, lambda pod: not pod.spec.node_name)}
-    return gangs_by_pod(snapshot, lambda pod: pod.metadata.namespace in namespaces) if namespaces else {}
-
-
-def _of_gang(snapshot: Snapshot, gang: Gang, wants: list[Want]) -> Bundle:
-    constraint = gang.root.topology
-    key = constraint.required_topology_level
-    if topology := snapshot.table(Topology).get(constraint.topology):
-        key = next((level.node_label for level in topology.spec.levels if key and level.alias == key), key)
-    nodes = (snapshot.nodes.get(pod.spec.node_name) for pod in gang.bound)
-    return Bundle(wants, gang, key, next((node.metadata.labels.get(key) for node in nodes if node), None))
 
 
 def _excuse(situation: Situation, pod: Pod) -> str:

@@ -10,20 +10,15 @@ from gpuledger.placement.bounds import too_many, too_much
 from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.funnel import Candidate, Funnel, funnel, room_left
 from gpuledger.placement.pending_claims import MAX_DEVICES_PER_CLAIM, DeviceRequest, PendingClaim
-from gpuledger.placement.search import Allowance, Choice, Search, Slot, without_search
-from gpuledger.placement.verdicts import Code, Grant, Refusal
+from gpuledger.placement.search import Choice, Search, Slot, without_search
+from gpuledger.placement.verdicts import Budget, Code, Grant, Refusal
 
 # The refusals of a request's options, from the one that got least far to the one that got furthest.
 _PROGRESS = (Code.NO_DEVICE_OF_CLASS, Code.NO_DEVICE_MATCHES, Code.DEVICE_TOO_SMALL, Code.TOO_FEW_DEVICES)
 
 
 def allocate(
-    cluster: ClusterState,
-    node: str,
-    pending_claims: Sequence[PendingClaim],
-    *,
-    choosy: bool = True,
-    allowance: Allowance | None = None,
+    cluster: ClusterState, node: str, pending_claims: Sequence[PendingClaim], *, choosy: bool = True
 ) -> tuple[Grant, ...] | Refusal:
     """With `choosy` off, any valid answer will do, which is quicker where only the verdict matters."""
     devices = cluster.devices_at(node)
@@ -55,9 +50,9 @@ def allocate(
         if choosy:
             _put_best_first(cluster, node, list(funnels.values()))
 
-    found = (without_search(slots) or Search(slots, allowance).run()) if slots else []
+    found = (without_search(slots) or Search(slots, cluster.budget).run()) if slots else []
     if found is None:
-        return _why_not(slots, requests, allowance)
+        return _why_not(slots, requests, cluster.budget)
     return found if isinstance(found, Refusal) else _grants(pending_claims, slots, found)
 
 
@@ -78,12 +73,12 @@ def _furthest(request: list[Funnel]) -> Refusal:
     return max(refusals, key=lambda each: _PROGRESS.index(each.code) if each.code in _PROGRESS else len(_PROGRESS))
 
 
-def _why_not(slots: list[Slot], requests: list[list[Funnel]], allowance: Allowance | None) -> Refusal:
+def _why_not(slots: list[Slot], requests: list[list[Funnel]], budget: Budget) -> Refusal:
     for request in requests:
         if all(each.refusal for each in request):
             return _furthest(request)
     constraints = [each for slot in slots for found in slot.options for _, each in found.option.constraints]
-    if constraints and isinstance(Search(slots, allowance, constrained=False).run(), list):
+    if constraints and isinstance(Search(slots, budget, constrained=False).run(), list):
         return Refusal(Code.CONSTRAINT, tuple(dict.fromkeys(constraints)))
     return Refusal(Code.REQUESTS_COMPETE)
 

@@ -1,4 +1,4 @@
-"""The what-if view: a snapshot in which pods can be placed and removed and nodes added, all with undo."""
+"""A snapshot in which pods can be placed and removed and nodes added, all with undo."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -36,7 +36,7 @@ from gpuledger.ledger.requests import unclaimed_requests
 from gpuledger.ledger.unexplained import held_unexplained
 from gpuledger.ledger.unlisted import blocked_by_unlisted
 from gpuledger.placement.census import Census
-from gpuledger.placement.verdicts import Grant, Placement
+from gpuledger.placement.verdicts import Budget, Grant, Placement
 
 
 class PoolState(Struct, gc=False):
@@ -57,6 +57,7 @@ class ClusterState(Draft):
         super().__init__(snapshot)
         self.inventory = known.copy() if known else Inventory(snapshot, catalog)
         self.census = Census(snapshot)
+        self.budget = Budget()
         self._requested: dict[str, dict[str, int]] = {}
         self._pools: dict[PoolId, PoolState] = {}
 
@@ -102,6 +103,11 @@ class ClusterState(Draft):
                 found.setdefault(offer.id.pool_id, []).append(offer)
             found = dict(sorted(found.items()))
         return [(self.pool_state(pool_id), offers) for pool_id, offers in found.items() if offers]
+
+    @cached_property
+    def has_roaming_devices(self) -> bool:
+        """Whether some devices belong to no single node."""
+        return not all(map(is_node, self.snapshot.slices_by_site))
 
     def reaches_far(self, node: str) -> bool:
         """Whether what happens on other nodes can change which devices this one may use."""
@@ -172,7 +178,7 @@ class ClusterState(Draft):
         """By node, the devices that it reaches and that belong to no single node."""
         snapshot = self.snapshot
         found: dict[str, list[Offer]] = defaultdict(list)
-        for site in [site for site in snapshot.slices_by_site if not is_node(site)]:
+        for site in [site for site in snapshot.slices_by_site if not is_node(site)] if self.has_roaming_devices else ():
             by_selector = defaultdict(list)
             for offer in (each for pool in snapshot.pools_at(site) for each in pool.offers.values()):
                 if offer.site == site:
@@ -193,6 +199,8 @@ class ClusterState(Draft):
                     self._pools.pop(PoolId(result.driver, result.pool), None)
             elif isinstance(obj, Node | ResourceSlice | Namespace):
                 self.__dict__.pop("_roaming", None)
+                if isinstance(obj, ResourceSlice) and not obj.spec.node_name:
+                    self.__dict__.pop("has_roaming_devices", None)
                 self.inventory.forget(obj)
                 if isinstance(obj, ResourceSlice):
                     self._pools.pop(obj.pool_id, None)

@@ -19,6 +19,7 @@ class Neighbours:
 
     def __init__(self, cluster: ClusterState, pod: Pod) -> None:
         self._cluster = cluster
+        self._census = cluster.census
         self._pod = pod
         affinity = pod.spec.affinity
         self.near = [(pods_of_term(term, pod), term.topology_key) for term in affinity.pod_affinity.required]
@@ -31,6 +32,9 @@ class Neighbours:
     @property
     def selects_namespaces(self) -> bool:
         return any(pods.namespace_labels for pods, _ in (*self.near, *self.apart))
+
+    def is_stale(self, nodes_have_changed: bool) -> bool:
+        return self._census is not self._cluster.census or (nodes_have_changed and bool(self.spreads))
 
     def check(self, node: Node) -> Refusal | None:
         census, labels = self._cluster.census, node.metadata.labels

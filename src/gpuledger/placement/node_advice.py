@@ -100,6 +100,32 @@ EXPLAINERS: dict[str, Explainer] = {
         "Whatever set the gate has to remove it",
     ),
     **dict.fromkeys((Code.MISSING_CLAIM, Code.MISSING_TEMPLATE, Code.MISSING_CLASS, Code.MISSING_VOLUME), _missing),
+    Code.SCHEDULER_NODE_SELECTOR: lambda g: (
+        f"The scheduler {g.subject} does not use these nodes",
+        "Label them for its --node-selector",
+    ),
+    Code.UNFENCED: lambda g: (
+        f"No taint fences off {listing(g.refusals)}, so nothing is placed there",
+        "Taint them, or pass --allow-shared-nodes",
+    ),
+    Code.DUAL_ALLOCATORS: lambda g: (
+        f"No GPU is given out on {listing(g.refusals)}, where a plugin and DRA both offer the cards",
+        "Run only one of the two there",
+    ),
+    Code.SHARED_BY_SCHEME: lambda g: (
+        f"No GPU is given out on {listing(g.refusals)}, where another scheduler shares out the cards",
+        "Give the pod to that scheduler",
+    ),
+    Code.ROOM_RESERVED: lambda g: (f"The room on {listing(g.refusals)} is kept for {g.subject}", ""),
+    Code.UNSUPPORTED_FRACTION: lambda g: (
+        f"The annotation {g.subject} is not supported by its scheduler",
+        "Ask for a part of a GPU with a ResourceClaim: a MIG slice, a shared claim or a capacity request",
+    ),
+    Code.MISSING_QUEUE: lambda g: (g.detail.message.removesuffix("."), "Name another in kai.scheduler/queue"),
+    **dict.fromkeys(
+        (Code.QUEUE_LIMIT, Code.QUEUE_QUOTA),
+        lambda g: (g.detail.message.removesuffix("."), "Wait for the queue's other work to end, or raise that figure"),
+    ),
     Code.NODE_NAME: lambda g: (f"The pod names node {g.subject}", "Drop spec.nodeName"),
     Code.NODE_SELECTOR: _node_selector,
     Code.NODE_AFFINITY: lambda g: (

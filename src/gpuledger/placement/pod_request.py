@@ -20,7 +20,7 @@ from gpuledger.placement.allocator import allocate
 from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.neighbours import Neighbours
 from gpuledger.placement.node_filters import check_ports, check_resources, check_selection, check_taints, host_ports
-from gpuledger.placement.pending_claims import PendingClaim, extended_claim, missing, read_claim
+from gpuledger.placement.pending_claims import DeviceRequest, PendingClaim, extended_claim, missing, read_claim
 from gpuledger.placement.shares import as_fraction, free_units, in_pool
 from gpuledger.placement.verdicts import Code, Grant, Placement, Refusal, Shares, cannot_tell
 from gpuledger.placement.volumes import Volumes, uses_storage
@@ -63,7 +63,8 @@ class PodRequest:
         self.cluster = cluster
         self.pod = pod
         snapshot, spec = cluster.snapshot, pod.spec
-        self.neighbours: Neighbours = like.neighbours if like else Neighbours(cluster, pod)
+        is_twin = like and like.pod.metadata.labels == pod.metadata.labels
+        self.neighbours: Neighbours = like.neighbours if like and is_twin else Neighbours(cluster, pod)
         self.ports = list(host_ports(spec))
         self.volumes = Volumes(snapshot, pod) if uses_storage(pod) else None
         amounts = {name: amount for name, amount in spec.effective_requests().items() if amount}
@@ -86,6 +87,11 @@ class PodRequest:
         self._has_extended_claim = False
         # What rules out every node.
         self.refusal = next(self._read(like), None)
+
+    @property
+    def device_requests(self) -> list[DeviceRequest]:
+        """Every alternative of every request that has no devices yet."""
+        return [option for claim in self.pending_claims for request in claim.requests for option in request]
 
     def again(self, pod: Pod) -> "PodRequest":
         """For another pod of the same template."""
@@ -122,18 +128,6 @@ class PodRequest:
         if self.volumes and (refusal := self.volumes.check_pod()):
             yield refusal
 
-    def survey(self) -> Survey:
-        fitting, refused = {}, {}
-        for name, node in sorted(self.cluster.snapshot.nodes.items()):
-            verdict = self.refusal or self.try_node(node, choosy=False)
-            if isinstance(verdict, Refusal):
-                refused[name] = verdict
-            else:
-                fitting[name] = verdict
-        if error := next((refusal for refusal in refused.values() if refusal.fatal), None):
-            return Survey({}, refused | dict.fromkeys(fitting, error))
-        return Survey(fitting, refused)
-
     def try_node(self, node: Node, *, choosy: bool = True) -> Placement | Refusal:
         spec = self.pod.spec
         if refusal := check_selection(spec, node):
@@ -167,11 +161,14 @@ class PodRequest:
             else ()
         )
         # kube-scheduler allocates even where another claim rules the node out, so an error there counts too.
-        for claim in () if isinstance(found, Refusal) and found.fatal else self.allocated:
+        return found if isinstance(found, Refusal) and found.fatal else self.reach_refusal(node) or found
+
+    def reach_refusal(self, node: Node) -> Refusal | None:
+        for claim in self.allocated:
             reach = claim.status.allocation.node_selector if claim.status.allocation else None
-            if reach and not reach.matches(name, node.metadata.labels):
+            if reach and not reach.matches(node.metadata.name, node.metadata.labels):
                 return Refusal(Code.ALLOCATED_ELSEWHERE, claim.ref, detail=reach)
-        return found
+        return None
 
     def try_all_but_devices(self, node: Node) -> Placement | Refusal:
         served = self.served_by_dra(node)
@@ -282,13 +279,15 @@ def share_notes(pod: Pod) -> list[tuple[str, str]]:
     return sorted(item for item in pod.metadata.annotations.items() if item[0] in SHARING_ANNOTATIONS)
 
 
-def shape_key(snapshot: Snapshot, pod: Pod) -> tuple[str, str]:
-    """Equal for two pods that fit on the same nodes for the same reasons. Its first part covers devices."""
+def shape_key(snapshot: Snapshot, pod: Pod) -> tuple[str, str, str]:
+    """Equal for two pods that fit on the same nodes for the same reasons.
+
+    Its parts cover devices, the rest of what a node decides alone, and what depends on the pod's own name and labels.
+    """
     volumes = tuple(each for each in pod.spec.volumes if each.persistent_volume_claim or each.ephemeral or each.disk)
     own_name = pod.metadata.name if any(each.ephemeral for each in volumes) else ""
     # Labels such as a Job's index differ between its pods, and matter only to rules that select them.
     rules = pod.spec.affinity != Affinity() or pod.spec.topology_spread_constraints
     labels = pod.metadata.labels if rules or True in snapshot.pods_with_anti_affinity else None
-    return _device_key(snapshot, pod), repr(
-        (pod.metadata.namespace, own_name, labels, replace(pod.spec, volumes=volumes))
-    )
+    rest = repr((pod.metadata.namespace, replace(pod.spec, volumes=volumes)))
+    return _device_key(snapshot, pod), rest, repr((own_name, labels))

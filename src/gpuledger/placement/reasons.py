@@ -19,6 +19,7 @@ _IRRELEVANT = (
     Code.NODE_SELECTOR,
     Code.NODE_AFFINITY,
     Code.NODE_NAME,
+    Code.SCHEDULER_NODE_SELECTOR,
 )
 
 
@@ -37,9 +38,14 @@ def reasons(pod_request: PodRequest, survey: Survey) -> list[Reason]:
     if not (survey.fitting or survey.refused):
         if pod_request.refusal is None:
             return [Reason(Code.NO_NODES, "There are no nodes.", "Add Nodes to the input, or to the cluster.", [])]
-        return [_reason(Group(pod_request, {"": pod_request.refusal}), [])]
+        return [reason_for(pod_request, pod_request.refusal)]
     ordered = sorted(groups.values(), key=lambda refusals: (min(map(_order, refusals.values())), -len(refusals)))
     return [_reason(Group(pod_request, refusals), list(refusals)) for refusals in ordered]
+
+
+def reason_for(pod_request: PodRequest, refusal: Refusal) -> Reason:
+    """For a refusal that is about no node."""
+    return _reason(Group(pod_request, {"": refusal}), [])
 
 
 def _order(refusal: Refusal) -> tuple[int, bool, float]:

@@ -6,24 +6,16 @@ failed is not entered again by another route.
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuledger.cluster.devices import DeviceId
 from gpuledger.cluster.quantity import Exact
 from gpuledger.placement.funnel import Candidate, Funnel, room_left, selector_failure
 from gpuledger.placement.pending_claims import MAX_DEVICES_PER_CLAIM
-from gpuledger.placement.verdicts import Code, Refusal, cannot_tell
+from gpuledger.placement.verdicts import Budget, Code, Refusal, cannot_tell
 
-# Devices looked at on one node, which is about a quarter of a second. Real claims need a few hundred.
-BUDGET = 200_000
-
-
-@dataclass
-class Allowance:
-    """Steps that several searches draw on."""
-
-    left: int = BUDGET
+# Devices that a search on one node may look at before it draws on the budget. Real claims need a few hundred.
+_FREE_STEPS = 2000
 
 
 class Slot(NamedTuple):
@@ -58,10 +50,10 @@ def without_search(slots: Sequence[Slot]) -> list[Choice] | None:
 
 
 class Search:
-    def __init__(self, slots: Sequence[Slot], allowance: Allowance | None = None, *, constrained: bool = True) -> None:
+    def __init__(self, slots: Sequence[Slot], budget: Budget, *, constrained: bool = True) -> None:
         self._slots = slots
-        self._allowance = allowance or Allowance()
-        self._budget = min(BUDGET, self._allowance.left)
+        self._shared = budget
+        self._budget = _FREE_STEPS + budget.steps
         self._constrained = constrained
         candidates = [each for slot in slots for funnel in slot.options for each in funnel.candidates]
         # Whether a failing selector matters depends on the order of the search, so then no short cut is taken.
@@ -78,7 +70,6 @@ class Search:
 
     def run(self) -> list[Choice] | Refusal | None:
         """A choice for each slot, or None if there is no way."""
-        given = self._budget
         try:
             stack = [self._choices(0)]
             while stack:
@@ -91,7 +82,7 @@ class Search:
         except _StopError as stop:
             return stop.refusal
         finally:
-            self._allowance.left -= given - self._budget
+            self._shared.steps = max(0, min(self._shared.steps, self._budget))
         return None
 
     def _choices(self, at: int) -> Iterator[bool]:

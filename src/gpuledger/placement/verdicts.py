@@ -1,6 +1,7 @@
 """The answers that placement gives for one pod and one node."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -118,3 +119,13 @@ class Placement(NamedTuple):
     # Volume claims and volumes as they will be once the pod is there.
     storage: tuple[Object, ...] = ()
     shares: Shares | None = None
+
+
+@dataclass
+class Budget:
+    """What all the searches for one question may spend."""
+
+    # Devices looked at, which is under a second.
+    steps: int = 200_000
+    # Tries of a gang's pod on a node. One among many devices counts for more.
+    tries: int = 10_000

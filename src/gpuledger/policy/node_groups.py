@@ -18,7 +18,6 @@ from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.times import moment_of, parse_duration
 from gpuledger.ledger.wording import listing
-from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.policy import node_templates
 from gpuledger.policy.cluster_api import Discovery, Family, Host, cluster_of, families
 from gpuledger.policy.node_capacity import described, labels_promised
@@ -126,19 +125,12 @@ class NodeGroup:
         names = spec.infrastructure_ref.name, spec.bootstrap.config_ref.name, spec.failure_domain
         return hashlib.sha256(repr((names, list(map(str, spec.taints)), told)).encode()).hexdigest()[:16]
 
-    def add_node(self, cluster: ClusterState, number: int) -> Node:
-        """One more node, with its slices and DaemonSet pods. The group must have a template. `number` names it."""
-        assert self.template is not None
-        return self.template.add_to(cluster, f"{self.name} #{number}")
-
-    def add_coming(self, cluster: ClusterState, *, unfilled: bool = True) -> list[Node]:
-        """The nodes on their way, as they will be. Their numbers are below 0."""
-        if self.template is None:
-            return []
+    def coming(self, *, unfilled: bool = True) -> list[str]:
+        """The names of the nodes on their way. Those that have none yet get a number below 0."""
         starting = [member.node for member in self.staying if member.state == "starting"]
-        nodes = [self.template.add_to(cluster, node.metadata.name) for node in starting if node]
-        absent = len(starting) - len(nodes) + self.unfilled * unfilled
-        return nodes + [self.add_node(cluster, -1 - number) for number in range(min(absent, self.max_size))]
+        names = [node.metadata.name for node in starting if node]
+        absent = min(self.max_size, len(starting) - len(names) + (self.unfilled if unfilled else 0))
+        return names + [f"{self.name} #{-1 - number}" for number in range(absent)]
 
 
 class Groups(NamedTuple):

@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
+from gpuledger.catalog.vendor import names_model
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact, ratio, to_milli
 from gpuledger.cluster.scheduling import Queue, exact
@@ -19,7 +20,6 @@ from gpuledger.ledger.wording import number, plural
 GPU, CPU, MEMORY = RESOURCES = ("gpu", "cpu", "memory")
 # What a Queue's figures are counted in: cards, millicores, and megabytes.
 UNITS = {GPU: 1, CPU: 1, MEMORY: 10**6}
-OVER_LIMIT, OVER_QUOTA, NO_QUEUE = "OverLimit", "NonPreemptibleOverQuota", "QueueDoesNotExist"
 _MODEL = "model "
 
 # Cards, millicores and bytes; and cards again under each model that some queue names.
@@ -27,10 +27,28 @@ Amounts: TypeAlias = Mapping[str, Exact]
 Bound: TypeAlias = Exact | float
 
 
-class Hold(NamedTuple):
-    """Why a pod waits. The code is the reason of its PodScheduled condition."""
+class HoldCode(StrEnum):
+    """The reason of a waiting pod's PodScheduled condition."""
 
-    code: str
+    # Node autoscalers act on this one, so it is given only where more room would help.
+    NO_ROOM = "Unschedulable"
+    OVER_LIMIT = "OverLimit"
+    OVER_QUOTA = "NonPreemptibleOverQuota"
+    NO_QUEUE = "QueueDoesNotExist"
+    INCOMPLETE = "GangIncomplete"
+    UNSUPPORTED = "Unsupported"
+    FAILED = "SchedulerError"
+    WAITING = "WaitingForClaims"
+    PREPARING = "Preparing"
+    # These pass by themselves or are not ours to state, so no condition is written for them.
+    GATED = "SchedulingGated"
+    NOT_YET = "NotYet"
+
+
+class Hold(NamedTuple):
+    """Why a pod waits."""
+
+    code: HoldCode
     message: str
 
 
@@ -78,9 +96,9 @@ class QueueState:
         return _hold(breach) if breach else None
 
     def breach(self, amounts: Amounts, *, preemptible: bool, charged: bool = False) -> "Breach | None":
-        for code in (OVER_LIMIT,) if preemptible else (OVER_QUOTA, OVER_LIMIT):
+        for code in (HoldCode.OVER_LIMIT,) if preemptible else (HoldCode.OVER_QUOTA, HoldCode.OVER_LIMIT):
             for queue in self.path:
-                bounds, totals = (queue.limit, queue.used) if code == OVER_LIMIT else (queue.quota, queue.kept)
+                bounds, totals = (queue.limit, queue.used) if code == HoldCode.OVER_LIMIT else (queue.quota, queue.kept)
                 for resource, bound in bounds.items():
                     amount = amounts.get(resource, 0)
                     if amount > 0 and (before := totals[resource] - amount * charged) + amount > bound:
@@ -89,7 +107,7 @@ class QueueState:
 
 
 class Breach(NamedTuple):
-    code: str
+    code: HoldCode
     queue: QueueState
     resource: str
     bound: Exact
@@ -137,12 +155,14 @@ class Queues:
         if state and not state.children:
             return state
         fault = self._faults.get(name) or ("could not be read" if self._unread else "does not exist")
-        return Hold(NO_QUEUE, f"Its queue {name} {'has children, so it takes no jobs' if state else fault}.")
+        return Hold(HoldCode.NO_QUEUE, f"Its queue {name} {'has children, so it takes no jobs' if state else fault}.")
 
     def of_cards(self, cards: Cards) -> dict[str, Exact]:
         amounts = {GPU: sum(cards.values())}
         for resource in self.models:
-            if held := sum([share for model, share in cards.items() if _words(resource) <= _words(_MODEL + model)]):
+            if held := sum(
+                [share for model, share in cards.items() if names_model(resource.removeprefix(_MODEL), model)]
+            ):
                 amounts[resource] = held
         return amounts
 
@@ -186,12 +206,6 @@ def _runtime(text: str, inherited: float) -> float:
     return inherited if seconds is None else seconds
 
 
-@lru_cache(maxsize=1024)
-def _words(name: str) -> frozenset[str]:
-    """A name stands for the models that have all its words, so A10 is not an A100."""
-    return frozenset(re.findall(r"[a-z0-9]+", name.lower()))
-
-
 def _hold(breach: Breach) -> Hold:
     code, state, resource, bound, before, amount = breach
     queue = state.name
@@ -204,6 +218,6 @@ def _hold(breach: Breach) -> Hold:
         return plural(value, "GPU" if resource == GPU else f"{resource.removeprefix(_MODEL)} GPU")
 
     more = f"{words(before)} in use, and it needs {words(amount)}"
-    if code == OVER_LIMIT:
+    if code == HoldCode.OVER_LIMIT:
         return Hold(code, f"Queue {queue} has a limit of {words(bound)}, with {more}.")
     return Hold(code, f"Work that is not preemptible must fit in queue {queue}'s quota of {words(bound)}, with {more}.")

@@ -1,6 +1,6 @@
-"""Gangs in their queues, charged from the ledger; and which pending pods more nodes would not help."""
+"""Gangs in their queues, charged from the ledger."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuledger.cluster.meta import Ref
@@ -8,12 +8,11 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.charges import Cards, cards_asked, cards_by_pod
+from gpuledger.ledger.demand import Demand
 from gpuledger.policy.queues import GPU, Amounts, Hold, Queues, QueueState, cpu_and_memory, total
 from gpuledger.policy.terms import Terms, terms_of
 from gpuledger.workloads.gang import Gang
 from gpuledger.workloads.gangs import find_gangs
-
-SCHEDULER_NAME = "gpuledger"
 
 
 @dataclass(eq=False)
@@ -23,6 +22,7 @@ class QueuedGang:
     gang: Gang
     terms: Terms
     queue: QueueState
+    accounts: "QueueAccounts"
 
     def charge(self, amounts: Amounts, sign: int = 1) -> None:
         self.queue.charge(amounts, sign, preemptible=self.terms.preemptible)
@@ -35,37 +35,55 @@ class QueueAccounts:
     """One scheduler's jobs. Each queue's `used` and `asked` are filled in."""
 
     def __init__(self, books: Books, scheduler_name: str) -> None:
-        snapshot = books.snapshot
+        self._snapshot = snapshot = books.snapshot
         self.queues = Queues(snapshot)
-        self.jobs: list[QueuedGang] = []
         self.job_of: dict[Ref, QueuedGang] = {}
-        self.without_queue: list[tuple[Gang, Hold]] = []
-        for gang in find_gangs(snapshot, lambda pod: pod.spec.scheduler_name == scheduler_name):
-            terms = terms_of(snapshot, gang)
-            queue = self.queues.leaf(terms.queue)
-            if isinstance(queue, Hold):
-                self.without_queue.append((gang, queue))
-            else:
-                self.jobs.append(job := QueuedGang(gang, terms, queue))
-                if terms.preemptible:
-                    queue.lowest_priority = min(queue.lowest_priority, terms.priority)
-                self.job_of |= {pod.ref: job for pod in gang.pods}
-
+        # For the pods of gangs that no queue can take.
+        self.hold_of: dict[Ref, Hold] = {}
+        self.sizes: dict[Ref, Amounts] = {}
+        self.asks: dict[Ref, Amounts] = {}
+        self.gangs = find_gangs(snapshot, lambda pod: pod.spec.scheduler_name == scheduler_name)
+        self.jobs = [job for gang in self.gangs if (job := self._admit(gang))]
         # By site, then by pod: every scheduler's.
         self.cards: dict[str, Mapping[Ref, Cards]] = {}
         for site, account in books.accounts.items():
             self.recharge(site, cards_by_pod(account))
-        self.sizes = {pod.ref: cpu_and_memory(pod) for job in self.jobs for pod in job.gang.pods}
-        pending = [pod for job in self.jobs for pod in job.gang.pending]
-        gpus = cards_asked(books, pending)
-        self.asks: dict[Ref, Amounts] = {pod.ref: {GPU: gpus.get(pod.ref, 0), **self.sizes[pod.ref]} for pod in pending}
+        self.estimate([pod for job in self.jobs for pod in job.gang.pending], books.demand)
         for job in self.jobs:
+            if job.terms.preemptible:
+                job.queue.lowest_priority = min(job.queue.lowest_priority, job.terms.priority)
             for pod in job.gang.pods:
                 if pod.spec.node_name:
                     job.charge(self.sizes[pod.ref])
             for resource, amount in self.asked_by(job.gang.pending).items():
                 for queue in job.queue.path:
                     queue.asked[resource] += amount
+
+    def submit(self, gang: Gang, demand: Demand) -> QueuedGang | None:
+        """Take in a gang whose pods do not exist. It adds nothing to what its queue asks for."""
+        if job := self._admit(gang):
+            self.estimate(gang.pods, demand)
+        return job
+
+    def withdraw(self, gang: Gang) -> None:
+        for pod in gang.pods:
+            for table in (self.job_of, self.hold_of, self.sizes, self.asks):
+                table.pop(pod.ref, None)
+
+    def estimate(self, pods: Sequence[Pod], demand: Demand) -> None:
+        """Work out what unbound pods ask for."""
+        gpus = cards_asked(self._snapshot, demand, pods)
+        self.asks |= {pod.ref: {GPU: gpus.get(pod.ref, 0), **self.sizes[pod.ref]} for pod in pods}
+
+    def _admit(self, gang: Gang) -> QueuedGang | None:
+        terms = terms_of(self._snapshot, gang)
+        if isinstance(queue := self.queues.leaf(terms.queue), Hold):
+            self.hold_of |= {pod.ref: queue for pod in gang.pods}
+            return None
+        job = QueuedGang(gang, terms, queue, self)
+        for pod in gang.pods:
+            self.job_of[pod.ref], self.sizes[pod.ref] = job, cpu_and_memory(pod)
+        return job
 
     def recharge(self, site: str, held: Mapping[Ref, Cards]) -> None:
         """Take in who now holds a site's cards. One more pod on a shared claim changes what the others pay."""
@@ -79,27 +97,3 @@ class QueueAccounts:
     def asked_by(self, pods: Iterable[Pod]) -> dict[str, Exact]:
         """An estimate: what pending pods cost is known only once their devices are chosen."""
         return total(self.asks[pod.ref] for pod in pods)
-
-
-def held_back(books: Books, scheduler_names: Collection[str] = (SCHEDULER_NAME,)) -> dict[Ref, str]:
-    """The pending pods that would wait however much room there was, each with the reason.
-
-    Those ahead in a queue use up its limit first: under a limit of 4, six of ten one-GPU pods are held back.
-    """
-    found: dict[Ref, str] = {}
-    for name in scheduler_names:
-        roster = QueueAccounts(books, name)
-        for gang, hold in roster.without_queue:
-            found |= {pod.ref: hold.message for pod in gang.pending}
-        for job in sorted(roster.jobs, key=lambda job: (-job.terms.priority, job.terms.created, job.gang.key)):
-            together = job.gang.lacking() or []
-            refs = {pod.ref for pod in together}
-            for pods in (together, *([pod] for pod in job.gang.pending if pod.ref not in refs)):
-                amounts = roster.asked_by(pods)
-                if not (refusal := job.refusal(amounts)):
-                    job.charge(amounts)
-                    continue
-                found |= {pod.ref: refusal.message for pod in (job.gang.pending if pods is together else pods)}
-                if pods is together:
-                    break
-    return found

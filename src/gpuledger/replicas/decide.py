@@ -6,19 +6,20 @@ from typing import NamedTuple
 
 from gpuledger.cluster.machines import TEMPLATES_CONFIG_MAP
 from gpuledger.cluster.meta import Ref, condition
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.scheduling import Queue
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.variants import SATURATION_CONFIG, ZERO_CONFIG
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import plural
-from gpuledger.placement.room import Reserve, Wanted, room_in
-from gpuledger.policy.node_groups import node_groups
+from gpuledger.policy.node_groups import NodeGroup, node_groups
+from gpuledger.replicas.bookings import Bookings
 from gpuledger.replicas.damping import quiet_seconds
 from gpuledger.replicas.limiter import Claim, hand_out
 from gpuledger.replicas.memory import Memory
 from gpuledger.replicas.percent import analyze_percent
 from gpuledger.replicas.plan import ReplicaPlan
-from gpuledger.replicas.queue_limits import QueueLimits
 from gpuledger.replicas.quotas import Quotas
 from gpuledger.replicas.roster import VariantReplicas, rosters_of
 from gpuledger.replicas.rows import rows_for
@@ -26,6 +27,7 @@ from gpuledger.replicas.settings import Configuration, Tuning
 from gpuledger.replicas.tokens import analyze_tokens
 from gpuledger.replicas.variants import find_variants
 from gpuledger.replicas.verdict import Team, Verdict, one_more
+from gpuledger.simulation.simulation import Simulation
 from gpuledger.telemetry.servers import Backlog, Readings
 
 
@@ -51,25 +53,29 @@ def decide(
     variants = find_variants(books, tuning.scope, warnings)
     rosters = rosters_of(snapshot, variants)
     configuration = Configuration(config_maps, tuning, warnings)
-    caps = Quotas(configuration.quotas(), variants), QueueLimits(books, rosters)
+    quotas = Quotas(configuration.quotas(), variants)
     models = _teams(snapshot, rosters, readings, configuration)
     warnings += _misplaced(config_maps, tuning, {model.namespace for model in models})
 
-    reserves, coming = _reserves(books, config_maps, tuning, now, warnings), list(_about_to_be_bound(books, rosters))
-    with room_in(books, reserves) as room:
-        for wanted in coming:
-            room.take([wanted])
+    groups, coming = _groups(books, config_maps, tuning, now, warnings), list(_about_to_be_bound(books, rosters))
+    schedulers = {role.pod.spec.scheduler_name for each in variants for role in each.shape.roles}
+    has_queues = snapshot.table(Queue) or snapshot.lacks("Queue")
+    simulation = Simulation(books, tuning.profiles, queues_of=schedulers if has_queues else ())
+    with simulation.trial():
+        room = Bookings(simulation, groups)
+        for pod in coming:
+            room.take([], [pod])
         for roster in sorted(
             (r for r in rosters if r.unready), key=lambda r: -models[r.variant.model][0].settings.priority
         ):
-            roster.seat_unready(room)
+            roster.place_unready(room)
         memory.unready_since = {
             r.variant.ref: r.note_overdue(memory.unready_since.get(r.variant.ref, {}), now, tuning.startup_timeout)
             for r in rosters
         }
         learns = readings.at != memory.learned_from
         claims = [each for teams in models.values() for each in _claims(teams, memory, tuning, now, learns)]
-        hand_out(claims, room, caps, by_tokens=tuning.analyzer == "tokens")
+        hand_out(claims, room, quotas, by_tokens=tuning.analyzer == "tokens")
 
     rows = dict(each for claim in claims for each in rows_for(claim, memory, tuning, now, learns=learns).items())
     memory.last_pass_at, memory.learned_from = now, readings.at
@@ -110,7 +116,7 @@ def _doubt(snapshot: Snapshot, rosters: list[VariantReplicas], readings: Reading
         return "not all metrics and settings could be read"
     if snapshot.lacks("Pod", namespace=rosters[0].variant.ref.namespace):
         return "not every pod could be read"
-    return "some replicas are still to be stopped" * any(len(r.readings) > r.variant.current for r in rosters)
+    return "some replicas are still to be stopped" if any(len(r.readings) > r.variant.current for r in rosters) else ""
 
 
 def _misplaced(config_maps: Mapping[Ref, ConfigMap], tuning: Tuning, namespaces: set[str]) -> list[str]:
@@ -121,25 +127,24 @@ def _misplaced(config_maps: Mapping[Ref, ConfigMap], tuning: Tuning, namespaces:
     ]
 
 
-def _reserves(
+def _groups(
     books: Books, config_maps: Mapping[Ref, ConfigMap], tuning: Tuning, now: float, warnings: list[str]
-) -> list[Reserve]:
+) -> list[NodeGroup]:
     if not tuning.count_on_node_groups:
         return []
     remembered = next((each for ref, each in sorted(config_maps.items()) if ref.name == TEMPLATES_CONFIG_MAP), None)
     found = node_groups(books.snapshot, books.catalog, now, remembered=remembered)
-    warnings += found.warnings + ["--count-on-node-groups found no node group"] * (not found.groups)
-    smallest_first = sorted((group.template.gpus, group.name, group) for group in found.groups if group.template)
-    return [Reserve(name, group.room, group.add_node, group.add_coming) for _, name, group in smallest_first]
+    warnings += found.warnings + ([] if found.groups else ["--count-on-node-groups found no node group"])
+    return sorted(found.groups, key=lambda group: (group.template.gpus if group.template else 0, group.name))
 
 
-def _about_to_be_bound(books: Books, rosters: list[VariantReplicas]) -> Iterator[Wanted]:
+def _about_to_be_bound(books: Books, rosters: list[VariantReplicas]) -> Iterator[Pod]:
     """Other workloads' pods that no scheduler has turned down yet. They are ahead of any replica that we add."""
     own = {pod.ref for roster in rosters for key in roster.unready for pod in roster.replicas.get(key, ())}
-    for pod, gpus, _ in books.waiting:
+    for pod, _, _ in books.waiting:
         scheduled = condition(pod.status.conditions, "PodScheduled")
         if not (pod.ref in own or pod.metadata.deletion_timestamp or (scheduled and not scheduled.is_true)):
-            yield Wanted(pod, gpus, exists=True)
+            yield pod
 
 
 def _claims(teams: Sequence[Team], memory: Memory, tuning: Tuning, now: float, learns: bool) -> Iterator[Claim]:

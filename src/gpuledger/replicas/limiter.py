@@ -3,22 +3,13 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
 
 from gpuledger.cluster.meta import Ref
-from gpuledger.placement.room import Booking, Room
+from gpuledger.replicas.bookings import Booking, Bookings
 from gpuledger.replicas.mix import Choice, cheapest_mix
-from gpuledger.replicas.roster import VariantReplicas, new_replica, unknown_constraint
-from gpuledger.replicas.variants import Variant
+from gpuledger.replicas.quotas import Quotas
+from gpuledger.replicas.roster import VariantReplicas, new_replica
 from gpuledger.replicas.verdict import Team, Verdict
-
-
-class Cap(Protocol):
-    """Something other than room that bounds growth."""
-
-    def refusal(self, variant: Variant) -> str: ...
-
-    def charge(self, variant: Variant, replicas: int) -> None: ...
 
 
 class Claim:
@@ -30,8 +21,8 @@ class Claim:
         self.refusals: dict[VariantReplicas, str] = {}
         self._floors = {
             roster: max(0, roster.variant.least - roster.variant.current)
-            * keeps_minimums
-            * (not roster.variant.is_paused)
+            if keeps_minimums and not roster.variant.is_paused
+            else 0
             for roster in team.rosters
         }
         self._wanted = self._cheapest()
@@ -50,25 +41,22 @@ class Claim:
         short = [roster for roster, count in self._wanted.items() if len(self.bookings[roster]) < count]
         return max(short, key=lambda r: (len(self.bookings[r]) < self._floors[r], r.variant.gpus or 0), default=None)
 
-    def step(self, room: Room, caps: Sequence[Cap]) -> None:
+    def step(self, room: Bookings, quotas: Quotas) -> None:
         roster = self.next_variant()
         assert roster is not None
         variant, bookings = roster.variant, self.bookings[roster]
-        capped = next(filter(None, (cap.refusal(variant) for cap in caps)), "")
-        found = _objection(roster) or capped or room.take(new_replica(variant, f"+{len(bookings)}"))
+        found = _objection(roster) or quotas.refusal(variant) or room.take(new_replica(variant, f"+{len(bookings)}"))
         if isinstance(found, Booking):
             bookings.append(found)
-            for cap in caps:
-                cap.charge(variant, 1)
+            quotas.charge(variant, 1)
             return
         # Without more of this variant, the cheapest set may have no use for some that were granted.
-        self.refusals[roster] = found
+        self.refusals[roster] = found if isinstance(found, str) else found.cause
         self._wanted = self._cheapest()
         for each, granted in self.bookings.items():
             while len(granted) > self._wanted[each]:
                 room.release(granted.pop())
-                for cap in caps:
-                    cap.charge(each.variant, -1)
+                quotas.charge(each.variant, -1)
 
     def _cheapest(self) -> dict[VariantReplicas, int]:
         capacities = self.verdict.capacities
@@ -87,7 +75,7 @@ class Claim:
         return max(0, variant.most - variant.current)
 
 
-def hand_out(claims: Sequence[Claim], room: Room, caps: Sequence[Cap], *, by_tokens: bool) -> None:
+def hand_out(claims: Sequence[Claim], room: Bookings, quotas: Quotas, *, by_tokens: bool) -> None:
     models: dict[Ref, list[Claim]] = defaultdict(list)
     for claim in claims:
         models[claim.team.model].append(claim)
@@ -110,7 +98,7 @@ def hand_out(claims: Sequence[Claim], room: Room, caps: Sequence[Cap], *, by_tok
         # Prefill is of no use without decode, so where GPUs are short both get a like share of their need.
         growing = [claim for claim in models[model] if claim.next_variant() and not _is_useless(claim, models[model])]
         if growing:
-            max(growing, key=lambda c: (c.is_below_minimum, c.unmet / (c.verdict.need or 1))).step(room, caps)
+            max(growing, key=lambda c: (c.is_below_minimum, c.unmet / (c.verdict.need or 1))).step(room, quotas)
             heapq.heappush(heap, urgency(model))
 
 
@@ -123,5 +111,6 @@ def _objection(roster: VariantReplicas) -> str:
     # One bad pod or node must not stop a variant, and a bad image must not take ever more GPUs.
     if roster.overdue > min(1, roster.ready):
         return "its last replicas have not become ready"
-    constraint = unknown_constraint(roster.variant)
+    shape = roster.variant.shape
+    constraint = "" if shape.exclusive_topology else shape.hidden_constraint
     return constraint and f"cannot tell where it fits: gpuledger does not implement {constraint}"

@@ -1,26 +1,24 @@
 """The replicas that each variant has: which serve and report, which are on their way, and which never will be."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from gpuledger.cluster.affinity import AffinityTerm, PodAffinity
-from gpuledger.cluster.controllers import Deployment, LeaderWorkerSet
+from gpuledger.cluster.controllers import Deployment
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.owners import LWS_LABEL
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.selectors import LabelSelector, Requirement
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.cluster.variants import EXCLUSIVE_TOPOLOGY
-from gpuledger.placement.room import Room, Wanted
+from gpuledger.replicas.bookings import Bookings, NoRoom
 from gpuledger.replicas.variants import Variant
 from gpuledger.telemetry.servers import Server
+from gpuledger.workloads.gangs import NewPod
+from gpuledger.workloads.kinds.leader_worker_sets import GROUP_INDEX, GROUP_KEY, WORKER_INDEX
 
-_GROUP_INDEX, _WORKER_INDEX, _GROUP_KEY = (
-    f"leaderworkerset.sigs.k8s.io/{name}" for name in ("group-index", "worker-index", "group-key")
-)
 _VARIANT_LABEL = "llm-d.ai/variant"
 
 
@@ -84,21 +82,15 @@ class VariantReplicas:
         self.unready.sort(key=lambda key: not self.replicas[key][0].spec.node_name)
         self.unready = (self.unready + absent[unseen:])[: variant.current - self.ready]
 
-    def lacking(self, key: str) -> list[Wanted]:
-        """The pods of a replica that have no node yet."""
-        pods, whole = self.replicas.get(key, []), new_replica(self.variant, key)
-        waiting = [Wanted(pod, whole[0 if _leads(pod) else -1].gpus, True) for pod in pods if not pod.spec.node_name]
-        has_leader = bool(pods) and _leads(pods[0])
-        if pods and (group_key := pods[0].metadata.labels.get(_GROUP_KEY)):
-            whole = new_replica(self.variant, key, group_key)
-        return waiting + whole[has_leader:][: max(0, len(whole) - len(pods))]
-
-    def seat_unready(self, room: Room) -> None:
+    def place_unready(self, bookings: Bookings) -> None:
         for key in self.unready:
+            pods = self.replicas.get(key, [])
+            whole = new_replica(self.variant, key, pods[0].metadata.labels.get(GROUP_KEY, "") if pods else "")
+            new = whole[bool(pods) and _leads(pods[0]) :][: max(0, len(whole) - len(pods))]
             # Whoever put a gate on a pod has yet to say where it may go.
-            wanted = [each for each in self.lacking(key) if not (each.exists and each.pod.spec.scheduling_gates)]
-            if wanted and isinstance(cause := room.take(wanted), str) and not cause.startswith("cannot tell"):
-                self.stuck[key] = f"has no room: {cause}"
+            waiting = [pod for pod in pods if not (pod.spec.node_name or pod.spec.scheduling_gates)]
+            if (new or waiting) and isinstance(found := bookings.take(new, waiting), NoRoom) and found.is_certain:
+                self.stuck[key] = f"has no room: {found.cause}"
 
     def note_overdue(self, since: Mapping[str, float], now: float, timeout_seconds: float) -> dict[str, float]:
         """Returns since when each replica has been unready, for the next pass."""
@@ -128,25 +120,14 @@ def rosters_of(snapshot: Snapshot, variants: Iterable[Variant]) -> list[VariantR
     return rosters
 
 
-def new_replica(variant: Variant, name: str, group_key: str = "") -> list[Wanted]:
+def new_replica(variant: Variant, name: str, group_key: str = "") -> list[NewPod]:
     """`name` tells it from the variant's other replicas."""
-    return list(_pods_of_replica(variant, group_key or f"{variant.ref} {name}"))
-
-
-def unknown_constraint(variant: Variant) -> str:
-    """Words for a rule on its pods that placement does not know."""
-    annotations = variant.target.metadata.annotations
-    is_known = variant.shape.hidden_constraint.endswith(EXCLUSIVE_TOPOLOGY) and isinstance(
-        variant.target, LeaderWorkerSet
-    )
-    is_alone = sum(key.endswith("exclusive-topology") for key in annotations) == 1
-    return "" if is_known and is_alone else variant.shape.hidden_constraint
-
-
-def _pods_of_replica(variant: Variant, group_key: str) -> Iterator[Wanted]:
-    topology = variant.target.metadata.annotations.get(EXCLUSIVE_TOPOLOGY)
-    for role, gpus in zip(variant.shape.roles, variant.sizing.per_pod, strict=True):
-        yield from [Wanted(_exclusive(role.pod, topology, group_key) if topology else role.pod, gpus or 0)] * role.pods
+    pods, name = [], f"{variant.ref} {name}"
+    topology = variant.shape.exclusive_topology
+    for role in variant.shape.roles:
+        pod = _exclusive(role.pod, topology, group_key or name) if topology else role.pod
+        pods += [NewPod.like(pod, f"{name} {role.name} {index}", variant.target) for index in range(role.pods)]
+    return pods
 
 
 def _exclusive(pod: Pod, topology: str, group_key: str) -> Pod:
@@ -156,14 +137,14 @@ def _exclusive(pod: Pod, topology: str, group_key: str) -> Pod:
         return AffinityTerm(topology, LabelSelector(match_expressions=requirements))
 
     affinity = pod.spec.affinity
-    near = term(Requirement(_GROUP_KEY, "In", (group_key,)))
-    apart = term(Requirement(_GROUP_KEY, "Exists"), Requirement(_GROUP_KEY, "NotIn", (group_key,)))
+    near = term(Requirement(GROUP_KEY, "In", (group_key,)))
+    apart = term(Requirement(GROUP_KEY, "Exists"), Requirement(GROUP_KEY, "NotIn", (group_key,)))
     affinity = replace(
         affinity,
         pod_affinity=PodAffinity((*affinity.pod_affinity.required, near)),
         pod_anti_affinity=PodAffinity((*affinity.pod_anti_affinity.required, apart)),
     )
-    metadata = replace(pod.metadata, labels={**pod.metadata.labels, _GROUP_KEY: group_key})
+    metadata = replace(pod.metadata, labels={**pod.metadata.labels, GROUP_KEY: group_key})
     return replace(pod, metadata=metadata, spec=replace(pod.spec, affinity=affinity))
 
 
@@ -181,8 +162,8 @@ def _replica_key(variant: Variant, pod: Pod) -> str:
     name = pod.metadata.name
     if isinstance(variant.target, Deployment):
         return name
-    return pod.metadata.labels.get(_GROUP_INDEX) or name.rpartition("-")[2]
+    return pod.metadata.labels.get(GROUP_INDEX) or name.rpartition("-")[2]
 
 
 def _leads(pod: Pod) -> bool:
-    return pod.metadata.labels.get(_WORKER_INDEX, "0") == "0"
+    return pod.metadata.labels.get(WORKER_INDEX, "0") == "0"

@@ -68,14 +68,14 @@ def _target(roster: VariantReplicas, claim: Claim) -> tuple[int, str]:
         return current, "it is paused or being deleted"
     if bookings:
         why = f"for its minimum of {variant.least}" if current < variant.least else "as the cheapest way to meet that"
-        groups = listing(sorted({name for booking in bookings for name in booking.reserves}))
-        return current + len(bookings), f"adding {len(bookings)}, {why}" + f", counting on {groups} to grow" * bool(
-            groups
+        groups = listing(sorted({name for booking in bookings for name in booking.groups}))
+        return current + len(bookings), f"adding {len(bookings)}, {why}" + (
+            groups and f", counting on {groups} to grow"
         )
     enough = min(verdict.cuts.get(roster, current), current - roster.withdrawable * verdict.is_covered)
     enough = min(max(enough, variant.least), variant.most) if team.readings else current
     if enough < current:
-        why = f", for its maximum of {variant.most}" * (enough == variant.most)
+        why = f", for its maximum of {variant.most}" if enough == variant.most else ""
         return (
             (current, f"none is removed while {team.doubt}")
             if team.doubt
@@ -83,4 +83,5 @@ def _target(roster: VariantReplicas, claim: Claim) -> tuple[int, str]:
         )
     if verdict.need and roster not in claim.refusals:
         return current, "it is at its maximum" if current >= variant.most else "another variant grows at less cost"
-    return current, "it is at its minimum" * bool(verdict.spare_tokens or verdict.cuts) * (0 < current == variant.least)
+    is_held_up = (verdict.spare_tokens or verdict.cuts) and 0 < current == variant.least
+    return current, "it is at its minimum" if is_held_up else ""

@@ -1,7 +1,7 @@
 """Thresholds, priorities and quotas, from the ConfigMaps of llm-d's autoscaler; and the options of the process."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from gpuledger.cluster.variants import SATURATION_CONFIG, ZERO_CONFIG
 from gpuledger.connect.yaml_files import documents
 from gpuledger.errors import InputError
 from gpuledger.replicas.variants import Scope
+from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 
 DEFAULT = "default"
 
@@ -26,6 +27,7 @@ class Tuning(NamedTuple):
     scope: Scope = Scope()
     config_namespace: str = "workload-variant-autoscaler-system"
     count_on_node_groups: bool = False
+    profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES
     scale_to_zero: bool = False
     quiet_period: float = 600
     up_delay: float = 0

@@ -24,7 +24,7 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.usage import counters_left, uses_by_device
 from gpuledger.cluster.versions import even_out
 from gpuledger.placement.pending_claims import extended_requests
-from gpuledger.scheduler.plan import Binding
+from gpuledger.simulation.requests import Binding
 
 Data: TypeAlias = dict[str, Any]
 

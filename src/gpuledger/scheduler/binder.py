@@ -18,12 +18,13 @@ from gpuledger.errors import GpuledgerError
 from gpuledger.ledger.dra import holders_of
 from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.node_filters import check_taints
-from gpuledger.policy.queues import Hold
+from gpuledger.policy.queues import Hold, HoldCode
 from gpuledger.scheduler.allocations import clashes, unmet_condition
-from gpuledger.scheduler.plan import Binding, Unit, Wait
+from gpuledger.scheduler.plan import Unit, Wait
 from gpuledger.scheduler.readiness import lists
 from gpuledger.scheduler.reserving import Reserver
 from gpuledger.scheduler.writes import ChangedError, Writes, is_definite
+from gpuledger.simulation.requests import Binding
 
 PREPARING = "Preparing"
 
@@ -82,7 +83,7 @@ class Binder:
         preparing = [
             Wait(
                 s.pod,
-                Hold(PREPARING, f"On {s.node} it waits for {waits.get(s.pod.ref, 'the rest of its gang')}."),
+                Hold(HoldCode.PREPARING, f"On {s.node} it waits for {waits.get(s.pod.ref, 'the rest of its gang')}."),
                 s.node,
             )
             for s in held

@@ -8,8 +8,7 @@ from dataclasses import replace
 import msgspec
 from msgspec.structs import replace as changed
 
-from gpuledger.cluster import scheduling
-from gpuledger.cluster.controllers import Job, JobSet, LeaderWorkerSet
+from gpuledger.cluster.decode import GANG_KINDS
 from gpuledger.cluster.disruption import PodDisruptionBudget
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.pods import Pod
@@ -24,12 +23,13 @@ from gpuledger.scheduler.binder import Binder, ClashError, Outcome, needs_pause
 from gpuledger.scheduler.decide import decide
 from gpuledger.scheduler.evictor import evict, rehearse
 from gpuledger.scheduler.metrics import Metrics
-from gpuledger.scheduler.plan import Clearance, Decision, Memory, Setback, Settings, is_fenced
+from gpuledger.scheduler.plan import Clearance, Decision, Memory, Setback, Settings
 from gpuledger.scheduler.reporter import Reporter
 from gpuledger.scheduler.writes import Writes, is_definite
+from gpuledger.simulation.profiles import is_fenced
 from gpuledger.workloads.gangs import key_of
 
-KINDS: tuple[type[Object], ...] = (*scheduling.KINDS, Job, JobSet, LeaderWorkerSet, PodDisruptionBudget)
+KINDS: tuple[type[Object], ...] = (*GANG_KINDS, PodDisruptionBudget)
 _MOST_BINDINGS = 512
 _LONGEST_PAUSE_SECONDS = 60
 # A large gang takes many writes, so on a server that drops answers it fails often and still gets further each time.
@@ -66,7 +66,7 @@ class Scheduler(Controller[Decision]):
         self._snapshot.observers.append(self._changed)
 
     def check(self) -> None:
-        settings = self._settings
+        settings = self._settings.profile
         ours = [node for node in self._snapshot.nodes.values() if settings.node_selector.matches(node.metadata.labels)]
         if settings.only_fenced_nodes and (shared := [node.metadata.name for node in ours if not is_fenced(node)]):
             raise InputError(
@@ -171,7 +171,7 @@ class Scheduler(Controller[Decision]):
 
     def _fetch_succeeded(self, namespaces: Iterable[str]) -> None:
         self._fetched_at = time.monotonic()
-        query = {"fieldSelector": f"status.phase=Succeeded,spec.schedulerName={self._settings.scheduler_name}"}
+        query = {"fieldSelector": f"status.phase=Succeeded,spec.schedulerName={self._settings.profile.name}"}
         found = {}
         for name in namespaces:
             page = msgspec.json.decode(self._loop.client.get(f"/api/v1/namespaces/{name}/pods", query), type=_PodList)

@@ -1,46 +1,27 @@
 """What goes into a decision and what comes out of it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpuledger.cluster.claims import ResourceClaim
-from gpuledger.cluster.meta import Object, Ref
-from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
-from gpuledger.cluster.selectors import LabelSelector
 from gpuledger.policy.queues import Hold
-from gpuledger.policy.quota import SCHEDULER_NAME
+from gpuledger.simulation.profiles import SchedulerProfile
+from gpuledger.simulation.requests import Binding
 from gpuledger.views.result import Result, View
 from gpuledger.workloads.gang import GangKey
-
-# Node autoscalers act on this reason, so it is given only where more room would help.
-NO_ROOM = "Unschedulable"
-# These pass by themselves or are not ours to state, so no condition is written for them.
-GATED, NOT_YET = "SchedulingGated", "NotYet"
-# Taints that come and go by themselves.
-_PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node.cluster.x-k8s.io/", "ToBeDeleted")
 
 
 @dataclass(frozen=True)
 class Settings:
-    scheduler_name: str = SCHEDULER_NAME
-    node_selector: LabelSelector = field(default_factory=LabelSelector)
-    spread_gpus: bool = False
-    spread_cpus: bool = False
+    profile: SchedulerProfile = SchedulerProfile()  # noqa: RUF009
     reserve_after_seconds: float = 600
     staleness_grace_seconds: float = 60
-    only_fenced_nodes: bool = False
     # Whether the plan will be carried out. A pod then waits until its claims and owners have been seen.
     applies: bool = False
     # A plan ends soon after this many, so that it is not out of date before it is carried out.
     most_bindings: int | None = None
-
-
-def is_fenced(node: Node) -> bool:
-    """Whether a taint keeps other schedulers' ordinary pods away."""
-    return any(taint.blocks and not taint.key.startswith(_PASSING_TAINTS) for taint in node.spec.taints)
 
 
 class Setback(NamedTuple):
@@ -68,24 +49,6 @@ class Memory:
     spared: dict[Ref, float] = field(default_factory=dict)
     # By namespace. Watches leave finished pods out, so these are fetched where they could matter.
     succeeded: dict[str, list[Pod]] = field(default_factory=dict)
-
-
-class Binding(NamedTuple):
-    """A pod and its place."""
-
-    pod: Pod
-    node: str
-    # Each as it is once the pod is there: allocated.
-    claims: tuple[ResourceClaim, ...]
-    # The same for the claim that stands for its extended resources, and the class that serves each of those.
-    extended_claim: ResourceClaim | None
-    classes: Mapping[str, str]
-    # Volume claims and volumes that must change.
-    storage: tuple[Object, ...]
-
-    @property
-    def all_claims(self) -> tuple[ResourceClaim, ...]:
-        return (*self.claims, self.extended_claim) if self.extended_claim else self.claims
 
 
 class Unit(NamedTuple):

@@ -9,13 +9,13 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 from gpuledger.cluster.storage import PersistentVolumeClaim
 from gpuledger.cluster.times import moment_of
-from gpuledger.ledger.wording import listing, plural
-from gpuledger.policy.queues import Hold
-from gpuledger.scheduler.board import Board, is_held_by_hand
-from gpuledger.scheduler.plan import GATED, NOT_YET, Memory, Settings
+from gpuledger.ledger.wording import listing
+from gpuledger.policy.queues import Hold, HoldCode
+from gpuledger.scheduler.plan import Memory, Settings
+from gpuledger.simulation.simulation import Simulation
+from gpuledger.simulation.state import is_held_by_hand
 from gpuledger.workloads.gang import Gang
 
-INCOMPLETE, UNSUPPORTED, FAILED, WAITING = "GangIncomplete", "Unsupported", "SchedulerError", "WaitingForClaims"
 # Watches are not in step, and controllers take a moment, so a new pod may be seen before what belongs to it.
 _WATCH_LAG_SECONDS = 3
 # A pod that outlives its grace period by this much is stuck, and no room is expected from it.
@@ -26,26 +26,24 @@ _PATIENT_TIMES = 4
 def hold_of_gang(gang: Gang, settings: Settings, memory: Memory, now: float) -> Hold | None:
     is_new = settings.applies and _is_new(gang.pods[0], now)
     if gang.problem:
-        return Hold(NOT_YET if is_new else INCOMPLETE, f"{gang.problem[0].upper()}{gang.problem[1:]}.")
+        return Hold(HoldCode.NOT_YET if is_new else HoldCode.INCOMPLETE, f"{gang.why_incomplete()}.")
     if is_new and (unseen := next((workload for workload, owner in gang.owners if owner is None), None)):
-        return Hold(NOT_YET, f"Its {unseen.kind} {unseen.ref}, which may name a queue, has not been seen yet.")
+        return Hold(HoldCode.NOT_YET, f"Its {unseen.kind} {unseen.ref}, which may name a queue, has not been seen yet.")
     setback = memory.setbacks.get(gang.key)
     if setback is None or now >= setback.until:
         return None
     # A gang that is partly bound, or whose write may have gone through, keeps its room through the first few pauses.
     if setback.times <= _PATIENT_TIMES and (setback.is_doubtful or (gang.is_real and gang.bound)):
         return None
-    return Hold(FAILED, f"It could not be bound, and will be tried again: {setback.message}")
+    return Hold(HoldCode.FAILED, f"It could not be bound, and will be tried again: {setback.message}")
 
 
 def hold_of_pod(snapshot: Snapshot, pod: Pod, settings: Settings, now: float) -> Hold | None:
     spec, namespace = pod.spec, pod.metadata.namespace
     if spec.scheduling_gates:
-        return Hold(GATED, f"It is held by the scheduling gate {listing(each.name for each in spec.scheduling_gates)}.")
-    for key in ("gpu-fraction", "gpu-memory"):
-        if key in pod.metadata.annotations:
-            advice = "Ask for a part of a GPU with a ResourceClaim: a MIG slice, a shared claim or a capacity request."
-            return Hold(UNSUPPORTED, f"The annotation {key} is not supported. {advice}")
+        return Hold(
+            HoldCode.GATED, f"It is held by the scheduling gate {listing(each.name for each in spec.scheduling_gates)}."
+        )
     if not settings.applies:
         return None
     recorded = {each.name for each in pod.status.resource_claim_statuses}
@@ -59,7 +57,9 @@ def hold_of_pod(snapshot: Snapshot, pod: Pod, settings: Settings, now: float) ->
     volumes = (Ref(namespace, f"{pod.metadata.name}-{each.name}") for each in spec.volumes if each.ephemeral)
     absent += [f"the volume claim {ref.name}" for ref in volumes if ref not in snapshot.table(PersistentVolumeClaim)]
     return (
-        Hold(NOT_YET if _is_new(pod, now) else WAITING, f"It waits for {absent[0]} to be created.") if absent else None
+        Hold(HoldCode.NOT_YET if _is_new(pod, now) else HoldCode.WAITING, f"It waits for {absent[0]} to be created.")
+        if absent
+        else None
     )
 
 
@@ -68,13 +68,9 @@ def hold_of_the_rest(gang: Gang, holds: Mapping[Ref, Hold]) -> Hold:
     blocked = next((pod for pod in gang.pending if pod.ref in holds), None)
     if blocked and gang.lacking() != []:
         hold = holds[blocked.ref]
-        code = INCOMPLETE if hold.code == GATED else hold.code
+        code = HoldCode.INCOMPLETE if hold.code == HoldCode.GATED else hold.code
         return Hold(code, f"It waits for {blocked.ref} of the same gang. {hold.message}")
-    if len(gang.root.members()) < len(gang.pods) and gang.lacking() is not None:
-        return Hold(INCOMPLETE, f"It is in no subgroup of {gang.key} that can start; see kai.scheduler/subgroup-name.")
-    have = len(gang.bound) + len(gang.pending)
-    counts = f"has {have} of the {plural(gang.minimum, 'pod')}" if have < gang.minimum else "lacks some of the pods"
-    return Hold(INCOMPLETE, f"{gang.key} {counts} that it needs to start.")
+    return Hold(HoldCode.INCOMPLETE, f"{gang.why_incomplete()}.")
 
 
 def is_reserved(snapshot: Snapshot, pod: Pod) -> bool:
@@ -88,17 +84,17 @@ def lists(claim: ResourceClaim, pod: Pod) -> bool:
     return any((each.name, each.uid) == (metadata.name, metadata.uid) for each in claim.status.reserved_for)
 
 
-def clear_leavers(board: Board, now: float) -> None:
-    """Take off the board what will be gone without our doing anything more."""
-    snapshot = board.snapshot
+def clear_leavers(simulation: Simulation, now: float) -> None:
+    """Take away what will be gone without our doing anything more."""
+    snapshot = simulation.snapshot
     for node in [name for name in snapshot.pods_by_node if name != UNBOUND]:
         for pod in [each for each in snapshot.pods_by_node[node] if each.metadata.deletion_timestamp]:
             if now < (moment_of(pod.metadata.deletion_timestamp) or now) + _STUCK_SECONDS:
-                board.remove(pod)
+                simulation.evict(pod)
     # The controller manager releases a claim a moment after its last pod has gone.
     for claim in [each for each in snapshot.claims.values() if _is_abandoned(snapshot, each)]:
-        board.release(claim)
-    board.settle()
+        simulation.release(claim)
+    simulation.charge_queues()
 
 
 def _is_abandoned(snapshot: Snapshot, claim: ResourceClaim) -> bool:

@@ -10,8 +10,9 @@ from gpuledger.connect.api_objects import STRATEGIC_PATCH
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError
 from gpuledger.ledger.wording import plural
+from gpuledger.policy.queues import HoldCode
 from gpuledger.runtime.logs import log
-from gpuledger.scheduler.plan import GATED, NOT_YET, Wait
+from gpuledger.scheduler.plan import Wait
 from gpuledger.scheduler.writes import Writes
 
 # Messages name whoever holds the GPUs, so in a busy cluster they would change all the time.
@@ -62,7 +63,7 @@ class Reporter:
     def _change(self, wait: Wait, now: float) -> dict[str, Any]:
         pod, (code, message) = wait.pod, wait.hold
         status: dict[str, Any] = {}
-        if code in (GATED, NOT_YET):
+        if code in (HoldCode.GATED, HoldCode.NOT_YET):
             return status
         if wait.nominated != pod.status.nominated_node_name:
             status["nominatedNodeName"] = wait.nominated or None

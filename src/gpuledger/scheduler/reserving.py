@@ -16,9 +16,9 @@ from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError
 from gpuledger.runtime.logs import log
 from gpuledger.scheduler.allocations import Data, allocation_data, completed, consumer, extended_claim, renamed
-from gpuledger.scheduler.plan import Binding
 from gpuledger.scheduler.readiness import lists
 from gpuledger.scheduler.writes import ChangedError, Writes
+from gpuledger.simulation.requests import Binding
 
 _MOST_TRIES = 5
 _WATCH_SECONDS = 10

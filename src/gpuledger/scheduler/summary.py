@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpuledger.policy.queues import GPU, Queues, QueueState
-from gpuledger.scheduler.plan import Binding, BindingRow, Clearance, Eviction, Plan, QueueRow, Unit, Wait, Waiting
+from gpuledger.scheduler.plan import BindingRow, Clearance, Eviction, Plan, QueueRow, Unit, Wait, Waiting
 
 
 def queue_rows(queues: Queues) -> list[QueueRow]:
@@ -37,17 +37,12 @@ def summarize(
     complete: bool,
     warnings: list[str],
 ) -> Plan:
-    waiting = [Waiting(str(w.pod.ref), w.hold.message, w.hold.code, w.nominated or None) for w in waits]
+    waiting = [Waiting(str(w.pod.ref), w.hold.message, w.hold.code.value, w.nominated or None) for w in waits]
     return Plan(
         complete=complete,
         warnings=warnings,
-        bindings=[_binding(seat) for unit in units for seat in unit.seats],
+        bindings=[BindingRow(str(seat.pod.ref), seat.node, seat.devices) for unit in units for seat in unit.seats],
         evictions=[Eviction(str(pod.ref), each.reason) for each in clearances for pod in each.victims],
         waiting=sorted(waiting, key=lambda each: each.pod),
         queues=queues,
     )
-
-
-def _binding(seat: Binding) -> BindingRow:
-    devices = {str(result.device_id) for claim in seat.all_claims for result in claim.results}
-    return BindingRow(str(seat.pod.ref), seat.node, sorted(devices))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from gpuledger.ledger.books import Books
 from gpuledger.runtime.worker import Worker
 from gpuledger.server.metrics import metrics_page
 from gpuledger.server.scraper import Scraper
+from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.views.check import check
 from gpuledger.views.fit import fit
 from gpuledger.views.fleet import fleet
@@ -33,7 +34,8 @@ _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
 class Service:
-    def __init__(self, books: Books, worker: Worker, scraper: Scraper) -> None:
+    def __init__(self, books: Books, worker: Worker, scraper: Scraper, profiles: Sequence[SchedulerProfile]) -> None:
+        self._profiles = profiles
         self._books = books
         self._worker = worker
         self._scraper = scraper
@@ -42,7 +44,7 @@ class Service:
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_MANIFEST_BYTES, middlewares=[_json_errors])
-        books, readings = self._books, self._scraper.readings
+        books, readings, profiles = self._books, self._scraper.readings, self._profiles
         filters = ("namespace", "selector")
         app.add_routes(
             [
@@ -58,12 +60,13 @@ class Service:
                     "/api/v1/who/{node}",
                     self._json(lambda **q: who(books, **q, telemetry=readings()), "gpu", *filters),
                 ),
-                web.get("/api/v1/why", self._json(lambda **q: pending(books, **q), *filters)),
+                web.get("/api/v1/why", self._json(lambda **q: pending(books, **q, profiles=profiles), *filters)),
                 web.get(
-                    "/api/v1/why/{namespace}/{pod}", self._json(lambda namespace, pod: why(books, f"{namespace}/{pod}"))
+                    "/api/v1/why/{namespace}/{pod}",
+                    self._json(lambda namespace, pod: why(books, f"{namespace}/{pod}", profiles=profiles)),
                 ),
                 web.post("/api/v1/size", self._json(lambda body: size(books, _manifest(body)))),
-                web.post("/api/v1/fit", self._json(lambda body: fit(books, _manifest(body)))),
+                web.post("/api/v1/fit", self._json(lambda body: fit(books, _manifest(body), profiles=profiles))),
             ]
         )
         app.on_startup.append(self._start_scraping)

@@ -16,7 +16,7 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.trainjobs import Runtime, TrainJob
 from gpuledger.connect.api_objects import Reader
 from gpuledger.errors import ClusterError
-from gpuledger.training.feasibility import Sources
+from gpuledger.training.feasibility import ClaimSources
 from gpuledger.training.frozen import belongs_to, copy_ref, thaw
 from gpuledger.training.rules import dra_fields, merge_checked, refuse_dra, update_problems
 from gpuledger.workloads.shapes import WorkloadShape
@@ -28,7 +28,7 @@ from gpuledger.workloads.trainjob import Merged, no_such_runtime, runtime_named,
 class Accepted(NamedTuple):
     warnings: tuple[str, ...] = ()
     # The pods to look ahead for, and their claims.
-    ahead: tuple[WorkloadShape, Sources] | None = None
+    ahead: tuple[WorkloadShape, ClaimSources] | None = None
 
 
 class Admission:
@@ -86,5 +86,5 @@ class Admission:
             with suppress(ClusterError):
                 if ref not in known and (template := self._reader.read(ResourceClaimTemplate, ref)):
                     fetched[ref] = template
-        sources = Sources(ChainMap(fetched, self._snapshot.table(ResourceClaimTemplate)), self._snapshot.claims)
+        sources = ClaimSources(ChainMap(fetched, self._snapshot.table(ResourceClaimTemplate)), self._snapshot.claims)
         return Accepted(tuple(merged.warnings), (shape, sources))

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiohttp import web
@@ -21,6 +22,7 @@ from gpuledger.runtime.control import Controller, Loop
 from gpuledger.runtime.lease import NotLeaderError
 from gpuledger.runtime.listener import Listener
 from gpuledger.runtime.logs import log
+from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.training.admission import Admission
 from gpuledger.training.decide import Decider
 from gpuledger.training.feasibility import Feasibility
@@ -45,6 +47,7 @@ class Settings(NamedTuple):
     allows_dra: bool
     webhook: Listener | None
     own_namespace: str
+    profiles: Sequence[SchedulerProfile]
 
 
 class TrainController(Controller[Plan]):
@@ -54,7 +57,7 @@ class TrainController(Controller[Plan]):
         self._snapshot = loop.books.snapshot
         self._reader = Reader(loop.client)
         self._memory = Memory()
-        self._feasibility = Feasibility(loop.books)
+        self._feasibility = Feasibility(loop.books, loop.clock(), settings.profiles)
         # The books make a new Demand whenever nodes, devices or classes change.
         self._checked_with = loop.books.demand
         self._refresh_at = self._explain_at = self._look_at = 0.0
@@ -90,7 +93,10 @@ class TrainController(Controller[Plan]):
     def decide(self) -> Plan:
         books, jobs, self._is_woken = self._loop.books, self._snapshot.table(TrainJob).values(), False
         if books.demand is not self._checked_with and (start := time.monotonic()) >= self._refresh_at:
-            self._feasibility, self._checked_with = Feasibility(books), books.demand
+            self._feasibility, self._checked_with = (
+                Feasibility(books, self._loop.clock(), self._settings.profiles),
+                books.demand,
+            )
             self._refresh_at = _after_rest(start)
         self._memory.keep_only(set(map(JobKey.of, jobs)))
         for job in jobs:

@@ -15,7 +15,7 @@ from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.sizing import size_of
 from gpuledger.training import status as conditions
-from gpuledger.training.feasibility import Feasibility, Sources
+from gpuledger.training.feasibility import ClaimSources, Feasibility
 from gpuledger.training.frozen import belongs_to, copy_ref, name_taken, thaw
 from gpuledger.training.plan import JobKey, JobRow, Memory, Plan, Rejection, Step, Training
 from gpuledger.training.pods import Wait, allocations, is_new, pods_by_job_set, why_waiting
@@ -173,7 +173,7 @@ class Decider:
         merged = merge_checked(job, runtime, snapshot.templates)
         self._size(step, shape := merged.shape())
         step.rendering, step.to_freeze = render(merged, self._books.demand), None if is_frozen else runtime
-        infeasible = self._feasibility.warnings(shape, Sources(snapshot.templates, snapshot.claims))
+        infeasible = self._feasibility.warnings(shape, ClaimSources(snapshot.templates, snapshot.claims))
         step.warnings = list(dict.fromkeys(merged.warnings + infeasible))
         return dict(step.rendering.job_set["spec"])
 
@@ -204,7 +204,11 @@ class Decider:
             if count and (count != last.pods or self._now - last.at >= _EXPLAIN_EVERY_SECONDS):
                 due.append((last.at, key))
         for _, key in sorted(due)[:most_explained]:
-            waits[key] = Wait(why_waiting(self._books, waiting[key.ref], self._now), len(waiting[key.ref]), self._now)
+            waits[key] = Wait(
+                why_waiting(self._books, self._feasibility.profiles, waiting[key.ref], self._now),
+                len(waiting[key.ref]),
+                self._now,
+            )
         for step in steps:
             self._describe(step, pods[step.job.ref], bool(waiting[step.job.ref]))
 

@@ -1,7 +1,6 @@
 """A running job's pods: what they received, and why some still wait."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuledger.cluster.controllers import JobSet
@@ -14,8 +13,11 @@ from gpuledger.cluster.times import moment_of
 from gpuledger.cluster.trainjobs import NodeAllocation
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import number, plural
-from gpuledger.placement.cluster_state import ClusterState
-from gpuledger.placement.gang import Gang
+from gpuledger.simulation.explain import reasons_for
+from gpuledger.simulation.profiles import SchedulerProfile
+from gpuledger.simulation.requests import CannotTell, GangRequest, Placed
+from gpuledger.simulation.simulation import Simulation
+from gpuledger.workloads.gangs import gangs_of
 
 _PREFIX = "jobset.sigs.k8s.io"
 # How long controllers and a scheduler may take before their silence is worth a word. It is a guess.
@@ -53,23 +55,23 @@ def allocations(books: Books, pods: list[Pod], earlier: tuple[NodeAllocation, ..
     return tuple(found[name] for name in sorted(found, key=lambda name: (len(name), name)))
 
 
-def why_waiting(books: Books, waiting: list[Pod], now: float) -> str:
+def why_waiting(books: Books, profiles: Sequence[SchedulerProfile], waiting: list[Pod], now: float) -> str:
     """Of a job's unbound pods. Empty while they fit and are new."""
-    roles = defaultdict(list)
-    for pod in sorted(waiting, key=lambda pod: pod.ref):
-        roles[pod.metadata.labels.get(f"{_PREFIX}/replicatedjob-name")].append(pod)
-    gang = Gang(ClusterState(books.snapshot, books.catalog), [pods[0] for pods in roles.values()])
-    outcome = gang.attempt([len(pods) for pods in roles.values()], explain=True)
-    count = plural(len(waiting), "waiting pod")
-    if outcome.fits:
-        if all(is_new(pod.metadata.creation_timestamp, now) for pod in waiting):
-            return ""
-        return f"There is room for its {count}; the scheduler {waiting[0].spec.scheduler_name} has not placed them."
-    if outcome.fits is None and outcome.doubt:
-        return f"Cannot tell if there is room for its {count}: {outcome.doubt.subject}."
-    _, placed, reasons = outcome.stuck or (0, 0, [])
-    causes = [text for reason in reasons[:1] for text in (reason.message, reason.advice) if text]
-    return " ".join([f"There is room for {placed} of its {count}.", *causes])
+    simulation, count = Simulation.for_pods(books, profiles, waiting), plural(len(waiting), "waiting pod")
+    gang = gangs_of(books.snapshot, waiting[:1])[waiting[0].ref]
+    with simulation.trial():
+        found = simulation.place(
+            GangRequest.of(books.snapshot, gang, waiting) if simulation.heeds(gang) else GangRequest(waiting)
+        )
+        if isinstance(found, Placed):
+            if all(is_new(pod.metadata.creation_timestamp, now) for pod in waiting):
+                return ""
+            return f"There is room for its {count}; the scheduler {waiting[0].spec.scheduler_name} has not placed them."
+        if isinstance(found, CannotTell):
+            return f"Cannot tell if there is room for its {count}: {found.cause}."
+        first = reasons_for(simulation, found)[0]
+    lead = "" if found.is_held_by_queue else f"There is room for {len(found.placed)} of its {count}."
+    return " ".join(filter(None, (lead, first.message, first.advice)))
 
 
 def is_new(timestamp: str, now: float) -> bool:

@@ -1,7 +1,7 @@
 """Everything that the web page shows. Its JSON is the page's own, and may change in any release."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Holding, Line
 from gpuledger.ledger.findings import Finding
+from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 from gpuledger.telemetry.join import Measurements, Telemetry
 from gpuledger.views.measured import measure
 from gpuledger.views.report import HolderRow, Row, Totals, holder_rows, report
@@ -60,7 +61,7 @@ class Fleet(Result, frozen=True, kw_only=True):
     nodes: list[MapNode]
 
 
-def fleet(books: Books, telemetry: Telemetry | None) -> Fleet:
+def fleet(books: Books, telemetry: Telemetry | None, profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES) -> Fleet:
     measurements = measure(books, telemetry)
     by_model = report(books, telemetry=telemetry)
     holders: dict[MapHolder, int] = {}
@@ -85,7 +86,7 @@ def fleet(books: Books, telemetry: Telemetry | None) -> Fleet:
         teams=[replace(row, nodes=[]) for row in holder_rows(books, "namespace")],
         findings=by_model.findings[:MAX_FINDINGS],
         all_findings=len(by_model.findings),
-        pending=pending(books, most_shapes=MAX_PENDING_SHAPES).pods,
+        pending=pending(books, most_shapes=MAX_PENDING_SHAPES, profiles=profiles).pods,
         has_telemetry=telemetry is not None,
         holders=list(holders),
         nodes=nodes,

@@ -5,6 +5,9 @@ from typing import Any
 
 import msgspec
 
+from gpuledger.cluster.decode import GANG_KINDS
+from gpuledger.cluster.snapshot import Snapshot
+
 SCHEMA_VERSION = 1
 _DECIMALS = 4
 
@@ -38,3 +41,9 @@ def _rounded(value: object) -> int | float:
         raise NotImplementedError(type(value))
     rounded = round(value, _DECIMALS)
     return rounded.numerator if rounded.denominator == 1 else float(rounded)
+
+
+def gaps_of_placement(snapshot: Snapshot, *, with_gangs: bool) -> list[str]:
+    """What could not be read. Queues and workloads matter only to pods whose scheduler knows gangs."""
+    ignored = () if with_gangs else [kind.__name__ for kind in GANG_KINDS]
+    return [gap.message for gap in snapshot.gaps if gap.kind not in ignored]

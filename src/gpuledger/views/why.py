@@ -1,7 +1,7 @@
 """`why`: where a pod fits now, and why it does not fit elsewhere."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from gpuledger.cluster.meta import Ref
@@ -11,13 +11,17 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
-from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.group import nearest
-from gpuledger.placement.nominated import keep_room_for_nominated
-from gpuledger.placement.pod_request import PodRequest, shape_key
 from gpuledger.placement.reasons import Reason, reasons
 from gpuledger.placement.verdicts import Code
-from gpuledger.views.result import Result, View
+from gpuledger.simulation.explain import reasons_for, shortfall
+from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
+from gpuledger.simulation.requests import CannotTell, GangRequest, Placed
+from gpuledger.simulation.simulation import Simulation
+from gpuledger.views.result import Result, View, gaps_of_placement
+from gpuledger.workloads.gang import Gang
+from gpuledger.workloads.gangs import gangs_of
+from gpuledger.workloads.pod_groups import group_key
 
 
 class Why(Result, frozen=True, kw_only=True):
@@ -54,12 +58,16 @@ _NOT_JUDGED = Why(
     schedulable=None,
     nodes=[],
     reasons=[
-        Reason(Code.CANNOT_TELL, "Too many different pods wait to judge them all here.", "Run `gpuledger why`.", [])
+        Reason(
+            Code.CANNOT_TELL.value, "Too many different pods wait to judge them all here.", "Run `gpuledger why`.", []
+        )
     ],
 )
 
 
-def why(books: Books, name: str, *, namespace: str = "default") -> Why:
+def why(
+    books: Books, name: str, *, namespace: str = "default", profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES
+) -> Why:
     given_namespace, _, pod_name = name.removeprefix("pod/").rpartition("/")
     ref = Ref(given_namespace or namespace, pod_name)
     if name.startswith("pod/") and Ref("pod", pod_name) in books.snapshot.pods:
@@ -70,42 +78,104 @@ def why(books: Books, name: str, *, namespace: str = "default") -> Why:
         raise InputError(
             f"there is no unfinished pod {ref}" + (f"; the nearest Pending one is {waiting}" if waiting else "")
         )
-    return _why(ClusterState(books.snapshot, books.catalog), pod)
+    return _Judge(books, profiles, [pod]).why(pod)
 
 
-def _why(cluster: ClusterState, pod: Pod) -> Why:
-    gaps, node = cluster.snapshot.gaps, pod.spec.node_name
-    common: dict[str, Any] = {"complete": not gaps, "warnings": [gap.message for gap in gaps], "pod": str(pod.ref)}
-    if node:
-        return Why(**common, schedulable=True, nodes=[node], reasons=[], bound_to=node)
-    with cluster.trial():
-        keep_room_for_nominated(cluster, pod)
-        pod_request = PodRequest(cluster, pod)
-        survey = pod_request.survey()
-        schedulable, found = survey.schedulable, reasons(pod_request, survey)
-    if schedulable is False and not pod_request.refusal and cluster.snapshot.lacks("Node"):
-        schedulable = None
-        found.insert(0, Reason(Code.CANNOT_TELL, "Cannot tell: not every Node could be read.", "", []))
-    return Why(**common, schedulable=schedulable, nodes=list(survey.fitting), reasons=found)
+class _Judge:
+    """Judges each pod with its gang, as if nothing else were waiting."""
+
+    def __init__(self, books: Books, profiles: Sequence[SchedulerProfile], pods: list[Pod]) -> None:
+        self._simulation = simulation = Simulation.for_pods(books, profiles, pods)
+        members = [
+            p for p in pods if simulation.profile(p.spec.scheduler_name).has_queues or group_key(books.snapshot, p)
+        ]
+        self._gangs = {ref: gang for ref, gang in gangs_of(books.snapshot, members).items() if simulation.heeds(gang)}
+        self.warnings = gaps_of_placement(books.snapshot, with_gangs=bool(self._gangs))
+        self._of_gangs: dict[Hashable, tuple[bool | None, list[Reason]]] = {}
+
+    def likeness(self, pod: Pod) -> Hashable:
+        """Equal for pods that get the same answer."""
+        simulation, gang, job = self._simulation, self._gangs.get(pod.ref), self._simulation.job_of(pod)
+        is_alone = gang is None or (
+            gang.key.kind == "Pod" and not GangRequest.of(simulation.snapshot, gang, [pod]).has_topology
+        )
+        queue = (job.queue, job.terms.preemptible) if job else simulation.is_without_queue(pod) and gang
+        is_special = pod.status.nominated_node_name or (gang and gang.root.children)
+        return simulation.finder.key(pod), queue, None if is_alone else gang, pod.ref if is_special else None
+
+    def why(self, pod: Pod) -> Why:
+        simulation, gang, node = self._simulation, self._gangs.get(pod.ref), pod.spec.node_name
+        common: dict[str, Any] = {"complete": not self.warnings, "warnings": self.warnings, "pod": str(pod.ref)}
+        if node:
+            return Why(**common, schedulable=True, nodes=[node], reasons=[], bound_to=node)
+        own, priority = {each.ref for each in (gang.pods if gang and gang.is_real else [pod])}, pod.spec.priority or 0
+        with simulation.question(), simulation.trial():
+            # It may not pass nominated pods of its own priority or a higher one.
+            simulation.hold_nominated(lambda other: other.ref not in own and (other.spec.priority or 0) >= priority)
+            survey, request = simulation.finder.survey(pod), simulation.finder.shape(pod).request(pod)
+            schedulable, found = survey.schedulable, reasons(request, survey)
+            if schedulable is False and not request.refusal and simulation.snapshot.lacks("Node"):
+                schedulable, found = None, [_cannot_tell("not every Node could be read"), *found]
+            if gang and not request.refusal:
+                with_gang, more = self._with_gang(pod, gang, fits_alone=bool(survey.fitting))
+                schedulable, found = (
+                    schedulable if with_gang is None and schedulable is False else with_gang,
+                    more + found,
+                )
+        return Why(**common, schedulable=schedulable, nodes=list(survey.fitting), reasons=found)
+
+    def _with_gang(self, pod: Pod, gang: Gang, *, fits_alone: bool) -> tuple[bool | None, list[Reason]]:
+        simulation, pods = self._simulation, gang.lacking(with_pod=pod)
+        if pods is None:
+            # Whether another scheduler waits for a PodGroup that is not in the input is not known.
+            is_known = (
+                not gang.problem or gang.key.kind == "PodGroup" or simulation.profile(pod.spec.scheduler_name).is_ours
+            )
+            if gang.problem and (gang.doubt or not is_known):
+                return None, [_cannot_tell(gang.problem)]
+            return False, [Reason(Code.GANG_INCOMPLETE.value, f"{gang.why_incomplete()}.", "", [])]
+        if (key := (fits_alone, *(each.ref for each in pods))) not in self._of_gangs:
+            found = simulation.place(GangRequest.of(simulation.snapshot, gang, pods))
+            if isinstance(found, Placed):
+                self._of_gangs[key] = (None, [_cannot_tell(gang.doubt)]) if gang.doubt else (True, [])
+            elif isinstance(found, CannotTell):
+                self._of_gangs[key] = None, [_cannot_tell(found.cause)]
+            elif fits_alone or found.is_held_by_queue:
+                first, lead = reasons_for(simulation, found)[0], shortfall(found)
+                code, about = (
+                    (Code.SHORTFALL.value, f"{lead} The next is {found.pod.ref}. ") if lead else (first.code, "")
+                )
+                self._of_gangs[key] = False, [Reason(code, about + first.message, first.advice, [])]
+            else:
+                self._of_gangs[key] = False, []
+        return self._of_gangs[key]
+
+
+def _cannot_tell(cause: str) -> Reason:
+    return Reason(Code.CANNOT_TELL.value, f"Cannot tell: {cause}.", "", [])
 
 
 def pending(
-    books: Books, *, namespace: str | None = None, selector: str | None = None, most_shapes: float = math.inf
+    books: Books,
+    *,
+    namespace: str | None = None,
+    selector: str | None = None,
+    most_shapes: float = math.inf,
+    profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES,
 ) -> Pending:
-    """Every waiting pod that asks for GPUs, each as if it were the only one. Pods of one shape share their answer."""
+    """Every waiting pod that asks for GPUs, each as if only its gang were waiting. Like pods share their answer."""
     snapshot, picks = books.snapshot, parse_selector(selector or "")
-    cluster = ClusterState(snapshot, books.catalog)
+    pods = sorted(snapshot.pods_by_node[""], key=lambda pod: pod.ref)
+    pods = [pod for pod in pods if namespace in (None, pod.metadata.namespace) and picks.matches(pod.metadata.labels)]
+    judge = _Judge(books, profiles, pods)
     answers: dict[Hashable, Why] = {}
     rows = []
-    for pod in sorted(snapshot.pods_by_node[""], key=lambda pod: pod.ref):
-        if namespace not in (None, pod.metadata.namespace) or not picks.matches(pod.metadata.labels):
-            continue
+    for pod in pods:
         amounts = [need.amount for need in books.demand.of_pod(pod)]
         if not any(amount.gpus or amount.unresolved for amount in amounts):
             continue
-        key = shape_key(snapshot, pod), pod.ref if pod.status.nominated_node_name else None
-        if key not in answers and len(answers) < most_shapes:
-            answers[key] = _why(cluster, pod)
+        if (key := judge.likeness(pod)) not in answers and len(answers) < most_shapes:
+            answers[key] = judge.why(pod)
         answer = answers.get(key, _NOT_JUDGED)
         first, workload = None if answer.schedulable else answer.reasons[0], top_owner(snapshot, pod)
         rows.append(
@@ -122,8 +192,8 @@ def pending(
         )
     verdicts = {row.schedulable for row in rows}
     return Pending(
-        complete=not snapshot.gaps,
-        warnings=[gap.message for gap in snapshot.gaps],
+        complete=not judge.warnings,
+        warnings=judge.warnings,
         schedulable=False if False in verdicts else None if None in verdicts else True,
         pods=rows,
     )

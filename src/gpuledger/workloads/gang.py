@@ -122,6 +122,11 @@ class Gang:
         """False for a lone pod, and for a workload whose pods may start one by one."""
         return self.root.minimum + self.succeeded > 1
 
+    @property
+    def is_short(self) -> bool:
+        """Whether a real gang has fewer bound pods than its minimum."""
+        return self.is_real and not self.problem and self.root.lacking({pod.ref for pod in self.bound}, ()) is None
+
     @cached_property
     def bound(self) -> list[Pod]:
         return [pod for pod in self.pods if pod.spec.node_name and not pod.metadata.deletion_timestamp]

@@ -4,7 +4,7 @@ A PodGroup that a pod names decides. Without one its workload does, and a pod wi
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -35,6 +35,16 @@ def gangs_by_pod(snapshot: Snapshot, takes: Callable[[Pod], bool] = lambda _: Tr
     """Only real gangs: a pod that is not in the result may start, and be moved, on its own."""
     real = (gang for gang in find_gangs(snapshot, takes) if gang.is_real or gang.problem or gang.is_indivisible)
     return {pod.ref: gang for gang in real for pod in gang.pods}
+
+
+def gangs_of(snapshot: Snapshot, pods: Collection[Pod]) -> dict[Ref, Gang]:
+    """The gang of each of these pods, by every member."""
+    keys, namespaces = {key_of(snapshot, pod) for pod in pods}, {pod.metadata.namespace for pod in pods}
+
+    def is_member(pod: Pod) -> bool:
+        return pod.metadata.namespace in namespaces and key_of(snapshot, pod) in keys
+
+    return {pod.ref: gang for gang in find_gangs(snapshot, is_member) for pod in gang.pods} if pods else {}
 
 
 def key_of(snapshot: Snapshot, pod: Pod) -> GangKey:

@@ -1,30 +1,11 @@
-"""On what grounds a job may evict another: reclaim between queues, and preemption inside one."""
+"""When a job may evict another: reclaim between queues, and preemption inside one."""
 
 from collections.abc import Hashable, Iterable
-from typing import Protocol
 
 from gpuledger.cluster.quantity import Exact
 from gpuledger.policy.queues import CPU, GPU, MEMORY, RESOURCES, Amounts, QueueState
 from gpuledger.policy.quota import QueuedGang
-from gpuledger.scheduler.turns import Turn, saturation
-
-
-class Grounds(Protocol):
-    # Equal for claimants that may take the same victims.
-    key: Hashable
-
-    def is_open(self, queues: Iterable[QueueState]) -> bool:
-        """A quick test before any victim is looked for."""
-
-    def rank(self, victim: QueuedGang, held: Amounts) -> int | None:
-        """None if the job may not lose pods that hold this much. Lower goes first."""
-
-    def shield_seconds(self, victim: QueuedGang) -> float: ...
-
-    def holds_after(self, victims: Iterable[QueuedGang]) -> bool:
-        """With the victims gone and the claimant placed."""
-
-    def reason(self) -> str: ...
+from gpuledger.simulation.turns import Turn, saturation
 
 
 class Preemption:

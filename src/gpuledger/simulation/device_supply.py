@@ -1,34 +1,32 @@
 """What is true of the devices and volumes of many nodes together, which no look at one node can show."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
-from gpuledger.cluster.devices import ResourceSlice
 from gpuledger.cluster.pools import Offer, is_node
 from gpuledger.placement.bounds import too_many, too_much
 from gpuledger.placement.cluster_state import ClusterState, PoolState
 from gpuledger.placement.funnel import Funnel, funnel
-from gpuledger.placement.packer import Kind
 from gpuledger.placement.pending_claims import DeviceRequest
+from gpuledger.simulation.packer import PodKind
 
 
-class Supply:
+class DeviceSupply:
     """It holds for the cluster as it is before any of the kinds' pods is placed."""
 
-    def __init__(self, cluster: ClusterState, kinds: Sequence[Kind]) -> None:
+    def __init__(self, cluster: ClusterState, kinds: Sequence[PodKind]) -> None:
         self._cluster = cluster
         self._kinds = kinds
         self._funnels: dict[DeviceRequest, Funnel] = {}
 
-    def is_short(self, wanted: Counter[Kind]) -> bool:
+    def is_short(self) -> bool:
         """Whether the pods' own claims want more devices, counters or capacity than all their nodes have."""
         requests = [
-            [found._replace(need=found.need * wanted[kind]) for found in map(self._funnel, request)]
+            [found._replace(need=found.need * len(kind.pods)) for found in map(self._funnel, request)]
             for kind in self._kinds
             for pending_claim in kind.first.pending_claims
             for request in pending_claim.requests
-            if wanted[kind] and not pending_claim.link.shared and not any(option.ask.wants_all for option in request)
+            if not pending_claim.link.shared and not any(option.ask.wants_all for option in request)
         ]
         requests = [viable for request in requests if (viable := [found for found in request if found.candidates])]
         return bool(too_many(requests)) or too_much(requests)
@@ -39,14 +37,16 @@ class Supply:
 
         Such choices are not searched, so a failure to place the pods then proves nothing.
         """
-        if any(kind.first.volumes and kind.first.volumes.has_rival_volumes(kind.nodes) for kind in self._kinds):
-            return True
-        sharing = [kind for kind in self._kinds if any(each.shares for each in kind.survey.fitting.values())]
+        nodes = self._cluster.snapshot.nodes
+        for kind in self._kinds:
+            if kind.first.volumes and kind.first.volumes.has_rival_volumes([nodes[name] for name in kind.nodes]):
+                return True
+        sharing = [kind for kind in self._kinds if any(each.shares for each in kind.fitting.values())]
         if len(sharing) > 1 or any(
             len(kind.first.pod.spec.containers + kind.first.pod.spec.init_containers) > 1 for kind in sharing
         ):
             return True
-        if all(slice_.spec.node_name for slice_ in self._cluster.snapshot.table(ResourceSlice).values()):
+        if not self._cluster.has_roaming_devices:
             return False
         roaming = set()
         for request in self._requests():
@@ -75,7 +75,7 @@ class Supply:
     @cached_property
     def _devices(self) -> list[tuple[PoolState, list[Offer]]]:
         pools: dict[object, tuple[PoolState, Mapping[object, Offer]]] = {}
-        for name in {node.metadata.name for kind in self._kinds for node in kind.nodes}:
+        for name in {name for kind in self._kinds for name in kind.nodes}:
             for state, offers in self._cluster.devices_at(name):
                 known = pools[state.pool.id][1] if state.pool.id in pools else {}
                 pools[state.pool.id] = state, {**known, **{offer.id: offer for offer in offers}}

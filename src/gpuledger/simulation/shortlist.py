@@ -4,13 +4,13 @@ Shares of a node are only added up here. That ranks groups well enough, and deci
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from gpuledger.nodes.expanders import Expanders
-from gpuledger.nodes.packing import ORDERINGS, Market, Option, shares_of
-from gpuledger.nodes.seating import Shape
-from gpuledger.nodes.waiting import Bundle
 from gpuledger.policy.node_groups import NodeGroup
+from gpuledger.simulation.estimator import Bundle, Estimator, Expansion
+from gpuledger.simulation.node_supply import fractions_of
+from gpuledger.simulation.shapes import PodShape
 
 # Pods, summed over the groups that suit them.
 _ALL_UP_TO = 500
@@ -18,24 +18,27 @@ _SHORTLIST = 2
 _TOLERANCE = 1e-9
 
 
-def best_offer(market: Market, expanders: Expanders, bundles: Sequence[Bundle]) -> Option | None:
-    wanted = Counter(want.shape for bundle in bundles for want in bundle.wants)
-    suited = {group: {s: n for s, n in wanted.items() if s in shapes} for group, shapes in market.suits.items()}
-    groups = [group for group, pods in suited.items() if pods and market.room_for(group)[0] > 0]
+def best_offer(
+    estimator: Estimator, groups: Sequence[NodeGroup], bundles: Sequence[Bundle], key: Callable[[Expansion], Any]
+) -> Expansion | None:
+    """The one with the lowest key."""
+    supply, wanted = estimator.supply, Counter(shape for bundle in bundles for shape in bundle.shapes)
+    suited = {group: {s: n for s, n in wanted.items() if supply.suits(s, group)} for group in groups}
+    groups = [group for group, pods in suited.items() if pods and supply.room_for(group)[0] > 0]
     most = len(groups)
     if sum(sum(suited[group].values()) for group in groups) > _ALL_UP_TO:
-        estimates = (_estimate(group, suited[group], market.room_for(group)[0]) for group in groups)
-        groups, most = [each.groups[0] for each in sorted(estimates, key=expanders.key)], _SHORTLIST
-    offers: list[Option] = []
+        estimates = (_estimate(group, suited[group], supply.room_for(group)[0]) for group in groups)
+        groups, most = [each.groups[0] for each in sorted(estimates, key=key)], _SHORTLIST
+    offers: list[Expansion] = []
     for group in groups:
-        if len(offers) < most and (offer := market.offer([group], bundles)).nodes:
+        if len(offers) < most and (offer := estimator.offer([group], bundles)).nodes:
             offers.append(offer)
-    return min(offers, key=expanders.key, default=None)
+    return min(offers, key=key, default=None)
 
 
-def _estimate(group: NodeGroup, wanted: Mapping[Shape, int], room: int) -> Option:
-    option = Option([group], ORDERINGS[0], by_priority=False)
-    shares = {shape: shares_of(shape, group) for shape in wanted}
+def _estimate(group: NodeGroup, wanted: Mapping[PodShape, int], room: int) -> Expansion:
+    option = Expansion([group])
+    shares = {shape: fractions_of(shape, group) for shape in wanted}
     left = {
         shape: wanted[shape] for shape in sorted(wanted, key=lambda each: option.ordering(shares[each]), reverse=True)
     }

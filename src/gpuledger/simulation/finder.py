@@ -1,0 +1,285 @@
+"""The best node for one pod. Placement decides whether it fits there; this decides where to ask, and remembers."""
+
+import math
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from functools import partial
+
+from gpuledger.cluster.meta import EMPTY, NEW
+from gpuledger.cluster.pods import FRACTION_ANNOTATIONS, Pod
+from gpuledger.placement.funnel import STEPS
+from gpuledger.placement.node_filters import check_selection, check_taints
+from gpuledger.placement.pod_request import PodRequest, Survey, shape_key
+from gpuledger.placement.verdicts import Code, Placement, Refusal, cannot_tell
+from gpuledger.policy.queues import CPU
+from gpuledger.simulation.ranking import Ranking, Score
+from gpuledger.simulation.requests import Area
+from gpuledger.simulation.shapes import PodShape, state_of
+from gpuledger.simulation.state import SimulationState
+
+NO_ROOM = Refusal(Code.SHORTFALL)
+# Refusals that placing more pods can lift.
+PASSING = (Code.POD_AFFINITY, Code.TOPOLOGY_SPREAD)
+# Refusals that hold until the node itself changes.
+_OF_DEVICES = frozenset({*STEPS, Code.NO_DEVICE_OF_CLASS, Code.TOO_FEW_DEVICES, Code.REQUESTS_COMPETE})
+_OF_RESOURCES = frozenset({Code.RESOURCE_IN_USE, Code.RESOURCE_TOO_SMALL, Code.RESOURCE_NOT_OFFERED})
+_OF_NODES = frozenset(
+    {Code.NODE_SELECTOR, Code.NODE_AFFINITY, Code.NODE_TAINT, Code.CORDONED, Code.HOST_PORT, *_OF_RESOURCES}
+    | {Code.SHARE_TOO_LARGE, Code.SHARES_IN_USE, Code.CANNOT_TELL}
+)
+_MAX_RANKINGS = 200
+
+
+class NodeFinder:
+    def __init__(self, state: SimulationState, preference: Mapping[str, int] = EMPTY) -> None:
+        """`preference` orders the nodes for the pods of schedulers whose scoring is not known."""
+        self.state = state
+        self._preference = preference
+        self._likeness: dict[Hashable, int | None] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._with_cards: dict[int, list[str]] = {}
+        self._rankings: dict[Hashable, Ranking] = {}
+        self._shapes: dict[Hashable, PodShape] = {}
+        # Each with a pod, whose being kept keeps the ids in its key from being used again.
+        self._shape_of: dict[Hashable, tuple[PodShape, str, Pod]] = {}
+        self._ranking_of: dict[PodShape, Ranking] = {}
+        self._short_of_devices: dict[str, dict[int, Refusal]] = {}
+
+    def forget_pods(self) -> None:
+        if len(self._rankings) > _MAX_RANKINGS:
+            self._rankings.clear()
+            self._likeness.clear()
+        for table in (self._shapes, self._shape_of, self._ranking_of, self._short_of_devices):
+            table.clear()
+
+    def shape(self, pod: Pod) -> PodShape:
+        return self._known(pod)[0]
+
+    def key(self, pod: Pod) -> Hashable:
+        """Equal for two pods that fit on the same nodes for the same reasons."""
+        return self._known(pod)[:2]
+
+    def _known(self, pod: Pod) -> tuple[PodShape, str, Pod]:
+        metadata, state = pod.metadata, self.state
+        own = (id(pod.spec), id(metadata.annotations), metadata.namespace) if NEW in metadata.name else id(pod)
+        if own not in self._shape_of:
+            devices, rest, identity = shape_key(state.snapshot, pod)
+            if (devices, rest) not in self._shapes:
+                short, profile = self._short_of_devices.setdefault(devices, {}), state.profile(pod.spec.scheduler_name)
+                first = PodRequest(state.cluster, pod)
+                self._shapes[devices, rest] = PodShape(state, first, profile, short, node_changes=state.node_changes)
+            self._shape_of[own] = self._shapes[devices, rest], identity, pod
+        return self._shape_of[own]
+
+    def refusal_of(self, shape: PodShape, request: PodRequest) -> Refusal | None:
+        """What rules out every node."""
+        pod, accounts = request.pod, self.state.accounts.get(request.pod.spec.scheduler_name)
+        if request.refusal:
+            return request.refusal
+        if shape.profile.is_ours and pod.asks_for_fraction:
+            return Refusal(Code.UNSUPPORTED_FRACTION, min(pod.metadata.annotations.keys() & set(FRACTION_ANNOTATIONS)))
+        if accounts and (hold := accounts.hold_of.get(pod.ref)):
+            is_unread = self.state.snapshot.lacks("Queue")
+            return (
+                cannot_tell("not every Queue could be read") if is_unread else Refusal(Code.MISSING_QUEUE, detail=hold)
+            )
+        if not shape.was_checked_for_errors:
+            shape.was_checked_for_errors = True
+            if self.state.is_lazy:
+                self.ranking(shape)
+            elif shape.may_raise_error:
+                self.survey(pod)
+        return shape.error
+
+    def place(self, pod: Pod, area: Area = None, avoid: Collection[str] = ()) -> Refusal | None:
+        """Put the pod on the best node. Where there is room that its queue cannot pay for, the refusal says so."""
+        state, shape = self.state, self.shape(pod)
+        request, job = shape.request(pod), state.job_of(pod)
+        if refusal := self.refusal_of(shape, request):
+            return refusal
+        too_dear: dict[Hashable, Refusal] = {}
+        for placement in self._placements(shape, request, area, avoid, too_dear):
+            if (refusal := state.bind(request, placement)) is None:
+                return None
+            too_dear[job and state.headroom(placement.node).models] = refusal
+        return shape.error or next(iter(too_dear.values()), NO_ROOM)
+
+    def place_on(self, pod: Pod, name: str) -> Refusal | None:
+        shape = self.shape(pod)
+        request = shape.request(pod)
+        verdict = self.refusal_of(shape, request) or self.closed(shape, name) or self.verdict(shape, request, name)
+        return verdict if isinstance(verdict, Refusal) else self.state.bind(request, verdict)
+
+    def _placements(
+        self, shape: PodShape, request: PodRequest, area: Area, avoid: Collection[str], too_dear: Collection[Hashable]
+    ) -> Iterator[Placement]:
+        """Nodes on which the pod gets a later alternative of a request come after all those with an earlier one."""
+        state, later = self.state, list[tuple[int, int, str]]()
+        for name in self.candidates(shape, area, avoid):
+            if too_dear and state.headroom(name).models in too_dear:
+                continue
+            version = state.versions[name]
+            if version not in shape.ranks and isinstance(verdict := self.verdict(shape, request, name), Placement):
+                if not (rank := sum(sum(grant.ranks) for grant in verdict.grants)):
+                    yield verdict
+                    continue
+                shape.ranks[version] = rank
+            if shape.error:
+                return
+            if version in shape.ranks:
+                later.append((shape.ranks[version], len(later), name))
+        for _, _, name in sorted(later):
+            if isinstance(verdict := self.verdict(shape, request, name), Placement):
+                yield verdict
+
+    def candidates(self, shape: PodShape, area: Area, avoid: Collection[str] = ()) -> Iterator[str]:
+        """Best first, the nodes that are not known to refuse the shape."""
+        versions, short, refused = self.state.versions, shape.short_of_devices, shape.refused
+        for score in self.ranking(shape).within(area):
+            version = versions[name := score[-1]]
+            if not (version in short or version in refused or name in avoid or self.closed(shape, name)):
+                yield name
+
+    def closed(self, shape: PodShape, name: str) -> Refusal | None:
+        """Why its scheduler would not put it there, however much room there is."""
+        state = self.state
+        if not shape.profile.is_ours:
+            return None
+        if name not in state.snapshot.nodes:
+            return NO_ROOM
+        if refusal := shape.profile.excludes(state.snapshot.nodes[name]):
+            return refusal
+        if name in state.reserved and shape.first.pod.may_use_devices():
+            return Refusal(Code.ROOM_RESERVED, state.reserved[name])
+        if state.first_headroom(name).has_two_allocators and shape.wants_gpus:
+            return Refusal(Code.DUAL_ALLOCATORS)
+        return (
+            Refusal(Code.SHARED_BY_SCHEME) if state.cluster.inventory.shared_pool(name) and shape.wants_gpus else None
+        )
+
+    def verdict(
+        self, shape: PodShape, request: PodRequest, name: str, *, explains: bool = False
+    ) -> Placement | Refusal:
+        """With `explains`, a refusal is that of the first step which fails, and any devices will do."""
+        state = self.state
+        node, version, spec = state.snapshot.nodes[name], state.versions[name], request.pod.spec
+        if known := shape.refused.get(version):
+            return known
+        if known := shape.short_of_devices.get(version):
+            return (explains and (check_selection(spec, node) or check_taints(spec, node))) or known
+        if refusal := check_selection(spec, node) or (not explains and request.neighbours.check(node)):
+            return refusal
+        # A refusal names the devices and pods that are in the way, so only nodes with none can share one.
+        is_empty = not state.is_lazy and shape.is_local and name not in state.snapshot.pods_by_node
+        likeness = self.likeness(name, shape.attributes) if is_empty and not request.fraction else None
+        verdict = shape.by_likeness.get(likeness or 0) or request.try_node(node, choosy=not explains)
+        if isinstance(verdict, Placement):
+            return verdict
+        if verdict.fatal:
+            shape.error = verdict
+        elif verdict.code in _OF_NODES or (verdict.code in _OF_DEVICES and not state.cluster.reaches_far(name)):
+            is_of_devices = verdict.code in _OF_DEVICES or (
+                verdict.code in _OF_RESOURCES and "/" in str(verdict.subject)
+            )
+            (shape.short_of_devices if is_of_devices else shape.refused)[version] = verdict
+            if verdict.unsure:
+                shape.doubts[name] = verdict
+            if likeness:
+                shape.by_likeness[likeness] = verdict
+        return verdict
+
+    def likeness(self, name: str, attributes: frozenset[str] | None) -> int | None:
+        """A number that a node shares with those in the same state, as far as these attributes of devices show."""
+        if (key := (self.state.versions[name], attributes)) not in self._likeness:
+            found = state_of(self.state.cluster, name, attributes)
+            self._likeness[key] = self._numbers.setdefault(found, len(self._numbers) + 1) if found else None
+        return self._likeness[key]
+
+    def survey(self, pod: Pod, area: Area = None) -> Survey:
+        """The verdict of every node for this pod alone."""
+        shape, nodes = self.shape(pod), self.state.snapshot.nodes
+        request, survey = shape.request(pod), Survey({}, {})
+        for name in sorted(nodes if area is None else area):
+            excluded = shape.profile.excludes(nodes[name]) if shape.profile.is_ours else None
+            verdict = request.refusal or excluded or self.verdict(shape, request, name, explains=True)
+            if isinstance(verdict, Placement):
+                verdict = self.closed(shape, name) or verdict
+            if isinstance(verdict, Placement):
+                survey.fitting[name] = verdict
+            else:
+                survey.refused[name] = verdict
+        error = shape.error
+        return Survey({}, survey.refused | dict.fromkeys(survey.fitting, error)) if error else survey
+
+    def ranking(self, shape: PodShape) -> Ranking:
+        """Shapes that select and score nodes alike share one."""
+        if shape not in self._ranking_of:
+            state, spec, least = self.state, shape.first.pod.spec, shape.least_cards
+            key: Hashable = shape
+            if not state.is_lazy:
+                tastes = (spec.tolerations, shape.wants_gpus) if shape.profile.is_ours else ()
+                key = repr(
+                    (shape.profile.name, least, spec.node_name, spec.node_selector, spec.affinity.node_affinity, tastes)
+                )
+            if key not in self._rankings:
+                changes = state.changed if state.is_lazy or shape.profile.is_ours else state.opened
+                self._rankings[key] = Ranking(self._nodes_with(least), partial(self._score, shape), changes)
+            self._ranking_of[shape] = self._rankings[key]
+        return self._ranking_of[shape]
+
+    def _nodes_with(self, cards: int) -> set[str]:
+        state = self.state
+        if cards not in self._with_cards:
+            self._with_cards[cards] = [
+                name for name in state.snapshot.nodes if not cards or state.most_cards(name) >= cards
+            ]
+        return {*self._with_cards[cards], *state.opened}
+
+    def _score(self, shape: PodShape, name: str) -> Score | None:
+        state, spec, profile = self.state, shape.first.pod.spec, shape.profile
+        node = state.snapshot.nodes.get(name)
+        if node is None or check_selection(spec, node) or (profile.is_ours and profile.excludes(node)):
+            return None
+        if state.is_lazy and not state.has_changed(name):
+            self.verdict(shape, shape.first, name, explains=True)
+            version = state.versions[name]
+            if version in shape.refused or version in shape.short_of_devices:
+                return None
+        if not profile.is_ours:
+            return self._first_fit_score(shape, name)
+        room = state.headroom(name)
+        if room.most_cards < shape.least_cards:
+            return None
+        unwelcome = sum(
+            taint.effect == "PreferNoSchedule" and not any(each.tolerates(taint) for each in spec.tolerations)
+            for taint in node.spec.taints
+        )
+        preferences = spec.affinity.node_affinity.preferred
+        liking = sum(each.weight for each in preferences if each.preference.matches(name, node.metadata.labels))
+        free_cpu = state.cluster.free_milli(node, CPU)
+        if shape.wants_gpus:
+            fill = (-float(room.free / (room.cards or 1)) if profile.spread_gpus else float(room.free)), free_cpu
+        else:
+            cpus = node.allocatable[CPU].milli if CPU in node.allocatable else 0
+            # A pod that wants no GPU leaves the CPUs of GPU nodes to those that do, if it can.
+            fill = room.cards > 0, -free_cpu * 10**6 // (cpus or 1) if profile.spread_cpus else free_cpu
+        # The older of two equal nodes comes first, so that one which is yet to be named changes no choice.
+        return (
+            unwelcome,
+            -liking,
+            *fill,
+            name in state.added,
+            "" if name in state.added else node.metadata.creation_timestamp,
+            name,
+        )
+
+    def _first_fit_score(self, shape: PodShape, name: str) -> Score | None:
+        """Sound nodes that exist, then the fewest free cards, which leaves whole nodes whole."""
+        state = self.state
+        if name in state.added:
+            return math.inf, state.added[name], name
+        if shape.least_cards and state.most_cards(name) < shape.least_cards:
+            return None
+        if name in self._preference:
+            return self._preference[name], name
+        room = state.first_headroom(name)
+        return -1, room.has_two_allocators, room.free == room.cards > 0, room.free, name

@@ -1,0 +1,45 @@
+"""What a pod's own scheduler does: which nodes it uses, which rules it holds, and how it scores."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.selectors import LabelSelector
+from gpuledger.placement.verdicts import Code, Refusal
+
+SCHEDULER_NAME = "gpuledger"
+# Taints that come and go by themselves.
+_PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node.cluster.x-k8s.io/", "ToBeDeleted")
+
+
+class SchedulerProfile(NamedTuple):
+    """The defaults are those of `gpuledger schedule`."""
+
+    name: str = SCHEDULER_NAME
+    node_selector: LabelSelector = LabelSelector()
+    spread_gpus: bool = False
+    spread_cpus: bool = False
+    only_fenced_nodes: bool = False
+    # Of another scheduler we do not know the scoring, and it may use any node and any way of sharing a card.
+    is_ours: bool = True
+    # Such a scheduler also makes a gang of a workload whose pods name no PodGroup.
+    has_queues: bool = True
+
+    def excludes(self, node: Node) -> Refusal | None:
+        if not self.node_selector.matches(node.metadata.labels):
+            return Refusal(Code.SCHEDULER_NODE_SELECTOR, self.name)
+        return Refusal(Code.UNFENCED) if self.only_fenced_nodes and not is_fenced(node) else None
+
+
+DEFAULT_PROFILES = (SchedulerProfile(),)
+_KAI = SchedulerProfile("kai-scheduler", is_ours=False)
+_ANY_OTHER = SchedulerProfile("", is_ours=False, has_queues=False)
+
+
+def profile_named(name: str, ours: Iterable[SchedulerProfile]) -> SchedulerProfile:
+    return next((each for each in (*ours, _KAI) if each.name == name), _ANY_OTHER)
+
+
+def is_fenced(node: Node) -> bool:
+    """Whether a taint keeps other schedulers' ordinary pods away."""
+    return any(taint.blocks and not taint.key.startswith(_PASSING_TAINTS) for taint in node.spec.taints)

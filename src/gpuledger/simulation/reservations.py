@@ -1,0 +1,96 @@
+"""Room that is kept for a gang while other pods end. Nothing is evicted for it."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from gpuledger.cluster.meta import Metadata, Ref
+from gpuledger.cluster.pods import Container, Pod, PodSpec, Resources
+from gpuledger.cluster.quantity import Quantity
+from gpuledger.placement.verdicts import Refusal
+from gpuledger.policy.queues import CPU, MEMORY, Amounts, HoldCode, cpu_and_memory
+from gpuledger.policy.quota import QueuedGang
+from gpuledger.simulation.finder import NO_ROOM
+from gpuledger.simulation.greedy import GangPlacer
+from gpuledger.simulation.requests import Area
+from gpuledger.simulation.simulation import Simulation
+from gpuledger.simulation.turns import Turn
+from gpuledger.simulation.victims import could_be_cleared
+
+_NEVER_ENDING = frozenset({"Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "LeaderWorkerSet"})
+
+
+class Reservations:
+    """They are lifted by `release`, and must not be undone."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._stand_ins: list[Ref] = []
+        self._shares: list[tuple[QueuedGang, Amounts]] = []
+
+    def keep(self, turn: Turn, nodes: Mapping[Ref, str]) -> None:
+        """Keep all of each node's devices and the pod's CPU and memory there, and the pods' part of their queue."""
+        for pod in turn.pods if nodes else ():
+            size = cpu_and_memory(pod)
+            requests = {CPU: Quantity(f"{size[CPU]}m"), MEMORY: Quantity.of(size[MEMORY])}
+            spec = PodSpec(containers=(Container(resources=Resources(requests=requests)),))
+            stand_in = Pod(metadata=Metadata(f"{pod.metadata.name} (to come)", pod.metadata.namespace), spec=spec)
+            self._simulation.put_on(stand_in, nodes[pod.ref])
+            self._stand_ins.append(stand_in.ref)
+            if pod.may_use_devices():
+                self._simulation.reserved[nodes[pod.ref]] = str(turn.job.gang.key)
+        turn.job.charge(turn.asked)
+        self._shares.append((turn.job, turn.asked))
+
+    def release(self) -> None:
+        for ref in self._stand_ins:
+            self._simulation.evict(self._simulation.snapshot.pods[ref])
+        for job, amounts in self._shares:
+            job.charge(amounts, -1)
+        self._simulation.reserved, self._stand_ins, self._shares = {}, [], []
+
+    def keep_as_others_end(self, turn: Turn) -> bool:
+        """For a large job, whose gaps small ones would take as they open. False where waiting would not help."""
+        simulation, finder, job = self._simulation, self._simulation.finder, turn.job
+        emptiest = sorted(simulation.snapshot.nodes, key=lambda name: (-simulation.headroom(name).free, name))
+
+        def ending(pods: Iterable[Pod]) -> list[Pod]:
+            jobs = ((pod, job.accounts.job_of.get(pod.ref)) for pod in pods)
+            return [
+                pod
+                for pod, its in jobs
+                if its and its is not job and _NEVER_ENDING.isdisjoint(owner.kind for owner, _ in its.gang.owners)
+            ]
+
+        def place(pod: Pod, area: Area, avoid: Collection[str]) -> Refusal | None:
+            if finder.place(pod, area, avoid) is None:
+                return None
+            for name in emptiest:
+                is_open = (area is None or name in area) and not (
+                    name in avoid or finder.closed(finder.shape(pod), name)
+                )
+                if (
+                    is_open
+                    and (pods := ending(simulation.snapshot.pods_by_node[name]))
+                    and could_be_cleared(finder, pod, name)
+                ):
+                    mark = simulation.mark()
+                    for each in pods:
+                        simulation.evict(each)
+                    if finder.place_on(pod, name) is None:
+                        return None
+                    simulation.undo(mark)
+            return NO_ROOM
+
+        breach = job.queue.breach(turn.asked, preemptible=job.terms.preemptible)
+        if breach and breach.code != HoldCode.OVER_LIMIT:
+            return False
+        with simulation.question(), simulation.trial():
+            for other in (each for each in job.accounts.jobs if breach and breach.queue in each.queue.path):
+                for pod in ending(list(simulation.active[other].values())) if job.refusal(turn.asked) else ():
+                    simulation.evict(pod)
+                simulation.charge_queues()
+            if job.refusal(turn.asked) or not GangPlacer(finder, turn.request(simulation), making_room=place).place():
+                return False
+            nodes = {pod.ref: simulation.placed[pod.ref][1].node for pod in turn.pods}
+        # Where the limit is what it waits for, only its part of that is kept.
+        self.keep(turn, {} if breach else nodes)
+        return True

@@ -1,0 +1,136 @@
+"""Pods that fit in the same places, and nodes that are in the same state. Each shares its verdicts with its likes."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from gpuledger.cluster.devices import expressions
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.quantity import Exact
+from gpuledger.ledger.demand import Need
+from gpuledger.placement.cluster_state import ClusterState
+from gpuledger.placement.pod_request import PodRequest
+from gpuledger.placement.verdicts import Refusal
+from gpuledger.policy.node_templates import HOSTNAME_LABEL
+from gpuledger.selection.matching import Failure, fingerprint, names_read_by, selects
+from gpuledger.selection.taints import blocking_taints
+from gpuledger.simulation.profiles import SchedulerProfile
+from gpuledger.simulation.state import SimulationState
+
+
+@dataclass(eq=False)
+class PodShape:
+    """What is known about all pods that differ at most in their names and labels."""
+
+    state: SimulationState
+    first: PodRequest
+    profile: SchedulerProfile
+    # By the version of a node. The first is shared with all shapes that want the same devices.
+    short_of_devices: dict[int, Refusal]
+    refused: dict[int, Refusal] = field(default_factory=dict)
+    # How far down its lists of alternatives a pod would have to go there.
+    ranks: dict[int, int] = field(default_factory=dict)
+    by_likeness: dict[int, Refusal] = field(default_factory=dict)
+    # By node, where it could not be told at some time.
+    doubts: dict[str, Refusal] = field(default_factory=dict)
+    # An error on some node, which keeps the pods off all of them.
+    error: Refusal | None = None
+    was_checked_for_errors: bool = False
+    # When the rules of `first` were read, as a count of the changes to nodes.
+    node_changes: int = 0
+
+    def request(self, pod: Pod) -> PodRequest:
+        first, state = self.first, self.state
+        if first.neighbours.is_stale(self.node_changes != state.node_changes):
+            self.first, self.node_changes = PodRequest(state.cluster, pod), state.node_changes
+        return self.first.again(pod)
+
+    @cached_property
+    def _needs(self) -> list[Need]:
+        pod = self.first.pod
+        return self.state.demand.of_pod(pod) if pod.may_use_devices() else []
+
+    @cached_property
+    def wants_gpus(self) -> bool:
+        return any(need.amount.gpus and not need.allocated for need in self._needs)
+
+    @cached_property
+    def gpus(self) -> Exact:
+        """Without a claim that it shares, which another pod may bring."""
+        return sum([need.amount.gpus for need in self._needs if not (need.allocated or need.shared)])
+
+    @cached_property
+    def least_cards(self) -> int:
+        """The fewest that it could take of a node that offers only whole cards."""
+        first = self.first
+        has_choice = any(len(options) > 1 for claim in first.pending_claims for options in claim.requests)
+        if has_choice or first.refusal or not self.state.counts_bound:
+            return 0
+        return 0 if any(not is_card for _, is_card in self._selected) else math.ceil(self.gpus)
+
+    @cached_property
+    def may_raise_error(self) -> bool:
+        wants_all = any(option.ask.wants_all for option in self.first.device_requests)
+        return wants_all or any(isinstance(result, Failure) for result, _ in self._selected)
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether what fits on one node does not depend on what is put on others."""
+        first, rules = self.first, self.first.neighbours
+        return not (
+            (rules.near or rules.spreads or first.volumes or first.allocated)
+            or any(key != HOSTNAME_LABEL for _, key in rules.apart)
+            or any(claim.link.shared for claim in first.pending_claims)
+            or ((first.pending_claims or first.classes) and self.state.cluster.has_roaming_devices)
+        )
+
+    @cached_property
+    def attributes(self) -> frozenset[str] | None:
+        """Those of a device that could change a verdict, or None where that cannot be told."""
+        names = names_read_by([text for selectors in self._selectors for text in selectors])
+        constraints = (each for option in self.first.device_requests for _, each in option.constraints)
+        compared = {(each.match_attribute or each.distinct_attribute).rpartition("/")[2] for each in constraints}
+        return None if names is None else names | compared
+
+    @cached_property
+    def _selectors(self) -> list[tuple[str, ...]]:
+        classes = (self.state.snapshot.classes[name] for name in self.first.classes.values())
+        own = [option.of_class + option.own for option in self.first.device_requests]
+        return own + [expressions(each.spec.selectors) for each in classes]
+
+    @cached_property
+    def _selected(self) -> list[tuple[object, bool]]:
+        """For each kind of device that its selectors take or fail on, their result and whether it is a card."""
+        return [
+            (result, is_card)
+            for selectors in self._selectors
+            for offer, is_card in self.state.demand.kinds_of_device(selectors)
+            if (result := selects(selectors, offer)) is not False
+        ]
+
+
+def state_of(cluster: ClusterState, name: str, attributes: frozenset[str] | None) -> Hashable | None:
+    """All that a local shape's verdict depends on, but for labels and neighbours. None if a node is like no other."""
+    snapshot, node, pools = cluster.snapshot, cluster.snapshot.nodes[name], cluster.devices_at(name)
+    offers = [(state, offer) for state, of_pool in pools for offer in of_pool]
+    if (
+        snapshot.gaps
+        or name in snapshot.fractional_pods_by_node
+        or any(each.shared or each.one_unit_each for each in cluster.inventory.plugin_cards(name).values())
+        or any(each.pool.fault or each.pool.counters or each.blocked or not each.pool.complete for each, _ in pools)
+        or any(
+            each.device.allow_multiple_allocations or each.slice.unread_fields or blocking_taints(snapshot, each)
+            for _, each in offers
+        )
+    ):
+        return None
+    devices = (
+        (offer.id.device in state.held, fingerprint(offer, attributes), *offer.device.capacity.values())
+        for state, offer in offers
+    )
+    amounts = (
+        (resource, total.milli, cluster.free_milli(node, resource)) for resource, total in node.allocatable.items()
+    )
+    status = node.spec.taints, node.spec.unschedulable, node.ready, node.status.declared_features
+    return status, *amounts, *node.status.capacity.items(), *devices

@@ -1,0 +1,308 @@
+"""Find the fewest and cheapest evictions after which a claimant fits.
+
+Nothing is evicted on a guess: the simulation is changed, and placement and the ledger say what that has freed.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple, Protocol
+
+from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.times import moment_of
+from gpuledger.ledger.charges import Cards
+from gpuledger.placement.verdicts import Code, Refusal
+from gpuledger.policy.budgets import Budgets
+from gpuledger.policy.queues import GPU, Amounts, HoldCode, QueueState
+from gpuledger.policy.quota import QueueAccounts, QueuedGang
+from gpuledger.simulation.finder import NO_ROOM, NodeFinder
+from gpuledger.simulation.greedy import GangPlacer
+from gpuledger.simulation.ranking import Ranking, Score
+from gpuledger.simulation.requests import Area
+from gpuledger.simulation.simulation import Simulation
+from gpuledger.simulation.state import Mark
+from gpuledger.simulation.turns import Turn
+from gpuledger.workloads.gang import GangKey
+
+# Refusals that a pod's leaving that node can lift.
+_CURABLE = frozenset(
+    {Code.RESOURCE_IN_USE, Code.HOST_PORT, Code.DISK_IN_USE, Code.VOLUME_LIMIT, Code.POD_ANTI_AFFINITY, Code.REPELLED}
+    | {Code.TOPOLOGY_SPREAD, Code.DEVICES_IN_USE, Code.CAPACITY_IN_USE, Code.PARTITION_CONFLICT}
+    | {Code.REQUESTS_COMPETE, Code.CONSTRAINT}
+)
+# Removals and placements spent on looking for needless victims across nodes, for one claimant.
+_MOST_REVIEW_STEPS = 4000
+
+
+class EvictionPolicy(Protocol):
+    """Whom a claimant may evict."""
+
+    # Equal for claimants that may take the same victims.
+    key: Hashable
+
+    def is_open(self, queues: Iterable[QueueState]) -> bool:
+        """A quick test before any victim is looked for."""
+
+    def rank(self, victim: QueuedGang, held: Amounts) -> int | None:
+        """None if the job may not lose pods that hold this much. Lower goes first."""
+
+    def shield_seconds(self, victim: QueuedGang) -> float: ...
+
+    def holds_after(self, victims: Iterable[QueuedGang]) -> bool:
+        """With the victims gone and the claimant placed."""
+
+    def reason(self) -> str: ...
+
+
+class _Loss(NamedTuple):
+    """What evicting one pod means. Lower is cheaper."""
+
+    rank: int
+    is_running: bool
+    priority: int
+    is_whole_gang: bool
+    gpus: float
+    # Less work is lost with a young pod.
+    age_seconds: float
+    ref: Ref
+    pods: list[Pod]
+
+
+class Victims:
+    def __init__(self, simulation: Simulation, accounts: QueueAccounts, untouchable: set[Ref], now: float) -> None:
+        self.simulation = simulation
+        self.accounts = accounts
+        self.untouchable = untouchable
+        self.now = now
+        self.budgets = Budgets(simulation.snapshot)
+        # What a disruption budget last had against a search.
+        self.obstacle = ""
+        self._held: dict[Ref, tuple[Cards, Amounts]] = {}
+        self.rankings: dict[Hashable, Ranking] = {}
+        self.estimates: dict[Hashable, dict[str, tuple[int, Score | None]]] = defaultdict(dict)
+        # The versions of nodes that cannot be cleared.
+        self.hopeless: dict[Hashable, set[int]] = defaultdict(set)
+
+    def make_room(self, turn: Turn, policy: EvictionPolicy) -> list[Pod] | None:
+        """On success the victims are evicted, and the claimant is placed."""
+        if not policy.is_open(self.accounts.queues.by_name.values()):
+            return None
+        mark = self.simulation.mark()
+        with self.simulation.question():
+            victims = _Search(self, turn, policy).run()
+        if victims is None:
+            self.simulation.undo(mark)
+        else:
+            self.budgets.spend(victims)
+        return victims
+
+    @cached_property
+    def _stages(self) -> dict[GangKey, list[QueuedGang]]:
+        found = defaultdict(list)
+        for job in self.accounts.jobs:
+            found[job.gang.key._replace(stage="")].append(job)
+        return found
+
+    def falling_with(self, job: QueuedGang, pod: Pod) -> list[Pod]:
+        """An elastic pod goes alone. With one of the minimum goes the whole workload, since the rest is of no use."""
+        root, active = job.gang.root, self.simulation.active[job]
+        if job.gang.key.kind == "Pod":
+            return [pod]
+        # One that has room kept for it may not start for a long time, so it cannot stand in for this one.
+        present = active.keys() - (active.keys() & self.untouchable & self.simulation.placed.keys())
+        broken = (
+            root.broken_without(pod.ref, present) if root.children else root if len(present) <= root.min_pods else None
+        )
+        if broken is root or job.gang.is_indivisible:
+            stages = self._stages[job.gang.key._replace(stage="")]
+            return [each for stage in stages for each in self.simulation.active[stage].values()]
+        return [active[each.ref] for each in broken.members() if each.ref in active] if broken else [pod]
+
+    def held_by(self, pod: Pod) -> Amounts:
+        ref, accounts = pod.ref, self.accounts
+        cards = accounts.cards.get(pod.spec.node_name, {}).get(ref, {})
+        known = self._held.get(ref)
+        if known is None or known[0] != cards:
+            known = self._held[ref] = cards, {**accounts.sizes[ref], **accounts.queues.of_cards(cards)}
+        return known[1]
+
+
+class _Search:
+    def __init__(self, shared: Victims, turn: Turn, policy: EvictionPolicy) -> None:
+        self._shared = shared
+        self._simulation = shared.simulation
+        self._finder = shared.simulation.finder
+        self._accounts = shared.accounts
+        self._request = turn.request(shared.simulation)
+        self._turn = turn
+        self._policy = policy
+        self._taken: list[_Loss] = []
+
+    def run(self) -> list[Pod] | None:
+        simulation, turn, start = self._simulation, self._turn, self._simulation.mark()
+        if not self._get_under_limits():
+            return None
+        for_limits = len(self._taken)
+        if not GangPlacer(self._finder, self._request, making_room=self._place).place():
+            return None
+        if (for_limits or (len(turn.pods) > 1 and len(self._taken) > 1)) and not self._review(start):
+            return None
+        simulation.charge_queues()
+        victims = [pod for loss in self._taken for pod in loss.pods]
+        return victims if self._policy.holds_after({self._accounts.job_of[pod.ref] for pod in victims}) else None
+
+    def _get_under_limits(self) -> bool:
+        """A limit can be in the way although nodes have room."""
+        job, held_by, candidates = self._turn.job, self._shared.held_by, None
+        while breach := job.queue.breach(self._turn.asked, preemptible=job.terms.preemptible):
+            if breach.code != HoldCode.OVER_LIMIT or breach.amount > breach.bound:
+                return False
+            if candidates is None:
+                below = [each for each in self._accounts.jobs if breach.queue in each.queue.path]
+                candidates = self._losses([pod for each in below for pod in self._simulation.active[each].values()])
+            helps = (each for each in candidates if any(held_by(pod).get(breach.resource) for pod in each.pods))
+            if not any(self._take(each.ref) for each in helps):
+                return False
+        return True
+
+    def _place(self, pod: Pod, area: Area, avoid: Collection[str]) -> Refusal | None:
+        simulation, shared, finder, shape = self._simulation, self._shared, self._finder, self._finder.shape(pod)
+        if finder.place(pod, area, avoid) is None:
+            return None
+        if refusal := finder.refusal_of(shape, shape.request(pod)):
+            return refusal
+        estimate = partial(self._estimate, gpus := float(self._accounts.asks[pod.ref][GPU]))
+        if (gpus, self._policy.key) not in shared.rankings:
+            shared.rankings[gpus, self._policy.key] = Ranking(simulation.snapshot.nodes, estimate, simulation.changed)
+        ranking, tried = shared.rankings[gpus, self._policy.key], set(avoid)
+        hopeless, versions = (
+            shared.hopeless[shape, self._policy.key, self._turn.job.terms.preemptible],
+            simulation.versions,
+        )
+        while score := next(
+            (s for s in ranking.within(area) if s[-1] not in tried and versions[s[-1]] not in hopeless), None
+        ):
+            name = score[-1]
+            if finder.closed(shape, name):
+                tried.add(name)
+            elif score != estimate(name, again=True):
+                ranking.rescore(name)
+            elif could_be_cleared(finder, pod, name) and self._clear(pod, name):
+                return None
+            elif self._is_underway():
+                # What this search has taken so far may be why, and that may yet be undone.
+                tried.add(name)
+            else:
+                hopeless.add(versions[name])
+        return NO_ROOM
+
+    def _is_underway(self) -> bool:
+        return bool(self._taken) or any(pod.ref in self._simulation.placed for pod in self._turn.pods)
+
+    def _estimate(self, gpus: float, name: str, *, again: bool = False) -> Score | None:
+        """What clearing a node seems to cost. It only orders the nodes, and may be out of date unless made `again`."""
+        simulation, known = self._simulation, self._shared.estimates[gpus, self._policy.key]
+        if again or name not in known or known[name][0] != simulation.versions[name]:
+            free = float(simulation.headroom(name).free)
+            losses: list[_Loss] = []
+            candidates = self._losses(simulation.snapshot.pods_by_node[name])
+            for loss in [each for each in candidates if each.gpus] if gpus > free else candidates[:1]:
+                if free < gpus or not losses:
+                    free += self._shared.held_by(simulation.snapshot.pods[loss.ref])[GPU]
+                    losses.append(loss)
+            # The pods of one gang are lost once, however many of them are here.
+            lost = sum({each.pods[0].ref: each.gpus for each in losses}.values())
+            score = (free < gpus, *max(losses)[:3], lost, len(losses), losses[0].age_seconds, name) if losses else None
+            known[name] = simulation.versions[name], score
+        return known[name][1]
+
+    def _clear(self, pod: Pod, name: str) -> bool:
+        """Take the cheapest victims until the pod fits, then spare each that it can do without."""
+        simulation, start, first = self._simulation, self._simulation.mark(), len(self._taken)
+
+        def fits() -> bool:
+            return self._finder.place_on(pod, name) is None
+
+        if not any(self._take(loss.ref) and fits() for loss in self._losses(simulation.snapshot.pods_by_node[name])):
+            simulation.undo(start)
+            return False
+        needed = [loss.ref for loss in self._taken[first:]]
+        is_placed = True
+        for ref in needed[-2::-1]:
+            simulation.undo(start)
+            others = [each for each in needed if each != ref]
+            if is_placed := all(map(self._take, others)) and fits():
+                needed = others
+        if not is_placed:
+            simulation.undo(start)
+            is_placed = all(map(self._take, needed)) and fits()
+        return is_placed
+
+    def _review(self, start: Mark) -> bool:
+        """A later victim, such as a gang on many nodes, may have made an earlier one needless."""
+        simulation, pods = self._simulation, self._turn.pods
+        needed = [loss.ref for loss in self._taken]
+        nodes = {pod.ref: simulation.placed[pod.ref][1].node for pod in pods}
+        steps = len(pods) + sum(len(loss.pods) for loss in self._taken)
+        for ref in needed[: _MOST_REVIEW_STEPS // steps]:
+            simulation.undo(start)
+            others = [each for each in needed if each != ref]
+            if all(map(self._take, others)) and GangPlacer(self._finder, self._request).place():
+                needed, nodes = others, {pod.ref: simulation.placed[pod.ref][1].node for pod in pods}
+        simulation.undo(start)
+        return all(map(self._take, needed)) and simulation.place_at(pods, nodes)
+
+    def _losses(self, pods: Collection[Pod]) -> list[_Loss]:
+        return sorted(filter(None, map(self._loss, pods)))
+
+    def _loss(self, pod: Pod) -> _Loss | None:
+        simulation, shared, ref = self._simulation, self._shared, pod.ref
+        job = None if ref in shared.untouchable else self._accounts.job_of.get(ref)
+        if job is None or not job.terms.preemptible or job.gang.problem or ref not in simulation.active[job]:
+            return None
+        rank = self._policy.rank(job, shared.held_by(pod))
+        if rank is None:
+            return None
+        pods = shared.falling_with(job, pod)
+        is_running, gpus = False, 0.0
+        for each in pods:
+            its_ref = each.ref
+            if its_ref in shared.untouchable or not self._accounts.job_of[its_ref].terms.preemptible:
+                return None
+            is_running |= its_ref not in simulation.placed
+            gpus += shared.held_by(each)[GPU]
+        age = shared.now - _started(pod.status.start_time or pod.metadata.creation_timestamp)
+        if is_running and age < self._policy.shield_seconds(job) > 0:
+            return None
+        return _Loss(rank, is_running, job.terms.priority, len(pods) > 1, gpus, age, ref, pods)
+
+    def _take(self, ref: Ref) -> bool:
+        """The policy is asked before each removal."""
+        simulation, pod = self._simulation, self._simulation.snapshot.pods.get(ref)
+        simulation.charge_queues()
+        loss = self._loss(pod) if pod else None
+        if loss is None:
+            return False
+        if refusal := self._shared.budgets.refusal([each for taken in (*self._taken, loss) for each in taken.pods]):
+            self._shared.obstacle = refusal
+            return False
+        for each in loss.pods:
+            simulation.evict(each)
+        # Counting is most of the cost, and placing the claimant counts the node anyway. Only its own queues' figures,
+        # and those of other nodes, are needed before that.
+        if len(loss.pods) > 1 or self._accounts.job_of[ref].queue.path[-1] is self._turn.job.queue.path[-1]:
+            simulation.charge_queues()
+        self._taken.append(loss)
+        simulation.on_undo(self._taken.pop)
+        return True
+
+
+def could_be_cleared(finder: NodeFinder, pod: Pod, name: str) -> bool:
+    verdict = finder.verdict(shape := finder.shape(pod), shape.request(pod), name)
+    return not isinstance(verdict, Refusal) or verdict.code in _CURABLE
+
+
+@lru_cache(maxsize=4096)
+def _started(timestamp: str) -> float:
+    return moment_of(timestamp) or 0
