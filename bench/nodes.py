@@ -17,10 +17,10 @@ from gpuledger.catalog.catalog import Catalog
 from gpuledger.connect.files import read_snapshot
 from gpuledger.ledger.books import Books
 from gpuledger.nodes.decide import decide
-from gpuledger.nodes.memory import Memory, Order, pod_id
-from gpuledger.nodes.plan import Decision
-from gpuledger.nodes.settings import Settings
-from gpuledger.nodes.situation import Sources
+from gpuledger.nodes.memory import NodeMemory, Order, pod_id
+from gpuledger.nodes.plan import NodeDecision
+from gpuledger.nodes.settings import NodeSettings
+from gpuledger.nodes.situation import OutsideSources
 from tests import builders as b
 from tests.nodes import builders as n
 from tests.nodes.fewest import bought_and_fewest, random_case
@@ -80,7 +80,7 @@ def cluster(nodes: int) -> Path:
     return path
 
 
-def _timed(books: Books, memory: Memory, name: str) -> tuple[float, Decision]:
+def _timed(books: Books, memory: NodeMemory, name: str) -> tuple[float, NodeDecision]:
     times = []
     for _ in range(ROUNDS):
         start = time.perf_counter()
@@ -94,8 +94,8 @@ def _timed(books: Books, memory: Memory, name: str) -> tuple[float, Decision]:
     return median, decision
 
 
-def _inputs(memory: Memory) -> tuple[Sources, Settings, Memory, float]:
-    return Sources(), Settings(), memory, n.NOW
+def _inputs(memory: NodeMemory) -> tuple[OutsideSources, NodeSettings, NodeMemory, float]:
+    return OutsideSources(), NodeSettings(), memory, n.NOW
 
 
 def at_scale(nodes: int) -> dict[str, float]:
@@ -103,7 +103,7 @@ def at_scale(nodes: int) -> dict[str, float]:
     snapshot = read_snapshot([cluster(nodes)], None)
     # As the running controller does.
     gc.freeze()
-    books, memory, seconds = Books(snapshot, Catalog(), follow=True), Memory(), {}
+    books, memory, seconds = Books(snapshot, Catalog(), follow=True), NodeMemory(), {}
     print(f"{nodes} nodes in 24 groups, {len(snapshot.pods) - PENDING} running pods, {PENDING} Pending")
     seconds["first"], _ = _timed(books, memory, "first")
     seconds["buying"], decision = _timed(books, memory, "buying")

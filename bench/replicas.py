@@ -19,7 +19,7 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.connect.files import read_snapshot
 from gpuledger.ledger.books import Books
 from gpuledger.replicas.decide import decide
-from gpuledger.replicas.memory import Memory
+from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.queries import Windows
 from gpuledger.replicas.settings import Tuning
 from gpuledger.telemetry import servers
@@ -39,7 +39,7 @@ class Autoscaler:
             r.variant(each.name, 1, cost=each.cost, least=1, most=MAX_REPLICAS, on=each.name) for each in HARDWARE
         ]
         self._books = Books(Snapshot(r.typed(*nodes, *variants)), load_catalog(None), follow=True)
-        self._memory, self._tuning = Memory(), Tuning(analyzer, max_metric_age=120)
+        self._memory, self._tuning = ReplicaMemory(), Tuning(analyzer, max_metric_age=120)
 
     def __call__(self, fleet: Fleet, now: int) -> dict[str, int]:
         snapshot, readings = self._books.snapshot, {}
@@ -123,7 +123,7 @@ def speed() -> bool:
         times = []
         for _ in range(ROUNDS + 1):
             start = time.perf_counter()
-            plan = decide(books, servers.Readings(loads), {}, Memory(), Tuning(), 0).plan
+            plan = decide(books, servers.Readings(loads), {}, ReplicaMemory(), Tuning(), 0).plan
             times.append(time.perf_counter() - start)
         figures = Counter()
         for row in plan.variants:

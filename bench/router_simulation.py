@@ -14,8 +14,8 @@ from random import Random
 from typing import NamedTuple
 
 from gpuledger.router.config import parse_config_text
-from gpuledger.router.endpoints import GpuLoad, Load, Roster, listed_member
-from gpuledger.router.plugins import Request
+from gpuledger.router.endpoints import GpuLoad, Load, PoolMembers, listed_member
+from gpuledger.router.plugins import InferenceRequest
 from gpuledger.router.state import Router
 from tests.router.builders import config, gpu_filter, gpu_scorer
 
@@ -79,7 +79,7 @@ def _latencies(policy: _Policy, rate: float, seed: int) -> list[float]:
     """With one seed, every policy meets the same requests and the same neighbours."""
     arrivals, servers = Random(seed), [_Server(Random(f"{seed} {n}")) for n in range(_SERVERS)]
     router = Router(parse_config_text(policy.config or config(), "the policy"), seed=seed)
-    router.follow(Roster([listed_member(f"127.0.0.1:{n + 1}") for n in range(_SERVERS)]))
+    router.follow(PoolMembers([listed_member(f"127.0.0.1:{n + 1}") for n in range(_SERVERS)]))
     by_endpoint, in_turn = dict(zip(router.endpoints, servers, strict=True)), itertools.cycle(servers)
     latencies: list[float] = []
     arrival, tick = arrivals.expovariate(rate), 0
@@ -87,7 +87,7 @@ def _latencies(policy: _Policy, rate: float, seed: int) -> list[float]:
         now = (tick := tick + 1) * _TICK_SECONDS
         while arrival < min(now, _SECONDS):
             prompt, output = (min(8000, int(arrivals.lognormvariate(math.log(n), 0.5))) for n in (1000, 200))
-            server = by_endpoint[router.route(Request(), now).picks[0]] if policy.config else next(in_turn)
+            server = by_endpoint[router.route(InferenceRequest(), now).picks[0]] if policy.config else next(in_turn)
             server.waiting.append((arrival, prompt, output))
             arrival += arrivals.expovariate(rate)
         for endpoint, server in by_endpoint.items():

@@ -7,21 +7,25 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from gpuledger.cluster.decode import convert
+from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.selectors import parse_selector
+from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.ledger.books import Books
 from gpuledger.nodes.decide import decide_from_files
-from gpuledger.nodes.settings import Settings
+from gpuledger.nodes.settings import NodeSettings
 from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.views.fit import fit
 from gpuledger.views.why import why
 from gpuledger.workloads.manifest import Manifest
 from tests import builders as b
 from tests.nodes import builders as n
+from tests.replicas.builders import typed
 from tests.scheduler.builders import Planned, queue
 
 L4, RACK, QUEUE = "NVIDIA L4", "example.com/rack", "kai.scheduler/queue"
 SELECTOR = parse_selector("pool!=other")
 PROFILES = [SchedulerProfile(node_selector=SELECTOR)]
+CATALOG = Catalog()
 SOURCES = ("kai", "subgroups", "volcano", "coscheduling", "native", "job", "pytorch")
 
 
@@ -67,7 +71,7 @@ class Member:
 
     def spec(self):
         limits = {"cpu": self.cpu} | ({b.GPU: self.gpus} if self.gpus and not self.claims else {})
-        spec = {"limits": limits, "schedulerName": "gpuledger"}
+        spec = {"limits": limits, "schedulerName": "gpuledger", "preemptionPolicy": "Never"}
         if self.claims and self.gpus:
             spec |= {"claims": [self.name]} if self.node else {"templates": [f"x{self.gpus}"]}
         if self.model:
@@ -192,7 +196,7 @@ class World:
         return replace(self, **{"nodes": dict(self.nodes), "members": list(self.members), "groups": groups} | changes)
 
     def books(self, *more):
-        return n.books_of([*self.objects(), *more])
+        return Books(Snapshot(typed(*self.objects(), *more)), CATALOG)
 
     def schedule(self):
         """Carry out the bindings of one plan, and return the names of their pods."""
@@ -202,7 +206,7 @@ class World:
         return set(plan.bound)
 
     def scale_nodes(self):
-        return decide_from_files(self.books(), Settings(profiles=PROFILES), n.NOW)
+        return decide_from_files(self.books(), NodeSettings(profiles=PROFILES), n.NOW)
 
     def add_nodes(self, count):
         for _ in range(count):
@@ -222,8 +226,7 @@ class World:
             objects = [
                 b.resource("kubeflow.org/v1", "PyTorchJob", "new", "ml", metadata, spec={"pytorchReplicaSpecs": specs})
             ]
-        typed = [convert(each, kind=each["kind"], api_version=each["apiVersion"], place="") for each in objects]
-        return fit(self.books(), Manifest("file", typed, []), profiles=PROFILES)
+        return fit(self.books(), Manifest("file", typed(*objects), []), profiles=PROFILES)
 
     def can_bind(self, pods, in_one_rack=False):
         """By trying every arrangement."""
@@ -279,7 +282,7 @@ class Generator:
 
     def member(self, name, queue):
         rng = self.random
-        pod = Member(name, rng.choice([0, 1, 1, 2, 2, 3, 4, 5]), rng.choice([1, 2, 6, 10]), queue, rng.random() < 0.25)
+        pod = Member(name, rng.choice([0, 1, 1, 2, 2, 3, 4, 5]), rng.choice([2, 3, 6, 10]), queue, rng.random() < 0.25)
         return replace(pod, model=rng.choice([b.H100, L4])) if rng.random() < 0.1 else pod
 
     def lone_pod(self):

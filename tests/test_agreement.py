@@ -7,7 +7,7 @@ import pytest
 from gpuledger.telemetry.servers import Backlog
 from gpuledger.training.decide import Decider
 from gpuledger.training.feasibility import Feasibility
-from gpuledger.training.plan import Memory
+from gpuledger.training.plan import TrainMemory
 from tests import builders as b
 from tests.agreement import PROFILES, QUEUE, Generator, Group
 from tests.nodes.builders import NOW
@@ -75,7 +75,7 @@ def replicas(generator, world):
     made = r.variant(
         "a", 1, gpus=0 if pod.claims else pod.gpus, cpu=pod.cpu, most=40, labels={QUEUE: pod.queue}, **spec
     )
-    cluster = Cluster(*world.objects(), made, r.replica("a", "a-0", "elsewhere"), profiles=PROFILES)
+    cluster = Cluster(*world.objects(), made, r.replica("a", "a-0", "elsewhere", 0), profiles=PROFILES)
     granted = cluster.decide(FULL, backlog=Backlog(50_000)).targets["a"] - 1
     world.groups += [Group(f"a{at}", "", [replace(pod, name=f"a{at}")], 1) for at in range(granted + 1)]
     assert len(world.schedule()) == granted
@@ -88,8 +88,11 @@ def training(generator, world):
     )
     spec = {key: value for key, value in pod.spec().items() if key != "limits"}
     trainer = {"numNodes": count, "resourcesPerNode": {"limits": b.texts(pod.spec()["limits"])}}
-    books = world.books(t.runtime(**spec), t.train_job(trainer=trainer, metadata={"labels": {QUEUE: pod.queue}}))
-    (job,) = Decider(books, Feasibility(books, NOW, PROFILES), Memory(), NOW, allows_dra=True).plan().view.jobs
+    books = world.books(
+        t.runtime(t.replicated(**spec)), t.train_job(**trainer, metadata={"labels": {QUEUE: pod.queue}})
+    )
+    (job,) = Decider(books, Feasibility(books, NOW, PROFILES), TrainMemory(), NOW, allows_dra=True).plan().view.jobs
+    assert job.pods == count
     empty = world.copy(groups=[Group("job", "kai", [replace(pod, name=f"t{at}") for at in range(count)], count)])
     empty.add_nodes(world.most - len(world.members))
     assert bool(job.warnings) == (not empty.schedule())

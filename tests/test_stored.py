@@ -9,7 +9,7 @@ import pytest
 import gpuledger
 from gpuledger.connect.files import read_files
 from gpuledger.nodes.memory import RECORD_KEY, Record
-from gpuledger.replicas.memory import Memory
+from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.state import restore
 from gpuledger.replicas.variants import Scope
 from tests import builders as b
@@ -76,7 +76,7 @@ def test_the_devices_annotation(run, save):
 
 
 def test_the_replica_autoscalers_capacities():
-    stored, memory = config_map("scale-replicas"), Memory()
+    stored, memory = config_map("scale-replicas"), ReplicaMemory()
     assert restore(memory, stored, Scope()) == ""
     assert memory.capacities["ml/llama"].values == (72000, 120000)
     assert json.loads(memory.stored()) == json.loads(stored.data["capacities.json"])

@@ -1,10 +1,13 @@
 """The Python API: the same answers as the commands give, as typed data with exact numbers."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.catalog.config import parse_config
+from gpuledger.cluster.meta import Object
+from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.connect.files import AnyPath, Progress, display_name, read_document, read_files, read_snapshot
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
@@ -14,6 +17,7 @@ from gpuledger.views.report import Report, report
 from gpuledger.views.size import Size, size
 from gpuledger.views.who import Who, who
 from gpuledger.views.why import Pending, Why, pending, why
+from gpuledger.workloads.gangs import too_few_to_start
 from gpuledger.workloads.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -72,10 +76,17 @@ def load_live(
     *, kubeconfig: AnyPath | None = None, context: str | None = None, catalog: AnyPath | None = None
 ) -> Ledger:
     """Read the cluster that kubectl would. Raises ClusterError if it cannot be reached."""
-    from gpuledger.connect.live import read_cluster
-
     known = load_catalog(catalog)
-    return Ledger(Books(read_cluster(connect(kubeconfig, context), owners=True, for_placement=True).snapshot, known))
+    return Ledger(Books(read_once(connect(kubeconfig, context), owners=True, for_placement=True), known))
+
+
+def read_once(lister: "Lister", *, owners: bool, for_placement: bool, also: Iterable[type[Object]] = ()) -> Snapshot:
+    from gpuledger.connect.live import read_cluster, read_succeeded
+
+    snapshot = read_cluster(lister, owners=owners, for_placement=for_placement, also=also).snapshot
+    for pod in read_succeeded(lister, too_few_to_start(snapshot)) if for_placement else ():
+        snapshot.put(pod)
+    return snapshot
 
 
 def connect(

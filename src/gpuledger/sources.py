@@ -59,7 +59,7 @@ class Sources(NamedTuple):
         nodes = {f"exporter {each.pod}": each.node for each in exporters}
         if client := self.client:
             getters |= {f"exporter {e.pod}": partial(page_of_pod, client, e.pod, e.port) for e in exporters}
-            warnings += ["no GPU exporter was found in the cluster"] * (not exporters)
+            warnings += [] if exporters else ["no GPU exporter was found in the cluster"]
         for name, page in fetch_all(getters):
             try:
                 if isinstance(page, GpuledgerError):
@@ -73,7 +73,10 @@ class Sources(NamedTuple):
             self.prometheus.warnings.clear()
             pages.append(("", samples := current_samples(self.prometheus, now)))
             steps = self._history(self.prometheus, {each.name for each in samples}, now) if samples else []
-            warnings += [*self.prometheus.warnings, *[f"{self.prometheus.name} has no GPU metrics"] * (not samples)]
+            warnings += [
+                *self.prometheus.warnings,
+                *([] if samples else [f"{self.prometheus.name} has no GPU metrics"]),
+            ]
         gauges = gauges_from(pages, now)
         if not gauges and any(samples for _, samples in pages):
             warnings.append(f"no sample names a GPU and is from within {FRESH_SECONDS // 60} minutes of now; see --now")
@@ -102,7 +105,7 @@ def _samples(name: str, text: str, warnings: list[str]) -> list[Sample]:
     if text.lstrip()[:1] in ("", "{", "<", "["):
         raise ValueError("it is not a page of Prometheus text")
     samples = list(scan(text, metric_called))
-    warnings += [f"{name} has no GPU metric that gpuledger knows"] * (not samples)
+    warnings += [] if samples else [f"{name} has no GPU metric that gpuledger knows"]
     return samples
 
 

@@ -1,7 +1,7 @@
 """The fewest nodes of one kind that some pods fit on, by trying every arrangement. It shares no code with packing."""
 
 from gpuledger.nodes.decide import decide_from_files
-from gpuledger.nodes.settings import Settings
+from gpuledger.nodes.settings import NodeSettings
 from tests import builders as b
 from tests.nodes import builders as n
 
@@ -29,6 +29,6 @@ def bought_and_fewest(pods, through_dra):
     asking = [n.pending(f"p{at}", {b.GPU: g, "cpu": c, "memory": f"{m}Gi"}) for at, (g, c, m) in enumerate(pods)]
     group = n.fleet("a", n.dra(count=NODE[0]) if through_dra else n.plugin(units=NODE[0]))
     books = n.books_of([*group, b.nvidia_class(extendedResourceName=b.GPU), *asking])
-    (purchase,) = decide_from_files(books, Settings(), n.NOW).purchases
+    (purchase,) = decide_from_files(books, NodeSettings(), n.NOW).purchases
     assert len(purchase.pods) == len(pods)
     return purchase.nodes, fewest(pods)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuledger.nodes.decide import decide
-from gpuledger.nodes.memory import Memory, Order, Record, pod_id
-from gpuledger.nodes.settings import Range, Settings
-from gpuledger.nodes.situation import Sources
+from gpuledger.nodes.memory import NodeMemory, Order, Record, pod_id
+from gpuledger.nodes.settings import NodeSettings, Range
+from gpuledger.nodes.situation import OutsideSources
 from gpuledger.policy.node_templates import encode, key_of
 from tests import builders as b
 from tests.nodes import builders as n
@@ -23,10 +23,10 @@ ONE = {b.GPU: 1}
 
 class Passes:
     def __init__(self, **settings):
-        self.settings, self.memory = Settings(**settings), Memory()
+        self.settings, self.memory = NodeSettings(**settings), NodeMemory()
 
     def __call__(self, *objects, at=0):
-        decision = decide(books_of(objects), Sources(), self.settings, self.memory, NOW + at)
+        decision = decide(books_of(objects), OutsideSources(), self.settings, self.memory, NOW + at)
         self.memory = decision.memory
         return decision
 
@@ -34,7 +34,7 @@ class Passes:
         """Returns the nodes by group, and leaves only what outlasts a restart."""
         purchases = self(*objects).purchases
         orders = {each.group.name: Order(tuple(map(pod_id, each.pods))) for each in purchases}
-        self.memory = Memory(Record.decode(Record(orders=orders).encode()))
+        self.memory = NodeMemory(Record.decode(Record(orders=orders).encode()))
         return {each.group.object.ref.name: each.nodes for each in purchases}
 
 
@@ -109,7 +109,7 @@ def test_a_pass_leaves_the_cluster_as_it_was():
     asking = [b.nvidia_class(), b.template("t", b.ask(4)), *many(5, templates=["t"])]
     books = books_of([*fleet("a", dra(), 3), *starting, *light, *asking])
     before, counts = sorted(map(repr, books.snapshot.objects())), books.counts
-    plans = [decide(books, Sources(), Settings(), Memory(), NOW).to_data() for _ in range(2)]
+    plans = [decide(books, OutsideSources(), NodeSettings(), NodeMemory(), NOW).to_data() for _ in range(2)]
     assert (sorted(map(repr, books.snapshot.objects())), books.counts, plans[0]) == (before, counts, plans[1])
 
 

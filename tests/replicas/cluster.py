@@ -6,7 +6,7 @@ from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.ledger.books import Books
 from gpuledger.replicas.decide import decide
-from gpuledger.replicas.memory import Memory
+from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.settings import Tuning
 from gpuledger.telemetry.servers import Backlog, Readings, Server
 from tests import builders as b
@@ -28,7 +28,7 @@ class Cluster:
     def __init__(self, *objects, gaps=(), now=0, **tuning):
         self.snapshot = Snapshot(typed(*objects), gaps)
         self.books = Books(self.snapshot, load_catalog(None), follow=True)
-        self.memory, self.tuning, self.now = Memory(), Tuning(**tuning), now
+        self.memory, self.tuning, self.now = ReplicaMemory(), Tuning(**tuning), now
 
     def put(self, *objects):
         for obj in typed(*objects):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuledger.cluster.gaps import Gap
-from gpuledger.replicas.mix import Choice, cheapest_mix
+from gpuledger.replicas.mix import VariantChoice, cheapest_mix
 from gpuledger.telemetry.servers import Backlog
 from tests.replicas import builders as r
 from tests.replicas.cluster import FULL, IDLE, LIGHT, NODE, STEADY, Cluster, load
@@ -150,7 +150,9 @@ def test_the_extra_pods_of_a_rollout_are_not_spare(analyzer):
 
 @given(
     st.integers(1, 60),
-    st.lists(st.builds(Choice, st.integers(0, 9).map(Fraction), st.integers(1, 20), st.integers(0, 4)), max_size=4),
+    st.lists(
+        st.builds(VariantChoice, st.integers(0, 9).map(Fraction), st.integers(1, 20), st.integers(0, 4)), max_size=4
+    ),
 )
 def test_the_mix_costs_what_trying_every_set_finds(need, choices):
     def total(counts, field):

@@ -4,7 +4,7 @@ import pytest
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.replicas.decide import decide
-from gpuledger.replicas.memory import Memory
+from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.telemetry.servers import Backlog, Readings
 from tests import builders as b
 from tests.replicas import builders as r
@@ -145,4 +145,4 @@ def test_a_backlog_that_the_starting_replicas_will_clear_adds_no_more():
 )
 def test_a_stored_memory_that_makes_no_sense_is_refused(text):
     with pytest.raises(ValueError, match=r"."):
-        Memory().restore(text)
+        ReplicaMemory().restore(text)

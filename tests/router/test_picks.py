@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from gpuledger.router.config import parse_config_text
-from gpuledger.router.decide import Refusal
-from gpuledger.router.endpoints import GpuLoad, Load, Roster, listed_member
-from gpuledger.router.plugins import Request
+from gpuledger.router.decide import Denial
+from gpuledger.router.endpoints import GpuLoad, Load, PoolMembers, listed_member
+from gpuledger.router.plugins import InferenceRequest
 from gpuledger.router.prompts import with_body
 from gpuledger.router.state import MAX_MODELS, Router, Unserved
 from tests.router.builders import config, plugin
@@ -19,7 +19,7 @@ BLOCK = 256
 
 def router_with(*plugins, loads=()):
     router = Router(parse_config_text(config(*plugins), ""), seed=1)
-    router.follow(Roster(MEMBERS))
+    router.follow(PoolMembers(MEMBERS))
     for endpoint, figures in zip(router.endpoints, loads, strict=False):
         endpoint.load = Load(**figures, read_at=0, good_until=2)
     return router
@@ -27,7 +27,7 @@ def router_with(*plugins, loads=()):
 
 def send(router, prompt, to=None, model="llama", **fields):
     subset = None if to is None else frozenset([MEMBERS[to].address])
-    return router.route(Request(model, prompt, subset=subset, **fields), 0)
+    return router.route(InferenceRequest(model, prompt, subset=subset, **fields), 0)
 
 
 def blocks(letters):
@@ -99,8 +99,8 @@ def test_a_full_cache_forgets_the_oldest_prompt_from_its_end(settings, load):
 def test_a_server_that_was_unready_has_an_empty_cache_and_keeps_its_count():
     router = router_with("prefix-cache-scorer")
     send(router, blocks("ab"), 0)
-    router.follow(Roster([MEMBERS[0]._replace(trouble="not Ready")]))
-    router.follow(Roster(MEMBERS))
+    router.follow(PoolMembers([MEMBERS[0]._replace(trouble="not Ready")]))
+    router.follow(PoolMembers(MEMBERS))
     assert router.endpoints[0].in_flight == 1
     assert send(router, blocks("ab")).scores == [0, 0, 0]
 
@@ -108,7 +108,7 @@ def test_a_server_that_was_unready_has_an_empty_cache_and_keeps_its_count():
 def test_a_later_turn_of_a_chat_extends_the_prompt_of_an_earlier_one():
     def prompt(*turns, **fields):
         body = {**fields, "messages": [{"role": "user", "content": turn} for turn in turns], "model": "llama"}
-        return with_body(Request(), json.dumps(body | {"system": "Be brief."}).encode(), strict=True).prompt
+        return with_body(InferenceRequest(), json.dumps(body | {"system": "Be brief."}).encode(), strict=True).prompt
 
     assert prompt("one", "two", temperature=1).startswith(prompt("one", seed=4)[:-1])
     assert prompt("one").startswith(b'"Be brief."')
@@ -125,16 +125,16 @@ def test_a_later_turn_of_a_chat_extends_the_prompt_of_an_earlier_one():
 )
 def test_shedding(loads, now, is_shed):
     router = router_with(loads=loads)
-    assert (router.route(Request(priority=-1), now).refusal is Refusal.SHED) == is_shed
-    assert router.route(Request(), now).picks
+    assert (router.route(InferenceRequest(priority=-1), now).refusal is Denial.SHED) == is_shed
+    assert router.route(InferenceRequest(), now).picks
 
 
 def test_a_report_of_a_failed_gpu_expires_like_any_other():
     router = router_with()
     for endpoint in router.endpoints:
         endpoint.gpu = GpuLoad(failed=True, read_at=0, good_until=3)
-    assert router.route(Request(), 3).refusal is Refusal.NO_ENDPOINT
-    assert router.route(Request(), 4).picks
+    assert router.route(InferenceRequest(), 3).refusal is Denial.NO_ENDPOINT
+    assert router.route(InferenceRequest(), 4).picks
 
 
 def test_clients_cannot_fill_the_count_of_unserved_models():

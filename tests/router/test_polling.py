@@ -13,7 +13,7 @@ import uvloop
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.meta import Ref
 from gpuledger.router.config import parse_config_text
-from gpuledger.router.endpoints import Member, Roster
+from gpuledger.router.endpoints import PoolMember, PoolMembers
 from gpuledger.router.fetching import Fetcher
 from gpuledger.router.pages import Location, Timing
 from gpuledger.router.running import Setup
@@ -43,8 +43,10 @@ def gpu_plan(exporter, *names, node_ip="127.0.2.1", **parameters):
     source = plugin("dcgm-data-source", port=exporter.port, interval="1h", **parameters)
     layer = json.loads(config(source))["dataLayer"] | {"injectDefaults": False}
     router = Router(parse_config_text(config(source, gpu_scorer(), dataLayer=layer), ""))
-    members = [Member(Ref("ml", name), HOST, 8000 + at, node="n1", node_ip=node_ip) for at, name in enumerate(names)]
-    watch = Watch(Roster(members), None, Catalog(), with_gpus=False)
+    members = [
+        PoolMember(Ref("ml", name), HOST, 8000 + at, node="n1", node_ip=node_ip) for at, name in enumerate(names)
+    ]
+    watch = Watch(PoolMembers(members), None, Catalog(), with_gpus=False)
     plan = asyncio.run(Setup(Ref("ml", "llama"), router, watch, Timing()).plan_once(""))
     return [row.gpu_utilization for row in plan.endpoints], " ".join(plan.warnings)
 

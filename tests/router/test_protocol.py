@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuledger.router.config import parse_config_text
-from gpuledger.router.endpoints import Roster, listed_member
-from gpuledger.router.protocol import BODY_MODES, DESTINATION, Exchange, Wire
+from gpuledger.router.endpoints import PoolMembers, listed_member
+from gpuledger.router.protocol import BODY_MODES, DESTINATION, Exchange, Messages
 from gpuledger.router.state import Router
 from tests.router.builders import config, plugin
 
@@ -20,8 +20,8 @@ BODY = b'{"model": "llama"}'
 
 def wire_with(addresses=ADDRESSES, limit=2**20, **options):
     router = Router(parse_config_text(config(plugin("random-picker", maxNumOfEndpoints=3)), ""))
-    router.follow(Roster([listed_member(each) for each in addresses]))
-    return Wire(router, limit, **options)
+    router.follow(PoolMembers([listed_member(each) for each in addresses]))
+    return Messages(router, limit, **options)
 
 
 def headers(*, ends=False, mode=None, metadata=None, phase="request_headers", **values):

@@ -10,7 +10,7 @@ from gpuledger.api import load_catalog
 from gpuledger.connect.files import read_snapshot
 from gpuledger.ledger.books import Books
 from gpuledger.scheduler.decide import decide
-from gpuledger.scheduler.plan import Memory, Settings
+from gpuledger.scheduler.plan import SchedulerMemory, SchedulerSettings
 from gpuledger.simulation.profiles import SchedulerProfile
 from tests import builders as b
 
@@ -88,7 +88,7 @@ class Planned:
 
     def __init__(self, books, memory=None, now=NOW, **settings):
         profile = SchedulerProfile(**{key: settings.pop(key) for key in SchedulerProfile._fields if key in settings})
-        self.decision = decide(books, Settings(profile, **settings), memory or Memory(), now)
+        self.decision = decide(books, SchedulerSettings(profile, **settings), memory or SchedulerMemory(), now)
         self.memory, plan = self.decision.memory, self.decision.plan
         self.bound = {_name(each): each.node for each in plan.bindings}
         self.devices = {_name(each): [d.rpartition("/")[2] for d in each.devices] for each in plan.bindings}

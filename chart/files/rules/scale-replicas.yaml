@@ -8,13 +8,6 @@ read:
 - apiGroups: [llmd.ai]
   resources: [variantautoscalings]
   verbs: [list, watch]
-# For the limits of queues.
-- apiGroups: [scheduling.run.ai]
-  resources: [queues, podgroups]
-  verbs: [list, watch]
-- apiGroups: [scheduling.k8s.io]
-  resources: [priorityclasses]
-  verbs: [list, watch]
 # For --count-on-node-groups.
 - apiGroups: [cluster.x-k8s.io]
   resources: [machinedeployments, machinesets, machinepools, machines]

@@ -9,6 +9,10 @@ read:
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaimtemplates]
   verbs: [get]
+# A job that needs nodes which a group can add gets no warning.
+- apiGroups: [cluster.x-k8s.io]
+  resources: [machinedeployments, machinesets, machinepools, machines]
+  verbs: [list, watch]
 # To say if the installed CRD lacks the DRA fields.
 - apiGroups: [apiextensions.k8s.io]
   resources: [customresourcedefinitions]

@@ -16,7 +16,7 @@ _NAMES = Names(
 )
 
 
-class _Card(msgspec.Struct):
+class _RegisteredCard(msgspec.Struct):
     id: str
     count: int = 0
     devmem: int = 0
@@ -63,10 +63,14 @@ class Hami(VgpuScheme):
         return "keeps mutex pods apart" if "mutex" in notes.get(_POLICY, "") else super().unsupported(pod, card)
 
 
-def _read(text: str) -> list[_Card]:
+def _read(text: str) -> list[_RegisteredCard]:
     """JSON, or `uuid,count,memory,cores,type,numa,health`, of which the oldest releases have no NUMA node."""
     try:
-        cards = msgspec.json.decode(text, type=list[_Card]) if text.startswith("[") else map(_from_row, _rows(text))
+        cards = (
+            msgspec.json.decode(text, type=list[_RegisteredCard])
+            if text.startswith("[")
+            else map(_from_row, _rows(text))
+        )
     except (msgspec.DecodeError, RecursionError):
         return []
     return list({card.id: card for card in cards}.values())
@@ -76,12 +80,12 @@ def _rows(text: str) -> list[list[str]]:
     return [row for row in rows(text) if len(row) >= 5]
 
 
-def _from_row(row: list[str]) -> _Card:
+def _from_row(row: list[str]) -> _RegisteredCard:
     count, memory, cores = map(whole_number, row[1:4])
-    return _Card(row[0], count, memory, cores, row[4], "false" not in row, "mig" if "mig" in row[5:] else "")
+    return _RegisteredCard(row[0], count, memory, cores, row[4], "false" not in row, "mig" if "mig" in row[5:] else "")
 
 
-def _resource(node: Node, cards: list[_Card]) -> str:
+def _resource(node: Node, cards: list[_RegisteredCard]) -> str:
     """Its name is a setting, but it has a unit for each task slot. The annotation outlives an uninstalled HAMi."""
     slots = sum(card.count for card in cards)
     offered = {name: node.units(name).installed for name in node.status.capacity or node.allocatable if "/" in name}

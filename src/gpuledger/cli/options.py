@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog, load_manifest
+from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog, load_manifest, read_once
 from gpuledger.cli.flags import FILE, Command, Flag, moment, time_flag, together
 from gpuledger.cli.formats import as_csv, as_json, as_yaml
 from gpuledger.cli.progress import progress_bar
@@ -140,9 +140,7 @@ class Options:
                     raise
                 say("note", "there is no kubeconfig and no -f, so only FILE is read")
                 return Snapshot()
-            from gpuledger.connect.live import read_cluster
-
-            return read_cluster(lister, **wanted).snapshot
+            return read_once(lister, **wanted)
 
     def lister(self, namespace: str | None, progress: Progress | None = None) -> "Lister":
         return connect(self.kubeconfig, self.context, self.request_timeout, namespace, progress)

@@ -16,9 +16,9 @@ from gpuledger.ledger.wording import listing
 
 if TYPE_CHECKING:
     from gpuledger.router.config import Config
-    from gpuledger.router.endpoints import Pool
+    from gpuledger.router.endpoints import EndpointPool
     from gpuledger.router.pages import Timing
-    from gpuledger.router.plan import Plan
+    from gpuledger.router.plan import RoutePlan
     from gpuledger.router.running import Setup
 
 _EXTRA_MODULES = ("envoy", "google", "grpc", "grpc_health", "httptools", "uvloop")
@@ -65,14 +65,14 @@ def command(options: Options, **values: Any) -> None:
     exit_with(plan.pick is not None)
 
 
-def _no_such_pool(pool: "Pool", snapshot: Snapshot) -> InputError:
+def _no_such_pool(pool: "EndpointPool", snapshot: Snapshot) -> InputError:
     if broken := next((g.message for g in snapshot.gaps if (g.kind, g.object) == ("InferencePool", str(pool.ref))), ""):
         return InputError(broken)
     others = sorted(snapshot.table(InferencePool))
     return InputError(f"there is no InferencePool {pool.ref}" + (f", only {listing(others)}" if others else ""))
 
 
-def _plan_from_pages(options: Options, flags: Flags, config: "Config", timing: "Timing") -> "Plan":
+def _plan_from_pages(options: Options, flags: Flags, config: "Config", timing: "Timing") -> "RoutePlan":
     from gpuledger.router.plan import endpoints_from, plan_of
     from gpuledger.router.saved import read_samples
     from gpuledger.router.watch import read_pool
@@ -90,7 +90,7 @@ def _plan_from_pages(options: Options, flags: Flags, config: "Config", timing: "
     return plan_of(pool.ref, config, endpoints, next(iter(flags.models), ""), now, troubles)
 
 
-def _plan_from_scrapes(options: Options, flags: Flags, config: "Config", timing: "Timing") -> "Plan":
+def _plan_from_scrapes(options: Options, flags: Flags, config: "Config", timing: "Timing") -> "RoutePlan":
     import asyncio
     import logging
 
@@ -102,7 +102,7 @@ def _plan_from_scrapes(options: Options, flags: Flags, config: "Config", timing:
 
 
 def _setup(options: Options, flags: Flags, config: "Config", timing: "Timing") -> "Setup":
-    from gpuledger.router.endpoints import Roster, listed_member
+    from gpuledger.router.endpoints import PoolMembers, listed_member
     from gpuledger.router.running import Setup
     from gpuledger.router.state import Router
     from gpuledger.router.watch import Watch, read_pool
@@ -110,7 +110,7 @@ def _setup(options: Options, flags: Flags, config: "Config", timing: "Timing") -
     pool, catalog, with_gpus = pool_of(options, flags), load_catalog(options.catalog), bool(config.gpu_sources)
     if flags.endpoints:
         members = {member.address: member for member in map(listed_member, flags.endpoints)}
-        watch = Watch(Roster(list(members.values())), None, catalog, with_gpus=False)
+        watch = Watch(PoolMembers(list(members.values())), None, catalog, with_gpus=False)
     else:
         from gpuledger.connect.watching import Informer
 
@@ -123,7 +123,7 @@ def _setup(options: Options, flags: Flags, config: "Config", timing: "Timing") -
 
 def _serve(options: Options, flags: Flags, config: "Config", timing: "Timing") -> None:
     from gpuledger.router.endpoints import canonical, joined
-    from gpuledger.router.serving import Service, serve
+    from gpuledger.router.serving import RouterService, serve
     from gpuledger.runtime.listener import Listener
     from gpuledger.runtime.logs import log, start_logging
 
@@ -132,7 +132,7 @@ def _serve(options: Options, flags: Flags, config: "Config", timing: "Timing") -
         raise InputError(f"--host {host!r} is not an IP address")
     if flags.cert_path and not flags.secure_serving:
         raise InputError("--cert-path does not go with --secure-serving=false")
-    service = Service(
+    service = RouterService(
         listener=Listener.parse(joined(host, flags.metrics_port), flags.token_file, None, None),
         grpc_port=flags.grpc_port,
         health_port=flags.grpc_health_port,

@@ -17,7 +17,7 @@ from gpuledger.errors import InputError
 
 if TYPE_CHECKING:
     from gpuledger.router.config import Config
-    from gpuledger.router.endpoints import Pool
+    from gpuledger.router.endpoints import EndpointPool
 
 _PORT: dict[str, Any] = {"metavar": "PORT", "show_default": True, "type": click.IntRange(0, 65535)}
 _IGNORED: dict[str, Any] = {"hidden": True, "expose_value": False}
@@ -133,8 +133,8 @@ def config_of(flags: Flags) -> "Config":
     return default_config() if flags.config_text is None else parse_config_text(flags.config_text, "--config-text")
 
 
-def pool_of(options: Options, flags: Flags) -> "Pool":
-    from gpuledger.router.endpoints import Pool, port_in
+def pool_of(options: Options, flags: Flags) -> "EndpointPool":
+    from gpuledger.router.endpoints import EndpointPool, port_in
 
     if bool(flags.pool) + bool(flags.endpoint_selector) + bool(flags.endpoints) != 1:
         raise InputError("give one of --pool, --endpoint-selector and --endpoint")
@@ -152,4 +152,4 @@ def pool_of(options: Options, flags: Flags) -> "Pool":
     selector = parse_selector(flags.endpoint_selector) if flags.endpoint_selector else None
     if selector and not selector.requirements:
         raise InputError("an empty --endpoint-selector would send requests to every pod")
-    return Pool(Ref(namespace, name), selector, ports)
+    return EndpointPool(Ref(namespace, name), selector, ports)

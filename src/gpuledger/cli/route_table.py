@@ -2,10 +2,10 @@
 
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
-from gpuledger.router.plan import Plan
+from gpuledger.router.plan import RoutePlan
 
 
-def table(plan: Plan, wide: bool) -> str:
+def table(plan: RoutePlan, wide: bool) -> str:
     rows = plan.endpoints
     if not rows:
         return "The pool has no pods, so a request would get 503."
@@ -17,7 +17,7 @@ def table(plan: Plan, wide: bool) -> str:
     names = dict.fromkeys(name for row in rows for name in row.scores) if wide else {}
     columns = [
         Column("POD", [row.pod for row in rows]),
-        *[Column("ADDRESS", [row.address for row in rows], optional=True)] * (rows[0].pod != rows[0].address),
+        *([Column("ADDRESS", [row.address for row in rows], optional=True)] if rows[0].pod != rows[0].address else []),
         figures("GPU", [row.gpu_utilization for row in rows], ".0%"),
         figures("WAITING", [row.waiting for row in rows], "g"),
         figures("RUNNING", [row.running for row in rows], "g"),

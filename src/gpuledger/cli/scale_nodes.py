@@ -17,7 +17,7 @@ from gpuledger.ledger.wording import listing, number, plural
 
 if TYPE_CHECKING:
     from gpuledger.nodes.controller import NodeAutoscaler
-    from gpuledger.nodes.plan import Decision, Plan
+    from gpuledger.nodes.plan import NodeDecision, NodePlan
     from gpuledger.runtime.control import Loop
 
 _MOST_NODES = 30
@@ -44,7 +44,7 @@ def command(options: Options, control: Control, cloud_config: str | None, namesp
 
     settings = settings_of(flags)
 
-    def show(decision: "Decision") -> None:
+    def show(decision: "NodeDecision") -> None:
         plan = decision.plan
         options.show(plan, table=lambda: _table(plan, options.wide), csv=lambda d: (field_names(GroupRow), d["groups"]))
 
@@ -69,7 +69,7 @@ def command(options: Options, control: Control, cloud_config: str | None, namesp
     control.run(options, kinds_to_follow(has_management_cluster=management is not None), make, show)
 
 
-def _table(plan: "Plan", wide: bool) -> str:
+def _table(plan: "NodePlan", wide: bool) -> str:
     groups = plan.groups
     columns = [
         Column("GROUP", [each.name for each in groups]),
@@ -77,7 +77,7 @@ def _table(plan: "Plan", wide: bool) -> str:
         Column("CURRENT", [str(each.current) for each in groups], numeric=True),
         Column("TARGET", [str(each.target) for each in groups], numeric=True),
         Column("BOUNDS", [f"{each.min}-{each.max}" for each in groups], optional=True),
-        *[Column("TEMPLATE", [each.template or "" for each in groups])] * wide,
+        *([Column("TEMPLATE", [each.template or "" for each in groups])] if wide else []),
         Column("WHY", [each.reason for each in groups]),
     ]
     blocks = [render(columns, fit=not wide) if groups else "There are no node groups.", *_nodes(plan, wide)]
@@ -95,7 +95,7 @@ def _table(plan: "Plan", wide: bool) -> str:
     return "\n\n".join(blocks)
 
 
-def _nodes(plan: "Plan", wide: bool) -> list[str]:
+def _nodes(plan: "NodePlan", wide: bool) -> list[str]:
     unneeded = set(plan.unneeded)
     nodes = [node for node in plan.nodes if wide or node.group]
     left_out = 0 if wide else max(0, len(nodes) - _MOST_NODES)

@@ -8,7 +8,7 @@ from gpuledger.cli.flags import FILE, Flag, switch, time_flag, together
 from gpuledger.errors import InputError
 
 if TYPE_CHECKING:
-    from gpuledger.nodes.settings import Settings
+    from gpuledger.nodes.settings import NodeSettings
 
 
 def _flag(name: str, default: object, about: str, **options: Any) -> Flag:
@@ -79,8 +79,8 @@ node_options = together(
 )
 
 
-def settings_of(flags: dict[str, Any]) -> "Settings":
-    from gpuledger.nodes.settings import Settings, parse_discovery, parse_expanders, parse_gpu_total, parse_range
+def settings_of(flags: dict[str, Any]) -> "NodeSettings":
+    from gpuledger.nodes.settings import NodeSettings, parse_discovery, parse_expanders, parse_gpu_total, parse_range
     from gpuledger.policy.node_groups import GroupOptions, GroupRules
     from gpuledger.policy.node_templates import TaintRules
 
@@ -97,7 +97,7 @@ def settings_of(flags: dict[str, Any]) -> "Settings":
     )
     for name in ("cores_total", "memory_total"):
         flags[name] = parse_range(f"--{name.replace('_', '-')}", flags[name]) if flags[name] else None
-    return Settings(
+    return NodeSettings(
         rules=rules,
         expanders=parse_expanders(flags.pop("expander")),
         gpu_totals=tuple(map(parse_gpu_total, flags.pop("gpu_total"))),

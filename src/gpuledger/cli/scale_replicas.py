@@ -11,7 +11,7 @@ from gpuledger.cli.flags import FILE, Flag, profile_options, time_flag
 from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph, say
-from gpuledger.cluster import scheduling, variants
+from gpuledger.cluster import variants
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.selectors import LabelSelector, parse_selector
 from gpuledger.cluster.settings import ConfigMap
@@ -20,7 +20,7 @@ from gpuledger.ledger.wording import number
 from gpuledger.replicas.plan import ReplicaPlan, VariantPlan
 
 if TYPE_CHECKING:
-    from gpuledger.replicas.decide import Decision
+    from gpuledger.replicas.decide import ReplicaDecision
     from gpuledger.replicas.gathering import Gatherer
     from gpuledger.replicas.settings import Tuning
 
@@ -121,7 +121,7 @@ def command(options: Options, control: Control, **flags: Any) -> None:
         raise InputError("--interval must be at most half of --max-metric-age")
     shown: list[object] = []
 
-    def show(decision: "Decision") -> None:
+    def show(decision: "ReplicaDecision") -> None:
         # The figures in a reason change with every reading.
         plan = decision.plan
         gist = [plan.warnings, *((r.name, r.current, r.target, r.desired, r.limited) for r in plan.variants)]
@@ -129,7 +129,7 @@ def command(options: Options, control: Control, **flags: Any) -> None:
             shown[:] = gist
             _show(options, plan, is_running=not control.once)
 
-    kinds: tuple[type[Object], ...] = (*variants.KINDS, *TARGET_KINDS, *scheduling.KINDS)
+    kinds: tuple[type[Object], ...] = (*variants.KINDS, *TARGET_KINDS)
     kinds += GROUP_KINDS if tuning.count_on_node_groups else ()
     pace = Pace(control.interval, flags["wake_interval"])
     # Each reading starts a pass, so the loop's own timer is only for when none comes.
@@ -181,10 +181,10 @@ def _gatherer(options: Options, control: Control, flags: dict[str, Any], max_age
 def _plan_from_files(options: Options, gatherer: "Gatherer", tuning: "Tuning") -> ReplicaPlan:
     from gpuledger.policy.node_groups import config_map_named
     from gpuledger.replicas.decide import decide
-    from gpuledger.replicas.memory import Memory
+    from gpuledger.replicas.memory import ReplicaMemory
     from gpuledger.replicas.state import restore
 
-    books, memory = options.books(), Memory()
+    books, memory = options.books(), ReplicaMemory()
     warning = restore(memory, config_map_named(books.snapshot, variants.STATE_CONFIG), tuning.scope)
     readings = gatherer.read([])
     readings = readings._replace(warnings=(*readings.warnings, *filter(None, [warning])))
@@ -215,8 +215,8 @@ def _table(rows: list[VariantPlan], wide: bool, is_running: bool) -> str:
         counts("READY", "ready", optional=True),
         counts("CURRENT", "current"),
         counts("TARGET", "target"),
-        *[counts("DAMPED", "desired")] * is_running,
-        Column("LIMITED", ["yes" * row.limited for row in rows]),
+        *([counts("DAMPED", "desired")] if is_running else []),
+        Column("LIMITED", [("yes" if row.limited else "") for row in rows]),
     ]
     if wide:
         names = {
@@ -228,4 +228,4 @@ def _table(rows: list[VariantPlan], wide: bool, is_running: bool) -> str:
         }
         columns += [Column(header, [getattr(row, name) for row in rows]) for header, name in names.items()]
     reasons = [paragraph(f"{row.name}: {row.reason}") for row in rows]
-    return "\n".join([render(columns, fit=not wide), "", *reasons, *[""] * is_running])
+    return "\n".join([render(columns, fit=not wide), "", *reasons, *([""] if is_running else [])])

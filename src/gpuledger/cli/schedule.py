@@ -18,7 +18,7 @@ from gpuledger.ledger.wording import listing, number
 from gpuledger.simulation.profiles import SchedulerProfile
 
 if TYPE_CHECKING:
-    from gpuledger.scheduler.plan import Decision, Plan
+    from gpuledger.scheduler.plan import Decision, SchedulePlan
 
 _STRATEGY: dict[str, Any] = {"type": click.Choice(["binpack", "spread"]), "default": "binpack", "show_default": True}
 
@@ -53,7 +53,7 @@ def command(
     With -f it prints the plan for a saved cluster. On a live one it advises, and with --apply it binds and evicts.
     """
     from gpuledger.scheduler.decide import decide
-    from gpuledger.scheduler.plan import Memory, Settings
+    from gpuledger.scheduler.plan import SchedulerMemory, SchedulerSettings
 
     if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", scheduler_name):
         raise InputError(f"--scheduler-name {scheduler_name!r} is not a name that a pod could give")
@@ -62,13 +62,13 @@ def command(
     spreads = {"spread_gpus": gpu_placement == "spread", "spread_cpus": cpu_placement == "spread"}
     is_fenced = control.apply and not allow_shared_nodes
     profile = SchedulerProfile(scheduler_name, parse_selector(node_selector), **spreads, only_fenced_nodes=is_fenced)
-    settings = Settings(profile, reserve_after, staleness_grace_period)
+    settings = SchedulerSettings(profile, reserve_after, staleness_grace_period)
 
     def show(decision: "Decision") -> None:
         options.show(decision.plan, table=lambda: _table(decision.plan, options.wide), csv=_csv)
 
     if control.reads_files(options):
-        show(decide(options.books(), settings, Memory(), options.clock()))
+        show(decide(options.books(), settings, SchedulerMemory(), options.clock()))
         return
     from gpuledger.scheduler.controller import KINDS, Scheduler
 
@@ -82,7 +82,7 @@ def _csv(data: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
     return ["action", "pod", *blank], rows
 
 
-def _table(plan: "Plan", wide: bool) -> str:
+def _table(plan: "SchedulePlan", wide: bool) -> str:
     blocks = []
     if queues := plan.queues:
         depths: dict[str | None, int] = {None: -1}
@@ -99,7 +99,7 @@ def _table(plan: "Plan", wide: bool) -> str:
     if bindings := plan.bindings:
         devices = [[each if wide else each.rpartition("/")[2] for each in row.devices] for row in bindings]
         columns = [Column("BIND", [row.pod for row in bindings]), Column("NODE", [row.node for row in bindings])]
-        columns += [Column("DEVICES", [", ".join(each) for each in devices])] * any(devices)
+        columns += [Column("DEVICES", [", ".join(each) for each in devices])] if any(devices) else []
         blocks.append(render(columns, fit=not wide))
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for eviction in plan.evictions:
@@ -109,7 +109,7 @@ def _table(plan: "Plan", wide: bool) -> str:
     for (verb, reason), pods in groups.items():
         head = paragraph(f"{verb} {listing(pods, most=len(pods) if wide else 4)}")
         blocks.append(f"{paint(head, bold=True)}\n{paragraph(reason, '  ')}")
-    return "\n\n".join(blocks + ["No pod is waiting for this scheduler."] * (not (bindings or plan.waiting)))
+    return "\n\n".join(blocks + ([] if bindings or plan.waiting else ["No pod is waiting for this scheduler."]))
 
 
 def _figure(value: Exact | None) -> str:

@@ -15,7 +15,7 @@ def telemetry_columns(rows: Sequence[Measured], *, wide: bool, has_total: bool) 
 
     def column(header: str, name: str, text: Callable[[Any], str], *, optional: bool = True) -> Column:
         values = ["" if (value := getattr(row, name)) is None else text(value) for row in rows]
-        return Column(header, values + [" "] * has_total, numeric=True, optional=optional)
+        return Column(header, values + ([" "] if has_total else []), numeric=True, optional=optional)
 
     columns = [
         column("UTIL", "utilization", lambda value: f"{value:.0%}", optional=False),

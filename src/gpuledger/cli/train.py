@@ -14,7 +14,7 @@ from gpuledger.ledger.wording import number
 from gpuledger.simulation.profiles import SchedulerProfile
 
 if TYPE_CHECKING:
-    from gpuledger.training.plan import Plan, Training
+    from gpuledger.training.plan import Training, TrainPlan
 
 
 @click.command("train", short_help="Check Kubeflow TrainJobs, and run them as JobSets.")
@@ -51,31 +51,31 @@ def command(
     if webhook_listen and (options.paths or control.once):
         raise InputError("the webhook keeps running on a live cluster, so it does not go with -f, --demo or --once")
 
-    def show(plan: "Plan") -> None:
+    def show(plan: "TrainPlan") -> None:
         options.show(plan.view, table=lambda: _table(plan.view, options.wide), csv=_csv)
 
-    plan: Plan | None
+    plan: TrainPlan | None
     if control.reads_files(options):
         from gpuledger.training.decide import Decider
         from gpuledger.training.feasibility import Feasibility
-        from gpuledger.training.plan import Memory
+        from gpuledger.training.plan import TrainMemory
 
         books = options.books()
         show(
             plan := Decider(
-                books, Feasibility(books, options.clock(), profiles), Memory(), options.clock(), allows_dra=dra
+                books, Feasibility(books, options.clock(), profiles), TrainMemory(), options.clock(), allows_dra=dra
             ).plan()
         )
     else:
-        from gpuledger.cluster.controllers import JobSet
         from gpuledger.cluster.trainjobs import KINDS
+        from gpuledger.policy.node_groups import KINDS as GROUP_KINDS
         from gpuledger.runtime.listener import Listener
-        from gpuledger.training.controller import Settings, TrainController
+        from gpuledger.training.controller import TrainController, TrainSettings
 
         flags = "--webhook-cert and --webhook-key"
         webhook = Listener.parse(webhook_listen, None, webhook_cert, webhook_key, flags) if webhook_listen else None
-        settings = Settings(dra, webhook, own_namespace, profiles)
-        plan = control.run(options, (*KINDS, JobSet), lambda loop: TrainController(loop, settings), show)
+        settings = TrainSettings(dra, webhook, own_namespace, profiles)
+        plan = control.run(options, (*KINDS, *GROUP_KINDS), lambda loop: TrainController(loop, settings), show)
     exit_with(not (plan and plan.view.rejected))
 
 

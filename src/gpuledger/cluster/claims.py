@@ -81,7 +81,7 @@ class ClaimSpec(CheckedPart, frozen=True):
         return [ask for request in self.devices.requests for ask in request.alternatives]
 
 
-class Result(Part, frozen=True):
+class DeviceResult(Part, frozen=True):
     """One device, or one share of a device, in an allocation."""
 
     driver: str
@@ -101,7 +101,7 @@ class Result(Part, frozen=True):
 
 
 class AllocatedDevices(Part, frozen=True):
-    results: tuple[Result, ...] = ()
+    results: tuple[DeviceResult, ...] = ()
 
 
 class Allocation(Part, frozen=True):
@@ -143,7 +143,7 @@ class ResourceClaim(Object, frozen=True, kw_only=True):
         return self.status.allocation is not None
 
     @property
-    def results(self) -> tuple[Result, ...]:
+    def results(self) -> tuple[DeviceResult, ...]:
         allocation = self.status.allocation
         return allocation.devices.results if allocation else ()
 

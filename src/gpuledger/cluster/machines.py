@@ -44,12 +44,12 @@ class MachineSpec(Part, frozen=True):
     taints: tuple[Taint, ...] = ()
 
 
-class Failure(Part, frozen=True):
+class MachineFailure(Part, frozen=True):
     failure_message: str = ""
 
 
 class Deprecated(Part, frozen=True):
-    v1beta1: Failure = Failure()
+    v1beta1: MachineFailure = MachineFailure()
 
 
 class MachineStatus(Part, frozen=True):
@@ -108,14 +108,14 @@ class MachinePool(Scalable, frozen=True):
     pass
 
 
-class NodeInfo(Part, frozen=True):
+class TemplateNodeInfo(Part, frozen=True):
     architecture: str = ""
     operating_system: str = ""
 
 
 class MachineTypeStatus(Part, frozen=True):
     capacity: Mapping[str, Quantity] = EMPTY
-    node_info: NodeInfo = NodeInfo()
+    node_info: TemplateNodeInfo = TemplateNodeInfo()
 
 
 class MachineType(Object, frozen=True, kw_only=True):

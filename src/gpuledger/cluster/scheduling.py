@@ -131,9 +131,10 @@ class PriorityClass(Object, frozen=True, kw_only=True):
 
 
 KINDS: tuple[type[Object], ...] = (Queue, KaiPodGroup, CoschedulingPodGroup, VolcanoPodGroup, Topology, PriorityClass)
+# Each names a pod's PodGroup.
+GROUP_ANNOTATIONS = ("pod-group-name", "scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
 ANNOTATIONS = (
-    *("kai.scheduler/", "pod-group-name", "gpu-fraction", "gpu-fraction-", "gpu-memory", "gpuledger/model-"),
-    *("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name", "volcano.sh/task-spec"),
-    "leaderworkerset.sigs.k8s.io/size",
+    *("kai.scheduler/", "gpu-fraction", "gpu-fraction-", "gpu-memory", "gpuledger/model-", *GROUP_ANNOTATIONS),
+    *("volcano.sh/task-spec", "leaderworkerset.sigs.k8s.io/size"),
 )
 CONFIG_MAPS: tuple[str, ...] = ()

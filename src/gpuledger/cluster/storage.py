@@ -119,7 +119,7 @@ class TopologyValues(Part, frozen=True):
     values: tuple[str, ...] = ()
 
 
-class Topology(Part, frozen=True):
+class TopologyTerm(Part, frozen=True):
     match_label_expressions: tuple[TopologyValues, ...] = ()
 
 
@@ -129,7 +129,7 @@ class StorageClass(Object, frozen=True, kw_only=True):
 
     provisioner: str = ""
     volume_binding_mode: str = "Immediate"
-    allowed_topologies: tuple[Topology, ...] = ()
+    allowed_topologies: tuple[TopologyTerm, ...] = ()
 
 
 class AttachLimit(Part, frozen=True):
@@ -152,4 +152,4 @@ class CSINode(Object, frozen=True, kw_only=True):
     spec: CsiNodeSpec = CsiNodeSpec()
 
 
-STORAGE_KINDS = (PersistentVolumeClaim, PersistentVolume, StorageClass, CSINode)
+STORAGE_KINDS: tuple[type[Object], ...] = (PersistentVolumeClaim, PersistentVolume, StorageClass, CSINode)

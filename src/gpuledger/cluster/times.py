@@ -38,3 +38,8 @@ def parse_duration(text: str) -> float:
     if (seconds := seconds_of(text)) is None or seconds < 0:
         raise ValueError(f"{text[:40]!r} is not a length of time, such as 30s or 1h30m")
     return seconds
+
+
+def backoff_seconds(failures: float, *, first: float, most: float) -> float:
+    """The wait after one more failure. It doubles with each earlier one."""
+    return min(first * 2.0 ** min(int(failures), 30), most)

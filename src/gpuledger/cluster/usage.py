@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuledger.cluster.claims import ResourceClaim, Result
+from gpuledger.cluster.claims import DeviceResult, ResourceClaim
 from gpuledger.cluster.devices import PoolId, qualify
 from gpuledger.cluster.pools import CounterId, Offer, Pool
 from gpuledger.cluster.quantity import Exact
@@ -13,7 +13,7 @@ from gpuledger.cluster.snapshot import Snapshot
 
 class Use(NamedTuple):
     claim: ResourceClaim
-    result: Result
+    result: DeviceResult
 
     @property
     def taken(self) -> dict[str, Exact]:

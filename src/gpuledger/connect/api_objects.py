@@ -13,7 +13,6 @@ import msgspec
 from gpuledger.cluster.decode import convert, decode_clean
 from gpuledger.cluster.meta import EMPTY, Object, Ref, api_kind_of
 from gpuledger.cluster.pods import Pod
-from gpuledger.cluster.settings import ConfigMap
 from gpuledger.connect import protobuf
 from gpuledger.connect.client import JSON, Client, StatusError
 from gpuledger.connect.discovery import Resource, resources_in
@@ -136,17 +135,6 @@ class Writer(Reader):
         except ValueError as error:
             raise ClusterError(f"the API server's answer for {target.ref} cannot be used: {error}") from error
         return Reply(self.client.send("PUT", path, body, protobuf.MEDIA_TYPE, {}, self._permit()))
-
-    def store(self, config: ConfigMap, changes: Mapping[str, str | None]) -> ConfigMap:
-        """None removes a key. A ConfigMap that does not exist is made, with the data that `config` has too."""
-        try:
-            return self.patch(config, {"data": changes}).typed(ConfigMap)
-        except StatusError as error:
-            if error.status != 404:
-                raise
-        data = {key: text for key, text in {**config.data, **changes}.items() if text is not None}
-        made = self.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": config.ref._asdict(), "data": data})
-        return made.typed(ConfigMap)
 
     def post(self, target: Object | Address, subresource: str, body: object, *, dry_run: bool = False) -> Reply:
         return self._send("POST", self._path(Address.of(target), subresource), body, JSON, dry_run)

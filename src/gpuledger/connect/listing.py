@@ -18,6 +18,7 @@ EVERYWHERE = ""
 PAGE_ITEMS = 1000
 _NAMESPACES = Resource("Namespace", "v1", "namespaces", namespaced=False, metadata_only=True)
 # A finished pod holds nothing and asks for nothing, and some clusters keep very many.
+SUCCEEDED = "status.phase=Succeeded"
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
@@ -40,7 +41,7 @@ class Listing:
 
 
 def base_query(resource: Resource, *fields: str) -> dict[str, object]:
-    selector = ",".join((*fields, _UNFINISHED) if resource.kind == "Pod" else fields)
+    selector = ",".join((*fields, _UNFINISHED) if resource.kind == "Pod" and SUCCEEDED not in fields else fields)
     return {"fieldSelector": selector} if selector else {}
 
 

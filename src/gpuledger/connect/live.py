@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
+from gpuledger.cluster.decode import GANG_KINDS
 from gpuledger.cluster.devices import DeviceClass, DeviceTaintRule, ResourceSlice
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object
@@ -16,7 +17,7 @@ from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.connect.client import PARALLEL_REQUESTS, Client, StatusError
 from gpuledger.connect.consistency import settle
 from gpuledger.connect.discovery import Resource, resources_in
-from gpuledger.connect.listing import EVERYWHERE, Lister, Listing
+from gpuledger.connect.listing import EVERYWHERE, SUCCEEDED, Lister, Listing
 from gpuledger.errors import ClusterError
 
 # Each is listed after those that refer to it, so that what a pod or claim names has had time to appear.
@@ -26,11 +27,11 @@ _STAGES: tuple[tuple[type[Object], ...], ...] = (
     (Node, ResourceSlice, DeviceClass, DeviceTaintRule, ResourceClaimTemplate, PodGroup),
 )
 LEDGER_KINDS = tuple(kind for stage in _STAGES for kind in stage)
-PLACEMENT_KINDS = (Namespace, *STORAGE_KINDS)
+PLACEMENT_KINDS: tuple[type[Object], ...] = (Namespace, *STORAGE_KINDS, *GANG_KINDS)
 _MAX_OWNER_LEVELS = 5
 
 
-class Reading(NamedTuple):
+class ClusterListing(NamedTuple):
     snapshot: Snapshot
     listings: dict[Resource, Listing]
     # All that were looked for, served or not.
@@ -62,7 +63,7 @@ def discover(client: Client, kinds: Iterable[type[Object]]) -> dict[str, Resourc
 
 def read_cluster(
     lister: Lister, *, for_placement: bool = False, owners: bool = False, also: Iterable[type[Object]] = ()
-) -> Reading:
+) -> ClusterListing:
     """What the ledger needs, and the kinds in `also`."""
     extra = [kind for kind in (*(PLACEMENT_KINDS if for_placement else ()), *also) if kind not in LEDGER_KINDS]
     return read_kinds(lister, (*LEDGER_KINDS, *extra), owners=owners)
@@ -70,7 +71,7 @@ def read_cluster(
 
 def read_kinds(
     lister: Lister, kinds: Iterable[type[Object]], *, owners: bool = False, scopes: Mapping[type[Object], str] = {}
-) -> Reading:
+) -> ClusterListing:
     """`scopes` confines some of the kinds to one namespace each."""
     kinds = tuple(dict.fromkeys(kinds))
     resources = discover(lister.client, kinds)
@@ -90,7 +91,7 @@ def read_kinds(
     settle(snapshot, lister, resources)
     if owners:
         listings |= _read_owners(lister, snapshot, kinds)
-    return Reading(snapshot, listings, kinds, owners, scopes)
+    return ClusterListing(snapshot, listings, kinds, owners, scopes)
 
 
 def read_named(lister: Lister, snapshot: Snapshot, kind: type[Object], names: Iterable[str]) -> None:
@@ -104,6 +105,15 @@ def read_named(lister: Lister, snapshot: Snapshot, kind: type[Object], names: It
             if error.status != 403:
                 raise
             snapshot.gaps.append(Gap(f"no permission to list the {resource} named {name}", kind.__name__))
+
+
+def read_succeeded(lister: Lister, scopes: Iterable[tuple[str, str]]) -> list[Pod]:
+    """The pods that have succeeded in each namespace, under each scheduler. Other lists leave them out."""
+    resource, found = Resource("Pod", "v1", "pods", namespaced=True), []
+    for namespace, scheduler in sorted(scopes):
+        listing = lister.list_in(resource, namespace, SUCCEEDED, f"spec.schedulerName={scheduler}")
+        found += [each for each in listing.objects if isinstance(each, Pod)]
+    return found
 
 
 def owner_matters(obj: Object) -> bool:

@@ -11,6 +11,7 @@ import msgspec
 from gpuledger.cluster.decode import KINDS
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object
+from gpuledger.cluster.times import backoff_seconds
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.discovery import Resource, resources_in
 from gpuledger.connect.listing import EVERYWHERE, Lister, Listing, base_query, decode_item
@@ -82,7 +83,7 @@ class Watcher:
         self._post = messages.put
         self._stopped = stopped
         self._poll_seconds = poll_seconds
-        self._retry_seconds = 0.0
+        self._failures = 0
 
     def run(self, versions: dict[str, str], pause: float) -> None:
         version = versions.get(EVERYWHERE)
@@ -98,8 +99,8 @@ class Watcher:
                 version = None
                 if not (self._resource and self._resource.metadata_only):
                     self._post(Stale(self._kind, Gap(f"the list of {self._kind}s is stale: {error}", self._kind)))
-                self._retry_seconds = min(2 * self._retry_seconds or _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
-                pause = self._retry_seconds * random.uniform(0.5, 1)
+                longest = backoff_seconds(self._failures, first=_FIRST_RETRY_SECONDS, most=_LAST_RETRY_SECONDS)
+                pause, self._failures = longest * random.uniform(0.5, 1), self._failures + 1
 
     def _list(self) -> str | None:
         begun_at = time.monotonic()

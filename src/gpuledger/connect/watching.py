@@ -16,7 +16,7 @@ from gpuledger.cluster.snapshot import Event
 from gpuledger.connect.consistency import Suspect, settle
 from gpuledger.connect.discovery import Resource
 from gpuledger.connect.listing import EVERYWHERE, Lister
-from gpuledger.connect.live import Reading, owner_matters
+from gpuledger.connect.live import ClusterListing, owner_matters
 from gpuledger.connect.watcher import Changed, Message, Relisted, Stale, Watcher
 from gpuledger.errors import GpuledgerError
 
@@ -27,7 +27,7 @@ _MAX_KINDS = 64
 
 
 class Informer:
-    def __init__(self, lister: Lister, reading: Reading, *, poll_seconds: float = POLL_SECONDS) -> None:
+    def __init__(self, lister: Lister, reading: ClusterListing, *, poll_seconds: float = POLL_SECONDS) -> None:
         self.snapshot = reading.snapshot
         self._lister = lister
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()

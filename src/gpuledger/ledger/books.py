@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from gpuledger.catalog.catalog import Catalog
-from gpuledger.cluster.decode import CONTROLLER_KINDS
+from gpuledger.cluster.decode import CONTROLLER_KINDS, GANG_KINDS
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.pods import Pod
@@ -25,8 +25,7 @@ from gpuledger.ledger.wording import listing
 _NOT_COUNTED = (
     "Namespace",
     "ComputeDomain",
-    *(k.__name__ for k in STORAGE_KINDS),
-    *(k.__name__ for k in CONTROLLER_KINDS),
+    *(kind.__name__ for kind in (*STORAGE_KINDS, *CONTROLLER_KINDS, *GANG_KINDS)),
 )
 
 
@@ -47,6 +46,7 @@ class Books:
     def __init__(self, snapshot: Snapshot, catalog: Catalog, *, follow: bool = False) -> None:
         self.snapshot = snapshot
         self.catalog = catalog
+        self.follows = follow
         self._start_over()
         if follow:
             snapshot.observers.append(self._changed)

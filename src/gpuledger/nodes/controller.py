@@ -7,8 +7,8 @@ from datetime import datetime
 
 from gpuledger.cluster import machines
 from gpuledger.cluster.controllers import DaemonSet, ReplicaSet, StatefulSet
-from gpuledger.cluster.decode import GANG_KINDS
 from gpuledger.cluster.disruption import PodDisruptionBudget
+from gpuledger.cluster.draft import supposing
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX, PRIORITIES_CONFIG_MAP
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.settings import ConfigMap
@@ -16,22 +16,24 @@ from gpuledger.cluster.times import moment_of
 from gpuledger.connect.api_objects import Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.listing import Lister
-from gpuledger.connect.live import read_kinds
+from gpuledger.connect.live import read_kinds, read_succeeded
 from gpuledger.connect.watching import Informer
 from gpuledger.errors import GpuledgerError, InputError
+from gpuledger.nodes.cluster_api import ClusterApi
 from gpuledger.nodes.decide import decide
 from gpuledger.nodes.drain import Drainer
-from gpuledger.nodes.memory import Memory, Order, Record, pod_id
-from gpuledger.nodes.metrics import Metrics
-from gpuledger.nodes.plan import Decision, Purchase, Step
-from gpuledger.nodes.provider import ClusterApi, Provider
-from gpuledger.nodes.settings import Settings
-from gpuledger.nodes.situation import Sources, mark_of
-from gpuledger.nodes.store import Store, read_optional
+from gpuledger.nodes.memory import NodeMemory, Order, Record, pod_id
+from gpuledger.nodes.metrics import NodeMetrics
+from gpuledger.nodes.plan import NodeDecision, Purchase, RemovalStep
+from gpuledger.nodes.provider import Provider
+from gpuledger.nodes.settings import NodeSettings
+from gpuledger.nodes.situation import OutsideSources, mark_of
+from gpuledger.nodes.state import SavedState, read_optional
 from gpuledger.runtime.control import Controller, Loop
 from gpuledger.runtime.logs import log
+from gpuledger.workloads.gangs import too_few_to_start
 
-_WORKLOAD_KINDS: tuple[type[Object], ...] = (DaemonSet, ReplicaSet, StatefulSet, PodDisruptionBudget, *GANG_KINDS)
+_WORKLOAD_KINDS: tuple[type[Object], ...] = (DaemonSet, ReplicaSet, StatefulSet, PodDisruptionBudget)
 _RIVAL_STATUS = "cluster-autoscaler-status"
 # It writes its status in every scan, which is every 10 s by default.
 _RIVAL_FRESH_SECONDS = 300
@@ -53,25 +55,25 @@ def cluster_api(loop: Loop, management: Lister | None, namespace: str) -> Provid
     return ClusterApi(informer, Writer(management.client, loop.permit), loop.clock, is_separate=True)
 
 
-class NodeAutoscaler(Controller[Decision]):
-    def __init__(self, loop: Loop, provider: Provider, settings: Settings, *, own_namespace: str, namespace: str):
+class NodeAutoscaler(Controller[NodeDecision]):
+    def __init__(self, loop: Loop, provider: Provider, settings: NodeSettings, *, own_namespace: str, namespace: str):
         """Our ConfigMaps are in `own_namespace`, and Cluster Autoscaler's in `namespace`."""
         self._loop = loop
         self._provider = provider
         self._settings = settings
         self._namespace = namespace
-        self._store = Store(loop.writer, own_namespace, loop.clock)
-        self._metrics = Metrics(loop.metrics)
+        self._state = SavedState(loop.writer, own_namespace, loop.clock)
+        self._metrics = NodeMetrics(loop.metrics)
         self._drainer = Drainer(loop, provider, settings, self._metrics)
-        self._memory = Memory()
-        self._steps: list[Step] = []
+        self._memory = NodeMemory()
+        self._steps: list[RemovalStep] = []
         self._warnings: list[str] = []
 
     def check(self) -> None:
         if self._loop.applies:
             self._refuse_rival()
         try:
-            self._memory = Memory(self._store.load())
+            self._memory = NodeMemory(self._state.load())
         except StatusError as error:
             if self._loop.applies or error.status != 403:
                 raise
@@ -79,15 +81,18 @@ class NodeAutoscaler(Controller[Decision]):
 
     def take_over(self) -> None:
         self._provider.catch_up()
-        self._memory = Memory(self._store.load())
+        self._memory = NodeMemory(self._state.load())
 
-    def decide(self) -> Decision:
+    def decide(self) -> NodeDecision:
         loop, priorities = self._loop, None
         if "priority" in self._settings.expanders:
             priorities = read_optional(loop.writer, Ref(self._namespace, PRIORITIES_CONFIG_MAP))
-        sources = Sources(self._provider.read(), self._store.templates, priorities)
+        sources = OutsideSources(self._provider.read(), self._state.templates.stored, priorities)
         earlier = self._memory.record.backoffs
-        decision = decide(loop.books, sources, self._settings, self._memory, loop.clock())
+        with supposing(
+            snapshot := loop.books.snapshot, read_succeeded(Lister(loop.client), too_few_to_start(snapshot))
+        ):
+            decision = decide(loop.books, sources, self._settings, self._memory, loop.clock())
         self._memory, self._metrics.plan = decision.memory, decision.plan
         if loop.leading:
             for name, backoff in decision.memory.record.backoffs.items():
@@ -96,7 +101,7 @@ class NodeAutoscaler(Controller[Decision]):
                     log.warning(f"{name} backs off for {backoff.seconds:g} s, because {backoff.cause}")
         return decision
 
-    def apply(self, plan: Decision) -> None:
+    def apply(self, plan: NodeDecision) -> None:
         for warning in plan.plan.warnings:
             if warning not in self._warnings:
                 log.warning(warning)
@@ -113,12 +118,12 @@ class NodeAutoscaler(Controller[Decision]):
             self.finish()
             raise
         # A group's last node is remembered before it goes.
-        self._store.save_templates(plan)
+        self._state.save_templates(plan)
         self._buy(plan.purchases, record)
         for step in plan.steps:
             if step.action != "release":
                 self._take(step, record)
-        self._store.save_status(plan)
+        self._state.save_status(plan)
         self._report(plan)
 
     def finish(self) -> None:
@@ -132,7 +137,7 @@ class NodeAutoscaler(Controller[Decision]):
                 with suppress(GpuledgerError):
                     self._drainer.release(step._replace(reason="the autoscaler is stopping", failed=False))
 
-    def _take(self, step: Step, record: Record) -> None:
+    def _take(self, step: RemovalStep, record: Record) -> None:
         try:
             self._drainer.take(step, record)
         except StatusError as error:
@@ -157,7 +162,7 @@ class NodeAutoscaler(Controller[Decision]):
         record.added_at = loop.clock()
         bought: set[str] = set()
         try:
-            self._store.save_record(record)
+            self._state.save_record(record)
             for group, nodes, pods, reason in purchases:
                 # Should the answer be lost, the nodes may have been bought.
                 bought.add(group.name)
@@ -182,7 +187,7 @@ class NodeAutoscaler(Controller[Decision]):
             kept = {name: order for name, order in record.orders.items() if name in bought}
             record.orders, record.added_at = before.orders | kept, record.added_at if bought else before.added_at
 
-    def _report(self, decision: Decision) -> None:
+    def _report(self, decision: NodeDecision) -> None:
         events = self._loop.events
         for pod, why in decision.unhelped:
             events.record(pod, "NotTriggerScaleUp", f"No group can help. {why}")

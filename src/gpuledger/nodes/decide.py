@@ -8,32 +8,34 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing, plural
 from gpuledger.nodes.expanders import Expanders
 from gpuledger.nodes.limits import Limits
-from gpuledger.nodes.memory import RECORD_KEY, Memory, Record
-from gpuledger.nodes.plan import Decision, GroupRow, NodeRow, Plan, PodRow, RemovalRow, Step
+from gpuledger.nodes.memory import RECORD_KEY, NodeMemory, Record
+from gpuledger.nodes.plan import GroupRow, NodeDecision, NodePlan, NodeStateRow, PodRow, RemovalRow, RemovalStep
 from gpuledger.nodes.removal import Removals
 from gpuledger.nodes.scale_down import ScaleDown
 from gpuledger.nodes.scale_up import ScaleUp
-from gpuledger.nodes.settings import Settings
-from gpuledger.nodes.situation import Situation, Sources, is_leaving, tainted_at
+from gpuledger.nodes.settings import NodeSettings
+from gpuledger.nodes.situation import OutsideSources, Situation, is_leaving, tainted_at
 from gpuledger.nodes.waiting import waiting_pods
 from gpuledger.policy.node_groups import NodeGroup, config_map_named
 from gpuledger.policy.node_templates import DRAIN_TAINT
 
 
-def decide_from_files(books: Books, settings: Settings, now: float) -> Decision:
+def decide_from_files(books: Books, settings: NodeSettings, now: float) -> NodeDecision:
     status, record, warnings = config_map_named(books.snapshot, STATUS_CONFIG_MAP), Record(), []
     try:
         if status and RECORD_KEY in status.data:
             record = replace(Record.decode(status.data[RECORD_KEY]), backoffs={})
     except ValueError as error:
         warnings.append(f"{STATUS_CONFIG_MAP} cannot be read: {error}")
-    sources = Sources(priorities=config_map_named(books.snapshot, PRIORITIES_CONFIG_MAP), backs_off=False)
-    decision = decide(books, sources, settings, Memory(record), now)
+    sources = OutsideSources(priorities=config_map_named(books.snapshot, PRIORITIES_CONFIG_MAP), backs_off=False)
+    decision = decide(books, sources, settings, NodeMemory(record), now)
     decision.plan.warnings.extend(warnings)
     return decision
 
 
-def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, now: float) -> Decision:
+def decide(
+    books: Books, sources: OutsideSources, settings: NodeSettings, memory: NodeMemory, now: float
+) -> NodeDecision:
     """The snapshot is left as it was, and so is `memory`."""
     memory = replace(memory, record=memory.record.copy(), simulated_at=dict(memory.simulated_at))
     snapshot = books.snapshot
@@ -60,7 +62,7 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
         name: f"unneeded; it may go from {timestamp(removals.due_at(name))}" for name in down.unneeded
     }
     nodes = [
-        NodeRow(
+        NodeStateRow(
             name,
             member.state,
             utilizations[name],
@@ -71,7 +73,7 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
     ]
     if not situation.groups:
         warnings.append("no MachineDeployment, MachineSet or MachinePool with a maximum size was found")
-    plan = Plan(
+    plan = NodePlan(
         complete=situation.complete,
         warnings=situation.warnings + warnings,
         groups=[_group_row(situation, up, group) for group in situation.groups],
@@ -83,7 +85,7 @@ def decide(books: Books, sources: Sources, settings: Settings, memory: Memory, n
     )
     unhelped = [(snapshot.pods[ref], why) for ref, (outcome, why) in up.notes.items() if outcome == "unhelped"]
     scalables = [family.group for family in situation.families]
-    return Decision(plan, memory, situation.groups, scalables, up.purchases, steps, unhelped)
+    return NodeDecision(plan, memory, situation.groups, scalables, up.purchases, steps, unhelped)
 
 
 def _open_nodes(situation: Situation, down: ScaleDown) -> set[str]:
@@ -123,6 +125,6 @@ def _group_row(situation: Situation, up: ScaleUp, group: NodeGroup) -> GroupRow:
     )
 
 
-def _removal_row(step: Step) -> RemovalRow:
+def _removal_row(step: RemovalStep) -> RemovalRow:
     node, machine = (str(each.ref) if each else None for each in (step.node, step.machine))
     return RemovalRow(node, machine, step.action, step.reason)

@@ -8,10 +8,10 @@ from gpuledger.connect.client import StatusError
 from gpuledger.connect.listing import EVERYWHERE, Lister
 from gpuledger.nodes.blockers import occupants
 from gpuledger.nodes.memory import Record
-from gpuledger.nodes.metrics import Metrics
-from gpuledger.nodes.plan import Step
+from gpuledger.nodes.metrics import NodeMetrics
+from gpuledger.nodes.plan import RemovalStep
 from gpuledger.nodes.provider import Provider
-from gpuledger.nodes.settings import Settings
+from gpuledger.nodes.settings import NodeSettings
 from gpuledger.nodes.situation import Mark, mark_of, tainted_at
 from gpuledger.policy.node_templates import DRAIN_TAINT
 from gpuledger.runtime.control import Loop
@@ -19,13 +19,13 @@ from gpuledger.runtime.logs import log
 
 
 class Drainer:
-    def __init__(self, loop: Loop, provider: Provider, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, loop: Loop, provider: Provider, settings: NodeSettings, metrics: NodeMetrics) -> None:
         self._loop = loop
         self._provider = provider
         self._settings = settings
         self._metrics = metrics
 
-    def take(self, step: Step, record: Record) -> None:
+    def take(self, step: RemovalStep, record: Record) -> None:
         group, machine, node, now = step.group, step.machine, step.node, self._loop.clock()
         if step.action == "taint" and node:
             self._set_taint(node, str(int(now)))
@@ -46,7 +46,7 @@ class Drainer:
             if step.failed:
                 self.note_failure(record)
 
-    def release(self, step: Step) -> None:
+    def release(self, step: RemovalStep) -> None:
         """The mark goes first: a Machine that may yet be deleted must not get new pods."""
         if step.machine and mark_of(step.machine):
             self._provider.unmark(step.group, step.machine)
@@ -58,7 +58,7 @@ class Drainer:
         record.failed_at = self._loop.clock()
         self._metrics.failures.labels("removal").inc()
 
-    def _evict(self, step: Step) -> None:
+    def _evict(self, step: RemovalStep) -> None:
         loop, node = self._loop, step.pods[0].spec.node_name
         for pod in step.pods:
             grace_seconds = min(pod.spec.termination_grace_period_seconds, self._settings.max_graceful_termination_sec)
@@ -92,7 +92,7 @@ class Drainer:
         changes = {"metadata": {"resourceVersion": current["metadata"]["resourceVersion"]}, "spec": {"taints": taints}}
         loop.informer.take(loop.writer.patch(node, changes).typed(Node))
 
-    def _tell(self, step: Step, reason: str, text: str) -> None:
+    def _tell(self, step: RemovalStep, reason: str, text: str) -> None:
         if subject := step.node or step.machine:
             log.info(f"{subject.kind} {subject.ref}: {text}")
         if step.node:

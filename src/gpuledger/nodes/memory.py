@@ -7,7 +7,8 @@ from msgspec import Struct, field
 
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.settings import decode_stored
-from gpuledger.nodes.settings import Settings
+from gpuledger.cluster.times import backoff_seconds
+from gpuledger.nodes.settings import NodeSettings
 
 FORMAT_VERSION = 1
 RECORD_KEY = "record"
@@ -42,14 +43,14 @@ class Record(Struct, rename="camel"):
         tables = {"orders": dict(self.orders), "backoffs": dict(self.backoffs), "unfilled": dict(self.unfilled)}
         return msgspec.structs.replace(self, **tables)
 
-    def back_off(self, group: str, cause: str, failed_at: float, now: float, settings: Settings) -> None:
+    def back_off(self, group: str, cause: str, failed_at: float, now: float, settings: NodeSettings) -> None:
         """Each failure counts once, by its time. That of a failed Machine is its deadline, which may lie ahead."""
         last, start = self.backoffs.get(group), min(failed_at, now)
         if (last and failed_at <= last.failed_at) or now - start >= settings.node_group_backoff_reset_timeout:
             return
-        seconds = settings.initial_node_group_backoff_duration
-        if last:
-            seconds = min(last.seconds * (1 if start < last.until else 2), settings.max_node_group_backoff_duration)
+        first = last.seconds if last else settings.initial_node_group_backoff_duration
+        is_repeat = last is not None and start >= last.until
+        seconds = backoff_seconds(is_repeat, first=first, most=max(first, settings.max_node_group_backoff_duration))
         self.backoffs[group] = Backoff(failed_at, seconds, start + seconds, cause)
 
     def encode(self) -> str:
@@ -61,7 +62,7 @@ class Record(Struct, rename="camel"):
         return decode_stored(text, cls, FORMAT_VERSION)
 
 
-class Memory(Struct):
+class NodeMemory(Struct):
     record: Record = field(default_factory=Record)
     # By node. These start again after a restart, since nobody watched the node meanwhile.
     unneeded_since: dict[str, float] = {}

@@ -8,15 +8,15 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpuledger.nodes.plan import Outcome, Plan
+from gpuledger.nodes.plan import NodePlan, Outcome
 from gpuledger.policy.node_groups import State
 
 _PREFIX = "gpuledger_scale_nodes"
 
 
-class Metrics(Collector):
+class NodeMetrics(Collector):
     def __init__(self, registry: CollectorRegistry) -> None:
-        self.plan: Plan | None = None
+        self.plan: NodePlan | None = None
         self.added = Counter(f"{_PREFIX}_added_nodes", "Nodes that were asked for.", ["group"], registry=registry)
         self.removed = Counter(f"{_PREFIX}_removed_nodes", "Machines that were given up.", ["group"], registry=registry)
         self.evicted = Counter(f"{_PREFIX}_evicted_pods", "Pods that drains evicted.", registry=registry)

@@ -7,7 +7,7 @@ from gpuledger.cluster.machines import Machine, Scalable
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
-from gpuledger.nodes.memory import Memory
+from gpuledger.nodes.memory import NodeMemory
 from gpuledger.policy.node_groups import NodeGroup, State
 from gpuledger.views.result import Result, View
 
@@ -30,7 +30,7 @@ class GroupRow(View, frozen=True):
     backing_off: bool
 
 
-class NodeRow(View, frozen=True):
+class NodeStateRow(View, frozen=True):
     name: str
     state: State
     utilization: Exact | None
@@ -51,10 +51,10 @@ class RemovalRow(View, frozen=True):
     reason: str
 
 
-class Plan(Result, frozen=True, kw_only=True):
+class NodePlan(Result, frozen=True, kw_only=True):
     groups: list[GroupRow]
     unneeded: list[str]
-    nodes: list[NodeRow]
+    nodes: list[NodeStateRow]
     pods: list[PodRow]
     removals: list[RemovalRow]
     # Why no unneeded node is removed for now, if something holds them all back.
@@ -68,7 +68,7 @@ class Purchase(NamedTuple):
     reason: str
 
 
-class Step(NamedTuple):
+class RemovalStep(NamedTuple):
     """The next thing to do about one removal."""
 
     action: Action
@@ -82,14 +82,14 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Decision:
-    plan: Plan
-    memory: Memory
+class NodeDecision:
+    plan: NodePlan
+    memory: NodeMemory
     groups: list[NodeGroup]
     # Everything that could be a group, managed or not.
     scalables: list[Scalable]
     purchases: list[Purchase]
-    steps: list[Step]
+    steps: list[RemovalStep]
     unhelped: list[tuple[Pod, str]]
 
     def to_data(self) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.blockers import occupants
-from gpuledger.nodes.memory import Memory
-from gpuledger.nodes.plan import Action, Step
+from gpuledger.nodes.memory import NodeMemory
+from gpuledger.nodes.plan import Action, RemovalStep
 from gpuledger.nodes.scale_down import ScaleDown, why_not_shrink
 from gpuledger.nodes.situation import Mark, Situation, mark_of, tainted_at
 from gpuledger.policy.node_groups import Member, NodeGroup
@@ -21,7 +21,7 @@ _SLACK_SECONDS = 30
 
 
 class Removals:
-    def __init__(self, situation: Situation, verdicts: ScaleDown, memory: Memory) -> None:
+    def __init__(self, situation: Situation, verdicts: ScaleDown, memory: NodeMemory) -> None:
         """Make it once the cluster is as it really is again."""
         self._situation = situation
         self._settings = settings = situation.settings
@@ -49,7 +49,7 @@ class Removals:
         wait = options.scale_down_unneeded_time if is_ready else options.scale_down_unready_time
         return self._memory.unneeded_since[name] + wait
 
-    def steps(self, *, may_begin: bool) -> list[Step]:
+    def steps(self, *, may_begin: bool) -> list[RemovalStep]:
         emptied_at, self._memory.emptied_at = self._memory.emptied_at, {}
         steps = [
             self._go_on(group, member, emptied_at.get(member.name, self._now))
@@ -64,7 +64,7 @@ class Removals:
         steps += self._strays()
         return steps or list(filter(None, [self._give_up_machine() or (self._begin() if may_begin else None)]))
 
-    def _begin(self) -> Step | None:
+    def _begin(self) -> RemovalStep | None:
         situation, moving = self._situation, self._verdicts.moving
         due = [name for name in self._verdicts.unneeded if self.due_at(name) <= self._now]
         if not due:
@@ -72,25 +72,25 @@ class Removals:
         name = min(due, key=lambda name: bool(moving[name]))
         member = situation.members[name]
         why = f"its {plural(len(moving[name]), 'pod')} can run elsewhere" if moving[name] else "it is empty"
-        return Step("taint", situation.group_of[name], member.machine, member.node, why)
+        return RemovalStep("taint", situation.group_of[name], member.machine, member.node, why)
 
-    def _give_up_machine(self) -> Step | None:
+    def _give_up_machine(self) -> RemovalStep | None:
         """One that never joined. A Machine that names a Node may have pods, even if we cannot see that Node."""
         situation = self._situation
         for group in situation.groups if self._settings.scale_down_enabled and not situation.no_shrinking else ():
             late = next((member for member in group.staying if self._is_lost(member)), None)
             is_rested = self._now >= situation.record.failed_at + self._settings.scale_down_delay_after_failure
             if late and is_rested and group.size > group.min_size and not why_not_shrink(group):
-                return Step("mark", group, late.machine, None, f"it did not come up: {late.lack}")
+                return RemovalStep("mark", group, late.machine, None, f"it did not come up: {late.lack}")
         return None
 
     def _is_lost(self, member: Member) -> bool:
         machine = member.machine
         return bool(machine and not (member.node or machine.status.node_ref.name) and member.state == "unready")
 
-    def _go_on(self, group: NodeGroup, member: Member, emptied_at: float) -> Step:
-        def step(action: Action, reason: str, *, failed: bool = False) -> Step:
-            return Step(action, group, member.machine, member.node, reason, failed=failed)
+    def _go_on(self, group: NodeGroup, member: Member, emptied_at: float) -> RemovalStep:
+        def step(action: Action, reason: str, *, failed: bool = False) -> RemovalStep:
+            return RemovalStep(action, group, member.machine, member.node, reason, failed=failed)
 
         situation, node, now = self._situation, member.node, self._now
         mark, since = mark_of(member.machine), tainted_at(node)
@@ -126,7 +126,7 @@ class Removals:
             return step("wait", f"it has the annotation {asked}")
         return step("lower" if mark else "mark", "it is empty")
 
-    def _strays(self) -> Iterator[Step]:
+    def _strays(self) -> Iterator[RemovalStep]:
         """What was begun in a group that is no longer ours. It is left for a while, as it may be another's now."""
         situation = self._situation
         ours = {group.object.ref for group in situation.groups}
@@ -144,7 +144,7 @@ class Removals:
         for machine, node in found if situation.complete else ():
             began = mark.at if (mark := mark_of(machine)) else tainted_at(node)
             if began is not None and self._now > began + self._most_seconds:
-                yield Step("release", None, machine, node, "its group is no longer managed")
+                yield RemovalStep("release", None, machine, node, "its group is no longer managed")
 
 
 _DELAY_PREFIX = f"delay-deletion.{AUTOSCALER_PREFIX}"

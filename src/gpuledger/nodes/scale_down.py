@@ -10,7 +10,7 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.blockers import Blockers, occupants
 from gpuledger.nodes.limits import Limits
-from gpuledger.nodes.memory import Memory
+from gpuledger.nodes.memory import NodeMemory
 from gpuledger.nodes.situation import Situation, is_leaving, mark_of, tainted_at
 from gpuledger.policy.budgets import Budgets
 from gpuledger.policy.node_groups import Member, NodeGroup
@@ -59,7 +59,7 @@ class ScaleDown:
         blockers = Blockers(situation, self._budgets, {name for name, pods in self.moving.items() if pods})
         paused = {group: situation.no_shrinking or why_not_shrink(group) for group in situation.groups}
         # By node that could go but for a pause, whether it is empty. A purchase pauses its group, and if that changed
-        # where pods are seated, the next pass might find less room for them and buy again.
+        # where pods are placed, the next pass might find less room for them and buy again.
         self._may_go: dict[str, bool] = {}
         for name, pods in list(self.moving.items()):
             if not (blocked := next((f"{pod.ref} {why}" for pod in pods if (why := blockers.why(pod))), "")):
@@ -75,7 +75,7 @@ class ScaleDown:
         is_draining = tainted_at(self._situation.members[name].node) is not None
         return is_draining, name in self._may_go, self._may_go.get(name), -(self._utilizations[name] or 0), name
 
-    def simulate(self, closed: set[str], expected: Mapping[str, Pod], memory: Memory) -> None:
+    def simulate(self, closed: set[str], expected: Mapping[str, Pod], memory: NodeMemory) -> None:
         """No pod is moved to a node that is `closed`."""
         situation, simulation, receiving = self._situation, self._situation.simulation, dict(expected)
         start, gone = simulation.mark(), set(closed)

@@ -19,7 +19,7 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class NodeSettings:
     rules: GroupRules = GroupRules()  # noqa: RUF009
     profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES
     expanders: tuple[str, ...] = ("least-waste",)

@@ -15,7 +15,7 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Counts
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.memory import Order, Record
-from gpuledger.nodes.settings import Settings
+from gpuledger.nodes.settings import NodeSettings
 from gpuledger.policy.node_groups import Member, NodeGroup, node_groups, ungrouped_members
 from gpuledger.policy.node_templates import AUTOSCALER_DRAIN_TAINT, DRAIN_TAINT, belongs_to_node
 from gpuledger.simulation.simulation import Simulation
@@ -25,7 +25,7 @@ MARK_PREFIX = "gpuledger"
 _NEEDED_TO_BUY = (None, "Node", "ResourceSlice", "Machine", "MachineSet", "DaemonSet")
 
 
-class Sources(NamedTuple):
+class OutsideSources(NamedTuple):
     """What is not in the snapshot of the cluster."""
 
     management: Snapshot | None = None
@@ -70,7 +70,9 @@ def is_leaving(member: Member) -> bool:
 
 
 class Situation:
-    def __init__(self, books: Books, sources: Sources, settings: Settings, record: Record, now: float) -> None:
+    def __init__(
+        self, books: Books, sources: OutsideSources, settings: NodeSettings, record: Record, now: float
+    ) -> None:
         """It brings `record` up to date."""
         self.snapshot = snapshot = books.snapshot
         self.settings, self.record, self.now = settings, record, now

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuledger.cluster.claims import Result
+from gpuledger.cluster.claims import DeviceResult
 from gpuledger.cluster.devices import DeviceId
 from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact, Quantity
@@ -115,8 +115,8 @@ def _grants(pending_claims: Sequence[PendingClaim], slots: list[Slot], choices: 
     return tuple(grants)
 
 
-def _result(option: DeviceRequest, pick: Candidate) -> Result:
-    return Result(
+def _result(option: DeviceRequest, pick: Candidate) -> DeviceResult:
+    return DeviceResult(
         *pick.offer.id,
         request=option.name,
         admin_access=option.ask.admin_access,

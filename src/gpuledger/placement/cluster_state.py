@@ -16,8 +16,8 @@ from gpuledger.cluster.claims import (
     Allocation,
     ClaimStatus,
     Consumer,
+    DeviceResult,
     ResourceClaim,
-    Result,
 )
 from gpuledger.cluster.devices import PoolId, ResourceSlice, qualify
 from gpuledger.cluster.draft import Draft
@@ -223,7 +223,7 @@ def _add_requests(total: dict[str, int], pods: Collection[Pod], sign: int) -> No
                 total[name] += sign * amount.milli
 
 
-def _add_result(state: PoolState, result: Result) -> None:
+def _add_result(state: PoolState, result: DeviceResult) -> None:
     if not (result.share_id or result.consumed_capacity):
         state.held.add(result.device)
         return

@@ -134,7 +134,7 @@ def extended_requests(pod: Pod, resources: Iterable[str]) -> list[ExtendedReques
         counts = [(int(each.requests[resource].value), each) for each in running if resource in each.requests]
         for count, container in (*counts, (int(totals[resource]) - sum(count for count, _ in counts), None)):
             name = f"{resource.replace('/', ' ')} #{len(requests) + 1}"
-            requests += [ExtendedRequest(name, resource, count, container)] * bool(count)
+            requests += [ExtendedRequest(name, resource, count, container)] if count else []
     return requests
 
 

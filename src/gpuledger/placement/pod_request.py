@@ -251,10 +251,10 @@ class PodRequest:
         if not snapshot.gaps:
             return None
         if refusal is None:
-            kinds = ["Pod", *(["ResourceClaim", "DeviceTaintRule"] * takes_devices)]
+            kinds = ["Pod", *(["ResourceClaim", "DeviceTaintRule"] if takes_devices else [])]
         else:
             kinds = list(_COULD_OVERTURN.get(refusal.code, ()))
-        kinds += ["Namespace"] * self.neighbours.selects_namespaces
+        kinds += ["Namespace"] if self.neighbours.selects_namespaces else []
         # Pods on other nodes matter only to the rules about neighbours.
         scope = None if self.neighbours.near or self.neighbours.apart or self.neighbours.spreads else name
         unread = next((kind for kind in kinds if snapshot.lacks(kind, node=scope)), None)

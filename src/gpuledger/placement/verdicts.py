@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from gpuledger.cluster.claims import Result
+from gpuledger.cluster.claims import DeviceResult
 from gpuledger.cluster.links import Link
 from gpuledger.cluster.meta import EMPTY, Object
 from gpuledger.cluster.quantity import Exact
@@ -100,7 +100,7 @@ class Grant(NamedTuple):
     """The devices chosen for a claim that had none."""
 
     link: Link
-    results: tuple[Result, ...]
+    results: tuple[DeviceResult, ...]
     # The position of each alternative that was taken. Earlier ones are preferred.
     ranks: tuple[int, ...] = ()
 

@@ -65,7 +65,7 @@ def described(group: Scalable, machine_type: MachineTypeStatus, catalog: Catalog
         spec=NodeSpec(taints=rules.lasting(taints.values())),
         status=NodeStatus(amounts),
     )
-    slices = tuple(_slices(extras.devices or [_Devices()] * bool(driver and count), driver, int(count), catalog))
+    slices = tuple(_slices(extras.devices or ([_Devices()] if driver and count else []), driver, int(count), catalog))
     cards = count_cards(node, slices, catalog)
     if len(cards) == 1:
         brand = next(vendor.brand for vendor in catalog.vendors if vendor.name == cards[0].vendor)

@@ -13,15 +13,15 @@ from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.variants import SATURATION_CONFIG, ZERO_CONFIG
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import InputError
-from gpuledger.replicas.decide import Decision, decide
+from gpuledger.replicas.decide import ReplicaDecision, decide
 from gpuledger.replicas.exports import Exports
 from gpuledger.replicas.gathering import ConfigMaps, Gatherer
-from gpuledger.replicas.memory import Memory
-from gpuledger.replicas.pages import Endpoint
+from gpuledger.replicas.memory import ReplicaMemory
+from gpuledger.replicas.pages import ScrapeTarget
 from gpuledger.replicas.plan import VariantPlan
 from gpuledger.replicas.roster import VariantReplicas, rosters_of
 from gpuledger.replicas.settings import Tuning
-from gpuledger.replicas.state import Store
+from gpuledger.replicas.state import SavedCapacities
 from gpuledger.replicas.variants import Variant, find_variants
 from gpuledger.runtime.control import Controller, Loop
 from gpuledger.runtime.lease import NotLeaderError
@@ -38,24 +38,24 @@ class Pace(NamedTuple):
     wake_interval: float
 
 
-class _Order(NamedTuple):
+class _ScaleOrder(NamedTuple):
     """What the worker asks the gathering thread for."""
 
-    endpoints: list[Endpoint]
+    endpoints: list[ScrapeTarget]
     config_maps: list[Ref]
     # The names under which routers know the models that have no replica.
     asleep: set[Ref]
 
 
-class Autoscaler(Controller[Decision]):
+class Autoscaler(Controller[ReplicaDecision]):
     def __init__(self, loop: Loop, gatherer: Gatherer, tuning: Tuning, pace: Pace, lease_namespace: str) -> None:
         self._loop, self._gatherer, self._tuning, self._pace = loop, gatherer, tuning, pace
         self._lease_namespace = lease_namespace
-        self._memory, self._config_maps = Memory(), ConfigMaps(loop.writer)
-        self._store = Store(loop.writer, lease_namespace, tuning.scope)
+        self._memory, self._config_maps = ReplicaMemory(), ConfigMaps(loop.writer)
+        self._store = SavedCapacities(loop.writer, lease_namespace, tuning.scope)
         self._exports = Exports(tuning.scope.instance, self._is_leading)
         loop.metrics.register(self._exports)
-        self._order = _Order([], [], set())
+        self._order = _ScaleOrder([], [], set())
         self._gathered: tuple[Mapping[Ref, ConfigMap], Readings] | Exception | None = None
         self._troubles: set[str] = set()
         self._said: set[str] = set()
@@ -79,7 +79,7 @@ class Autoscaler(Controller[Decision]):
         self._memory.start_waiting_again()
         self._load()
 
-    def decide(self) -> Decision:
+    def decide(self) -> ReplicaDecision:
         loop = self._loop
         if self._gathered is None:
             self._order = self._order_for(
@@ -99,7 +99,7 @@ class Autoscaler(Controller[Decision]):
             self._said = set(decision.plan.warnings)
         return decision
 
-    def apply(self, plan: Decision) -> None:
+    def apply(self, plan: ReplicaDecision) -> None:
         published = self._exports.published
         earlier = {row.name: row for row in published.variants} if published else {}
         pairs = list(zip(plan.plan.variants, plan.rosters, strict=True))
@@ -168,16 +168,16 @@ class Autoscaler(Controller[Decision]):
         events.record(source, reason, f"From {row.current} to {row.desired} replicas. {row.reason}")
         return row.name, "up" if row.desired > row.current else "down", reason
 
-    def _order_for(self, rosters: list[VariantReplicas]) -> _Order:
+    def _order_for(self, rosters: list[VariantReplicas]) -> _ScaleOrder:
         tuning, variants = self._tuning, [roster.variant for roster in rosters]
         namespaces = sorted({tuning.config_namespace, *(variant.ref.namespace for variant in variants)})
         refs = [Ref(namespace, name) for namespace in namespaces for name in (SATURATION_CONFIG, ZERO_CONFIG)]
-        refs += [Ref(self._lease_namespace, TEMPLATES_CONFIG_MAP)] * tuning.count_on_node_groups
+        refs += [Ref(self._lease_namespace, TEMPLATES_CONFIG_MAP)] if tuning.count_on_node_groups else []
         awake = {(variant.model, variant.role == "prefill") for variant in variants if variant.current}
         asleep = {
             name for each in variants if (each.model, each.role == "prefill") not in awake for name in each.router_names
         }
-        return _Order(self._gatherer.endpoints(self._loop.books.snapshot, rosters), refs, asleep)
+        return _ScaleOrder(self._gatherer.endpoints(self._loop.books.snapshot, rosters), refs, asleep)
 
     def _gather(self) -> tuple[Mapping[Ref, ConfigMap], Readings]:
         order = self._order

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Sequence
 
 from gpuledger.cluster.times import moment_of
-from gpuledger.replicas.memory import Memory
+from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.settings import Tuning
 from gpuledger.replicas.verdict import Team
 
 
-def quiet_seconds(teams: Sequence[Team], memory: Memory, now: float) -> float:
+def quiet_seconds(teams: Sequence[Team], memory: ReplicaMemory, now: float) -> float:
     """For how long all of a model's replicas are known to have had no request. Call it once in a pass."""
     rosters, model, backlog = [roster for team in teams for roster in team.rosters], teams[0].model, teams[0].backlog
     servers = {pod: server for roster in rosters for pod, server in roster.readings.items()}
@@ -28,7 +28,7 @@ def quiet_seconds(teams: Sequence[Team], memory: Memory, now: float) -> float:
     return now - since if is_idle else -1
 
 
-def damped(roster: VariantReplicas, target: int, memory: Memory, tuning: Tuning, now: float) -> int:
+def damped(roster: VariantReplicas, target: int, memory: ReplicaMemory, tuning: Tuning, now: float) -> int:
     """Down only to the highest target of the last `down_delay`, and up to the lowest of the last `up_delay`."""
     current = roster.variant.current
     history = memory.targets.setdefault(roster.variant.ref, deque())

@@ -17,7 +17,7 @@ from gpuledger.policy.node_groups import NodeGroup, node_groups
 from gpuledger.replicas.bookings import Bookings
 from gpuledger.replicas.damping import quiet_seconds
 from gpuledger.replicas.limiter import Claim, hand_out
-from gpuledger.replicas.memory import Memory
+from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.percent import analyze_percent
 from gpuledger.replicas.plan import ReplicaPlan
 from gpuledger.replicas.quotas import Quotas
@@ -31,7 +31,7 @@ from gpuledger.simulation.simulation import Simulation
 from gpuledger.telemetry.servers import Backlog, Readings
 
 
-class Decision(NamedTuple):
+class ReplicaDecision(NamedTuple):
     plan: ReplicaPlan
     # One for each row of the plan.
     rosters: list[VariantReplicas]
@@ -41,8 +41,13 @@ class Decision(NamedTuple):
 
 
 def decide(
-    books: Books, readings: Readings, config_maps: Mapping[Ref, ConfigMap], memory: Memory, tuning: Tuning, now: float
-) -> Decision:
+    books: Books,
+    readings: Readings,
+    config_maps: Mapping[Ref, ConfigMap],
+    memory: ReplicaMemory,
+    tuning: Tuning,
+    now: float,
+) -> ReplicaDecision:
     """It does no I/O and reads no clock. `memory` is brought up to date in place."""
     snapshot, warnings = books.snapshot, [*(gap.message for gap in books.snapshot.gaps), *readings.warnings]
     if not 0 <= now - (now if memory.last_pass_at is None else memory.last_pass_at) <= tuning.max_metric_age:
@@ -86,7 +91,7 @@ def decide(
         analyzer=tuning.analyzer,
         variants=[rows[roster] for roster in rosters],
     )
-    return Decision(plan, rosters)
+    return ReplicaDecision(plan, rosters)
 
 
 def _teams(
@@ -147,7 +152,7 @@ def _about_to_be_bound(books: Books, rosters: list[VariantReplicas]) -> Iterator
             yield pod
 
 
-def _claims(teams: Sequence[Team], memory: Memory, tuning: Tuning, now: float, learns: bool) -> Iterator[Claim]:
+def _claims(teams: Sequence[Team], memory: ReplicaMemory, tuning: Tuning, now: float, learns: bool) -> Iterator[Claim]:
     period, quiet = teams[0].settings.quiet_period, quiet_seconds(teams, memory, now)
     rosters = [roster for team in teams for roster in team.rosters]
     may_sleep = period is not None and not any(r.variant.least or r.variant.is_paused for r in rosters)

@@ -10,7 +10,7 @@ from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.connect.api_objects import Reader
 from gpuledger.errors import GpuledgerError
-from gpuledger.replicas.pages import Endpoint, Pages
+from gpuledger.replicas.pages import Pages, ScrapeTarget
 from gpuledger.replicas.queries import Queries
 from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.telemetry.servers import Backlog, Readings
@@ -29,21 +29,21 @@ class Gatherer(NamedTuple):
     is_only_look: bool
     clock: Callable[[], float]
 
-    def endpoints(self, snapshot: Snapshot, rosters: Iterable[VariantReplicas]) -> list[Endpoint]:
+    def endpoints(self, snapshot: Snapshot, rosters: Iterable[VariantReplicas]) -> list[ScrapeTarget]:
         found = [
-            Endpoint(pods[0].ref, pods[0].status.pod_ip, _port(pods[0], roster.variant.flags.port))
+            ScrapeTarget(pods[0].ref, pods[0].status.pod_ip, _port(pods[0], roster.variant.flags.port))
             for roster in (rosters if self.scrapes else ())
             for pods in roster.replicas.values()
             if pods[0].ready
         ]
         return found + [
-            Endpoint(pod.ref, pod.status.pod_ip, _port(pod, _ROUTER_PORT), is_router=True)
+            ScrapeTarget(pod.ref, pod.status.pod_ip, _port(pod, _ROUTER_PORT), is_router=True)
             for namespace, selector in self.routers
             for pod in snapshot.pods_by_namespace[namespace]
             if pod.ready and not pod.metadata.deletion_timestamp and selector.matches(pod.metadata.labels)
         ]
 
-    def read(self, endpoints: Sequence[Endpoint], *, routers_only: bool = False) -> Readings:
+    def read(self, endpoints: Sequence[ScrapeTarget], *, routers_only: bool = False) -> Readings:
         begun_at = self.clock()
         readings = self.pages.read([each for each in endpoints if each.is_router or not routers_only], self.clock)
         if self.queries is None:

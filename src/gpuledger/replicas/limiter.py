@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.replicas.bookings import Booking, Bookings
-from gpuledger.replicas.mix import Choice, cheapest_mix
+from gpuledger.replicas.mix import VariantChoice, cheapest_mix
 from gpuledger.replicas.quotas import Quotas
 from gpuledger.replicas.roster import VariantReplicas, new_replica
 from gpuledger.replicas.verdict import Team, Verdict
@@ -63,7 +63,9 @@ class Claim:
         wanted = {roster: min(floor, self._most(roster)) for roster, floor in self._floors.items()}
         need = self.verdict.need - sum(wanted[roster] * each for roster, each in capacities.items())
         if need > 0:
-            choices = [Choice(r.variant.cost, capacities[r], self._most(r) - wanted[r]) for r in self.team.rosters]
+            choices = [
+                VariantChoice(r.variant.cost, capacities[r], self._most(r) - wanted[r]) for r in self.team.rosters
+            ]
             for roster, count in zip(self.team.rosters, cheapest_mix(need, choices), strict=True):
                 wanted[roster] += count
         return wanted

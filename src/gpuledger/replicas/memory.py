@@ -31,7 +31,7 @@ class Learned(NamedTuple):
     values: tuple[float, ...]
 
 
-class _Stored(msgspec.Struct):
+class _StoredCapacities(msgspec.Struct):
     version: int
     limits: list[tuple[Traits, Learned]]
     rates: list[tuple[Traits, Learned]]
@@ -39,7 +39,7 @@ class _Stored(msgspec.Struct):
 
 
 @dataclass
-class Memory:
+class ReplicaMemory:
     # The tokens in use when a replica's queue was long.
     limits: dict[Traits, Learned] = field(default_factory=dict)
     # The tokens that it served in a second while its queue stayed long.
@@ -82,14 +82,14 @@ class Memory:
         self.capacities = {key: each for key, each in self.capacities.items() if now - each.at < _FORGET_SECONDS}
 
     def stored(self) -> str:
-        parts = _Stored(
+        parts = _StoredCapacities(
             FORMAT_VERSION, sorted(self.limits.items()), sorted(self.rates.items()), sorted(self.capacities.items())
         )
         return msgspec.json.encode(parts).decode()
 
     def restore(self, text: str) -> None:
         """A ValueError says why the text cannot be read."""
-        stored = decode_stored(text, _Stored, FORMAT_VERSION)
+        stored = decode_stored(text, _StoredCapacities, FORMAT_VERSION)
         figures = [each.values for _, each in (*stored.limits, *stored.rates, *stored.capacities)]
         is_whole = all(figures) and all(len(each.values) == 2 for _, each in stored.capacities)
         if not (is_whole and all(1 <= value < 2**63 for values in figures for value in values)):

@@ -9,14 +9,14 @@ from typing import NamedTuple
 _MAX_STEPS = 5000
 
 
-class Choice(NamedTuple):
+class VariantChoice(NamedTuple):
     cost: Fraction
     capacity: int
     # How many more it may have.
     most: int
 
 
-def cheapest_mix(need: int, choices: Sequence[Choice]) -> list[int]:
+def cheapest_mix(need: int, choices: Sequence[VariantChoice]) -> list[int]:
     """How many of each. All of them, where that is not enough. Of equal sets, the one with the earlier choices."""
     if sum(each.capacity * each.most for each in choices) <= need:
         return [each.most for each in choices]

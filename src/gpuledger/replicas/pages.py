@@ -36,7 +36,7 @@ from gpuledger.telemetry.servers import (
 _SCHEMES = ("http://", "https://")
 
 
-class Endpoint(NamedTuple):
+class ScrapeTarget(NamedTuple):
     pod: Ref
     address: str
     port: int
@@ -62,7 +62,7 @@ class Pages:
         # By page and series: a counter's value, and when it last rose.
         self._counters: dict[str, dict[Hashable, tuple[float, float | None]]] = {}
 
-    def read(self, endpoints: Sequence[Endpoint], clock: Callable[[], float]) -> Readings:
+    def read(self, endpoints: Sequence[ScrapeTarget], clock: Callable[[], float]) -> Readings:
         pods = {f"pod {each.pod}": each for each in endpoints}
         getters = {name: partial(page_at, url) for name, url in self._urls.items()}
         getters |= {name: partial(self._page_of, each) for name, each in pods.items()}
@@ -113,7 +113,7 @@ class Pages:
             except ValueError as error:
                 yield name, str(error)
 
-    def _page_of(self, endpoint: Endpoint) -> bytes:
+    def _page_of(self, endpoint: ScrapeTarget) -> bytes:
         if self._proxy:
             return page_of_pod(self._proxy, endpoint.pod, endpoint.port)
         try:
@@ -132,7 +132,7 @@ class Pages:
             value, rose_at = (sample.value, None) if earlier is None else earlier.get(key, (0, None))
             rose_at = rose_at if sample.value == value else now
             counters[key] = sample.value, rose_at
-            risen += [sample] * (rose_at is not None and now - rose_at <= self._windows.peak)
+            risen += [sample] if rose_at is not None and now - rose_at <= self._windows.peak else []
         return risen
 
     def _servers(self, figures: Mapping[Ref, Figures], now: float) -> dict[Ref, Server]:

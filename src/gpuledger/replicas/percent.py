@@ -28,7 +28,7 @@ def analyze_percent(team: Team) -> Verdict:
         )
 
     words = f"the KV cache is {usage:.0%} full and the mean queue is {queue:.1f}"
-    words += f", without {plural(len(loads) - len(easy), 'saturated replica')}" * (len(easy) < len(loads))
+    words += f", without {plural(len(loads) - len(easy), 'saturated replica')}" if len(easy) < len(loads) else ""
     if not has_spare(1):
         verdict = one_more(team, words)
         verdict.spare_kv = settings.kv_cache_threshold - usage

@@ -5,7 +5,7 @@ from statistics import fmean
 from gpuledger.ledger.wording import listing
 from gpuledger.replicas.damping import damped
 from gpuledger.replicas.limiter import Claim
-from gpuledger.replicas.memory import Memory
+from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.plan import VariantPlan
 from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.settings import Tuning
@@ -13,7 +13,7 @@ from gpuledger.replicas.throughput import by_throughput
 
 
 def rows_for(
-    claim: Claim, memory: Memory, tuning: Tuning, now: float, *, learns: bool
+    claim: Claim, memory: ReplicaMemory, tuning: Tuning, now: float, *, learns: bool
 ) -> dict[VariantReplicas, VariantPlan]:
     decided = {roster: _target(roster, claim) for roster in claim.team.rosters}
     targets = {roster: target for roster, (target, _) in decided.items()}

@@ -37,7 +37,7 @@ class Tuning(NamedTuple):
     max_metric_age: float = 300
 
 
-class Settings(NamedTuple):
+class ModelSettings(NamedTuple):
     """For one model."""
 
     kv_cache_threshold: float = 0.8
@@ -64,12 +64,12 @@ class _Switch(Part, frozen=True):
     enabled: bool | None = None
 
 
-class _Entry(msgspec.Struct, frozen=True):
+class _ConfigEntry(msgspec.Struct, frozen=True):
     model_id: str = ""
     namespace: str = ""
 
 
-class _Saturation(_Entry, frozen=True, rename="camel"):
+class _Saturation(_ConfigEntry, frozen=True, rename="camel"):
     """A 0 is a field that is not set."""
 
     kv_cache_threshold: float = 0
@@ -85,12 +85,12 @@ class _Saturation(_Entry, frozen=True, rename="camel"):
     limiters: tuple[Limiter, ...] = ()
 
 
-class _Zero(_Entry, frozen=True):
+class _Zero(_ConfigEntry, frozen=True):
     enable_scale_to_zero: bool | None = None
     retention_period: str = ""
 
 
-E = TypeVar("E", bound=_Entry)
+E = TypeVar("E", bound=_ConfigEntry)
 
 
 class Configuration:
@@ -100,8 +100,8 @@ class Configuration:
         self._config_maps, self._tuning, self._warnings = config_maps, tuning, warnings
         self._read: dict[Ref, dict[str, Any]] = {}
 
-    def for_model(self, model: Ref) -> Settings:
-        settings, to_zero, period = Settings(), self._tuning.scale_to_zero, self._tuning.quiet_period
+    def for_model(self, model: Ref) -> ModelSettings:
+        settings, to_zero, period = ModelSettings(), self._tuning.scale_to_zero, self._tuning.quiet_period
         for place, zero in self._entries_for(model, ZERO_CONFIG, _Zero):
             try:
                 period = parse_duration(zero.retention_period) if zero.retention_period else period
@@ -109,7 +109,9 @@ class Configuration:
             except ValueError as error:
                 self._warnings.append(f"{place} is skipped: retention_period: {error}")
         for place, entry in self._entries_for(model, SATURATION_CONFIG, _Saturation):
-            given: dict[str, Any] = {name: value for name in Settings._fields if (value := getattr(entry, name, 0))}
+            given: dict[str, Any] = {
+                name: value for name in ModelSettings._fields if (value := getattr(entry, name, 0))
+            }
             if fault := _fault(merged := settings._replace(**given)):
                 self._warnings.append(f"{place} is skipped: {fault}")
             else:
@@ -161,7 +163,7 @@ def _place(ref: Ref, key: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _parsed(text: str, kind: type[_Entry]) -> _Entry | str:
+def _parsed(text: str, kind: type[_ConfigEntry]) -> _ConfigEntry | str:
     try:
         found = [each.data for each in documents(iter([text.encode(errors="replace")])) if each.data is not None]
         if len(found) > 1:
@@ -171,7 +173,7 @@ def _parsed(text: str, kind: type[_Entry]) -> _Entry | str:
         return explain(error)
 
 
-def _fault(settings: Settings) -> str:
+def _fault(settings: ModelSettings) -> str:
     if not all(0 <= value < math.inf for value in settings[:-1]):
         return "a figure is negative or is no number"
     if not settings.kv_spare_trigger <= settings.kv_cache_threshold <= 1:

@@ -4,11 +4,12 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.variants import STATE_CONFIG
 from gpuledger.connect.api_objects import Writer
-from gpuledger.replicas.memory import Memory
+from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.variants import Scope
+from gpuledger.runtime.store import ConfigMapStore
 
 
-def restore(memory: Memory, stored: ConfigMap | None, scope: Scope) -> str:
+def restore(memory: ReplicaMemory, stored: ConfigMap | None, scope: Scope) -> str:
     """Returns a warning, or ""."""
     try:
         if stored and (text := stored.data.get(_key(scope))):
@@ -18,23 +19,21 @@ def restore(memory: Memory, stored: ConfigMap | None, scope: Scope) -> str:
     return ""
 
 
-class Store:
+class SavedCapacities:
     def __init__(self, writer: Writer, namespace: str, scope: Scope) -> None:
-        self._writer, self._ref, self._scope = writer, Ref(namespace, STATE_CONFIG), scope
-        self._written = self._fault = ""
+        self._store, self._scope, self._fault = ConfigMapStore(writer, Ref(namespace, STATE_CONFIG)), scope, ""
 
-    def load(self, memory: Memory) -> str:
+    def load(self, memory: ReplicaMemory) -> str:
         """Returns a warning, or ""."""
-        stored = self._writer.read(ConfigMap, self._ref)
-        self._fault = restore(memory, stored, self._scope)
-        self._written = stored.data.get(_key(self._scope), "") if stored else Memory().stored()
+        self._fault = restore(memory, self._store.load(), self._scope)
         return self._fault
 
-    def save(self, memory: Memory) -> None:
-        if (text := memory.stored()) == self._written or (self._fault and self.load(Memory())):
-            return
-        self._writer.store(ConfigMap.empty(self._ref), {_key(self._scope): text})
-        self._written = text
+    def save(self, memory: ReplicaMemory) -> None:
+        key, text = _key(self._scope), memory.stored()
+        if text != self._store.stored.data.get(key, ReplicaMemory().stored()) and not (
+            self._fault and self.load(ReplicaMemory())
+        ):
+            self._store.save({key: text})
 
 
 def _key(scope: Scope) -> str:

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from math import ceil, log2
 from statistics import fmean
 
-from gpuledger.replicas.memory import Memory, Traits
-from gpuledger.replicas.mix import Choice, cheapest_mix
+from gpuledger.replicas.memory import ReplicaMemory, Traits
+from gpuledger.replicas.mix import VariantChoice, cheapest_mix
 from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.verdict import Team, Verdict
 
@@ -19,7 +19,13 @@ _DRAIN_SECONDS = 60
 
 
 def by_throughput(
-    team: Team, verdict: Verdict, targets: Mapping[VariantReplicas, int], memory: Memory, now: float, *, learns: bool
+    team: Team,
+    verdict: Verdict,
+    targets: Mapping[VariantReplicas, int],
+    memory: ReplicaMemory,
+    now: float,
+    *,
+    learns: bool,
 ) -> dict[VariantReplicas, int]:
     """Counts between the current ones and the targets."""
     readings = team.readings
@@ -46,13 +52,13 @@ def by_throughput(
     # A stuck replica serves nothing.
     working = {each: min(count, each.variant.current - len(each.stuck)) for each, count in lows.items()}
     supply = sum((working[each] + max(0, low - each.variant.current)) * limits[each] for each, low in lows.items())
-    choices = [Choice(each.variant.cost, limits[each], highs[each] - lows[each]) for each in lows]
+    choices = [VariantChoice(each.variant.cost, limits[each], highs[each] - lows[each]) for each in lows]
     more = cheapest_mix(ceil(needed - supply), choices) if needed > supply else [0] * len(lows)
     return {roster: low + count for (roster, low), count in zip(lows.items(), more, strict=True)}
 
 
 def _limits(
-    team: Team, verdict: Verdict, mix: float, memory: Memory, now: float, learns: bool
+    team: Team, verdict: Verdict, mix: float, memory: ReplicaMemory, now: float, learns: bool
 ) -> dict[VariantReplicas, int]:
     """Tokens a second for one replica of each variant. Empty until one of them has been overloaded."""
     known = {}

@@ -5,7 +5,7 @@ from math import ceil, floor
 from statistics import fmean, median
 from typing import NamedTuple
 
-from gpuledger.replicas.memory import Memory, Traits
+from gpuledger.replicas.memory import ReplicaMemory, Traits
 from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.verdict import Team, Verdict
 
@@ -22,7 +22,7 @@ class _Request(NamedTuple):
     output: float
 
 
-def analyze_tokens(team: Team, memory: Memory, now: float, *, learns: bool) -> Verdict:
+def analyze_tokens(team: Team, memory: ReplicaMemory, now: float, *, learns: bool) -> Verdict:
     """With `learns`, the readings are new and go into the memory."""
     settings, readings = team.settings, team.readings
     typical = _Request(_mean(each.prompt_tokens for each in readings), _mean(each.output_tokens for each in readings))
@@ -38,7 +38,7 @@ def analyze_tokens(team: Team, memory: Memory, now: float, *, learns: bool) -> V
             in_use, traits = round((server.kv_usage or 0) * kv_tokens), _traits(roster, request)
             verdict.demands[roster] += in_use + waiting * (request.prompt + request.output * (team.role != "prefill"))
             is_overloaded = waiting >= settings.queue_length_threshold and in_use > 0
-            limits += [(traits, in_use)] * (is_overloaded and size is not None)
+            limits += [(traits, in_use)] if is_overloaded and size is not None else []
             limit = in_use if is_overloaded else _batch_limit(roster, request, memory) if size else None
             capacities.append(_capacity(team, kv_tokens, limit))
         verdict.capacities[roster] = floor(median(capacities))
@@ -57,7 +57,7 @@ def analyze_tokens(team: Team, memory: Memory, now: float, *, learns: bool) -> V
     verdict.spare_tokens = max(0, round(supply - demand / settings.scale_down_boundary, _DECIMALS))
     verdict.words = f"demand is {demand:,.0f} tokens"
     verdict.words += f", {demand / expected:.0%} of capacity" if expected else ""
-    verdict.words += " with the replicas that are starting" * any(roster.starting for roster in team.rosters)
+    verdict.words += " with the replicas that are starting" if any(roster.starting for roster in team.rosters) else ""
     if not verdict.need:
         verdict.is_covered, verdict.cuts = demand <= supply * settings.scale_up_threshold, _cuts(team, verdict)
     return verdict
@@ -67,7 +67,7 @@ def _mean(values: Iterable[float | None]) -> float:
     return fmean([each for each in values if each is not None] or [0])
 
 
-def _cache_size(roster: VariantReplicas, memory: Memory) -> float | None:
+def _cache_size(roster: VariantReplicas, memory: ReplicaMemory) -> float | None:
     reported = [server.kv_tokens for server in roster.readings.values() if server.kv_tokens]
     learned = memory.capacities.get(str(roster.variant.ref))
     return median(reported) if reported else roster.variant.flags.kv_tokens or (learned and learned.values[1])
@@ -78,7 +78,7 @@ def _traits(roster: VariantReplicas, request: _Request) -> Traits:
     return Traits(str(variant.model), variant.role, variant.hardware, (request.output >= 100) + (request.output >= 500))
 
 
-def _batch_limit(roster: VariantReplicas, request: _Request, memory: Memory) -> float | None:
+def _batch_limit(roster: VariantReplicas, request: _Request, memory: ReplicaMemory) -> float | None:
     """The tokens in use at which a queue builds up: as seen before, or else as the engine's flags imply."""
     if learned := memory.limits.get(_traits(roster, request)):
         return fmean(learned.values)
@@ -95,7 +95,7 @@ def _capacity(team: Team, kv_tokens: float, limit: float | None) -> int:
 
 
 def _estimate(
-    team: Team, roster: VariantReplicas, typical: _Request, measured: dict[VariantReplicas, int], memory: Memory
+    team: Team, roster: VariantReplicas, typical: _Request, measured: dict[VariantReplicas, int], memory: ReplicaMemory
 ) -> int:
     """For a variant with no replica that reports. If nothing is known, it is taken to be like the weakest."""
     variant = roster.variant

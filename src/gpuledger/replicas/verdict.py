@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.replicas.roster import VariantReplicas
-from gpuledger.replicas.settings import Settings
+from gpuledger.replicas.settings import ModelSettings
 from gpuledger.telemetry.servers import Backlog, Server
 
 
@@ -14,7 +14,7 @@ class Team:
 
     model: Ref
     role: str
-    settings: Settings
+    settings: ModelSettings
     backlog: Backlog
     rosters: list[VariantReplicas]
     # Why its load may be higher than it reads, or "". Nothing is removed in doubt.

@@ -18,7 +18,7 @@ from gpuledger.router.plugins import (
     GPU_UTILIZATION,
     LOAD_PRODUCER,
     SERVER_LOAD,
-    Attribute,
+    EndpointAttribute,
     Filter,
     Name,
     Number,
@@ -145,14 +145,14 @@ class Config(NamedTuple):
 def default_config() -> Config:
     steps = tuple(_Step(name, weight) for name, weight in _DEFAULT_WEIGHTS.items())
     plugins = tuple(map(_Declaration, _DEFAULT_WEIGHTS))
-    return _Builder(_File(plugins=plugins, scheduling_profiles=(_Profile(plugins=steps),))).config()
+    return _PluginBuilder(_File(plugins=plugins, scheduling_profiles=(_Profile(plugins=steps),))).config()
 
 
 def parse_config(data: Any, source: str) -> Config:
     with _about(source):
         if not (isinstance(data, dict) and data.get("kind") == "EndpointPickerConfig" and "apiVersion" in data):
             raise ValueError("it must have an apiVersion and `kind: EndpointPickerConfig`")
-        return _Builder(_converted(data, _File)).config()
+        return _PluginBuilder(_converted(data, _File)).config()
 
 
 def parse_config_text(text: str, source: str) -> Config:
@@ -179,7 +179,7 @@ def _converted(data: Any, wanted: type[T]) -> T:
     return msgspec.convert(coerced, wanted, strict=False)
 
 
-class _Builder:
+class _PluginBuilder:
     def __init__(self, file: _File) -> None:
         self._file = file
         self._plugins: dict[str, Plugin] = {}
@@ -207,7 +207,9 @@ class _Builder:
         with _about(f"plugin {LOAD_PRODUCER}"):
             reader = LoadReader(extractor, reads_adapters=has_lora) if extractor else None
         produced = {GPU_UTILIZATION} if gpu_sources else set()
-        produced |= {SERVER_LOAD, *(Attribute(LOAD_PRODUCER, name) for name in reader.attributes)} if reader else set()
+        produced |= (
+            {SERVER_LOAD, *(EndpointAttribute(LOAD_PRODUCER, name) for name in reader.attributes)} if reader else set()
+        )
         for name, plugin, _ in steps:
             with _about(f"plugin {name}"):
                 _check_produced(plugin.needs, produced)
@@ -280,7 +282,7 @@ class _Builder:
         return (self._declared(PrefixProducer) or PrefixProducer()) if users else None
 
 
-def _check_produced(needed: Attribute | None, produced: set[Attribute]) -> None:
+def _check_produced(needed: EndpointAttribute | None, produced: set[EndpointAttribute]) -> None:
     if needed is None or needed in produced:
         return
     if needed == SERVER_LOAD:

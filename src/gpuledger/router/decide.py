@@ -9,11 +9,11 @@ from msgspec import Struct
 from gpuledger.router.config import Config
 from gpuledger.router.endpoints import NO_LOAD, Endpoint
 from gpuledger.router.gpu_load import FAILED_GPU
-from gpuledger.router.plugins import Candidate, Request
+from gpuledger.router.plugins import EndpointState, InferenceRequest
 from gpuledger.router.prefix import Blocks, PrefixIndex
 
 
-class Refusal(Enum):
+class Denial(Enum):
     """The HTTP status, and the reason as llm-d's clients know it. In lower case, the name is a metric's label."""
 
     BAD_REQUEST = 400, ""
@@ -25,43 +25,43 @@ class Refusal(Enum):
     OVERLOADED = 503, ""
 
 
-class Decision(Struct):
+class Routing(Struct):
     # The first is the pick, and the rest are its fallbacks.
     picks: list[Endpoint] = []
-    refusal: Refusal | None = None
+    refusal: Denial | None = None
     left_out: dict[Endpoint, str] = {}
-    eligible: list[Candidate] = []
+    eligible: list[EndpointState] = []
     scores: list[float] = []
     # For each of the config's scorers, its score of each eligible endpoint before weighting.
     parts: list[list[float]] = []
     blocks: Blocks | None = None
 
 
-def candidate_of(endpoint: Endpoint, now: float) -> Candidate:
+def candidate_of(endpoint: Endpoint, now: float) -> EndpointState:
     load = endpoint.load if now <= endpoint.load.good_until else NO_LOAD
     gpu_utilization = endpoint.gpu.utilization if now <= endpoint.gpu.good_until else None
-    return Candidate(endpoint, load, now - load.read_at, gpu_utilization)
+    return EndpointState(endpoint, load, now - load.read_at, gpu_utilization)
 
 
 def decide(
     config: Config,
     endpoints: Sequence[Endpoint],
-    request: Request,
+    request: InferenceRequest,
     index: PrefixIndex | None,
     now: float,
     chance: Random,
-) -> Decision:
-    decision, candidates = Decision(), []
+) -> Routing:
+    decision, candidates = Routing(), []
     for endpoint in endpoints:
         if trouble := trouble_of(endpoint, now, request.subset):
             decision.left_out[endpoint] = trouble
         else:
             candidates.append(candidate_of(endpoint, now))
     if not candidates:
-        decision.refusal = Refusal.NO_ENDPOINT
+        decision.refusal = Denial.NO_ENDPOINT
         return decision
     if request.priority < 0 and config.load_reader and config.detector.saturation(candidates) >= 1:
-        decision.refusal = Refusal.SHED
+        decision.refusal = Denial.SHED
         return decision
 
     # Envoy may reach what we cannot, so this never leaves none.
@@ -69,7 +69,7 @@ def decide(
     candidates = _narrowed(candidates, listening, "it refuses connections", decision)
     for name, plugin in config.filters:
         if not (candidates := _narrowed(candidates, plugin.keep(candidates), f"filtered by {name}", decision)):
-            decision.refusal = Refusal.FILTERED
+            decision.refusal = Denial.FILTERED
             return decision
 
     if index and request.prompt:
@@ -94,7 +94,9 @@ def trouble_of(endpoint: Endpoint, now: float, subset: frozenset[str] | None = N
     return endpoint.member.trouble
 
 
-def _narrowed(before: list[Candidate], after: list[Candidate], why: str, decision: Decision) -> list[Candidate]:
+def _narrowed(
+    before: list[EndpointState], after: list[EndpointState], why: str, decision: Routing
+) -> list[EndpointState]:
     if len(after) < len(before):
         kept = {each.endpoint for each in after}
         decision.left_out |= {each.endpoint: why for each in before if each.endpoint not in kept}

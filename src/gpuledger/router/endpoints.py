@@ -15,7 +15,7 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.errors import InputError
 
 
-class Member(NamedTuple):
+class PoolMember(NamedTuple):
     """One port of one pod. A listed address stands for a pod of that name, with no namespace."""
 
     pod: Ref
@@ -33,8 +33,8 @@ class Member(NamedTuple):
         return joined(self.ip, self.port) if self.ip else ""
 
 
-class Roster(NamedTuple):
-    members: Sequence[Member]
+class PoolMembers(NamedTuple):
+    members: Sequence[PoolMember]
     # By the name of an objective.
     priorities: Mapping[str, int] = EMPTY
 
@@ -71,7 +71,7 @@ NO_LOAD, NO_GPU_LOAD = Load(), GpuLoad()
 class Endpoint:
     """A member with its last readings, however old."""
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: PoolMember) -> None:
         self.member = member
         self.address = member.address
         self.load = NO_LOAD
@@ -82,14 +82,14 @@ class Endpoint:
         self.picks = 0
 
 
-class Pool(NamedTuple):
+class EndpointPool(NamedTuple):
     """An InferencePool by name; or, with a selector and ports, some pods of a namespace."""
 
     ref: Ref
     selector: LabelSelector | None = None
     ports: tuple[int, ...] = ()
 
-    def roster(self, snapshot: Snapshot) -> Roster | None:
+    def roster(self, snapshot: Snapshot) -> PoolMembers | None:
         """None where there is no such InferencePool."""
         selector, ports, priorities = self.selector, self.ports, {}
         if selector is None:
@@ -105,7 +105,7 @@ class Pool(NamedTuple):
             }
         pods = [pod for pod in snapshot.pods_by_namespace[self.ref.namespace] if selector.matches(pod.metadata.labels)]
         pods.sort(key=lambda pod: pod.ref)
-        return Roster([_member(pod, port) for pod in pods for port in _active(pod, ports)], priorities)
+        return PoolMembers([_member(pod, port) for pod in pods for port in _active(pod, ports)], priorities)
 
 
 def joined(ip: str, port: int) -> str:
@@ -125,12 +125,12 @@ def port_in(text: str) -> int:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 6 and int(text) < 65536 else 0
 
 
-def listed_member(address: str) -> Member:
+def listed_member(address: str) -> PoolMember:
     host, _, digits = address.rpartition(":")
     ip, port = canonical(host.strip("[]")), port_in(digits)
     if not (ip and port):
         raise InputError(f"{address!r} is not IP:PORT; Envoy takes no host name as a destination")
-    return Member(Ref("", joined(ip, port)), ip, port)
+    return PoolMember(Ref("", joined(ip, port)), ip, port)
 
 
 def _active(pod: Pod, ports: Sequence[int]) -> list[int]:
@@ -140,10 +140,10 @@ def _active(pod: Pod, ports: Sequence[int]) -> list[int]:
     return [port for port in dict.fromkeys(ports) if port in active and 0 < port < 65536]
 
 
-def _member(pod: Pod, port: int) -> Member:
+def _member(pod: Pod, port: int) -> PoolMember:
     metadata, ip = pod.metadata, canonical(pod.status.pod_ip)
     troubles = {"being deleted": metadata.deletion_timestamp, "not Ready": not pod.ready, "no address": not ip}
     trouble = next((text for text, applies in troubles.items() if applies), "")
-    return Member(
+    return PoolMember(
         pod.ref, ip, port, metadata.uid, metadata.labels, pod.spec.node_name, canonical(pod.status.host_ip), trouble
     )

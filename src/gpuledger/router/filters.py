@@ -10,7 +10,16 @@ from msgspec import Meta
 from gpuledger.cluster.meta import EMPTY, CheckedPart
 from gpuledger.cluster.selectors import Requirement
 from gpuledger.cluster.times import parse_duration
-from gpuledger.router.plugins import SERVER_LOAD, Attribute, Candidate, Filter, Name, Number, Positive, attribute_of
+from gpuledger.router.plugins import (
+    SERVER_LOAD,
+    EndpointAttribute,
+    EndpointState,
+    Filter,
+    Name,
+    Number,
+    Positive,
+    attribute_of,
+)
 
 _COMPARISONS = {
     "LessThan": operator.lt,
@@ -44,10 +53,10 @@ class AttributeFilter(Filter, frozen=True):
     fallback_on_empty: bool = False
 
     @property
-    def needs(self) -> Attribute:
+    def needs(self) -> EndpointAttribute:
         return attribute_of(self.attribute, self.producer)
 
-    def keep(self, candidates: list[Candidate]) -> list[Candidate]:
+    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
         attribute, threshold = self.needs, self.algorithm.threshold
         holds, passes = _COMPARISONS[threshold.operator], self.on_missing == "Pass"
         kept = [
@@ -70,7 +79,7 @@ class SelectorFilter(Filter, frozen=True):
     match_labels: Mapping[str, str] = EMPTY
     match_expressions: tuple[Expression, ...] = ()
 
-    def keep(self, candidates: list[Candidate]) -> list[Candidate]:
+    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
         wanted = [Requirement(key, "In", (value,)) for key, value in self.match_labels.items()]
         wanted += [Requirement(each.key, each.operator, each.values) for each in self.match_expressions]
         return [c for c in candidates if all(each.matches(c.labels) for each in wanted)]
@@ -85,8 +94,8 @@ class LabelFilter(Filter, frozen=True):
         if not (self.valid_values or self.allows_no_label):
             raise ValueError("with neither validValues nor allowsNoLabel, it would keep no endpoint")
 
-    def keep(self, candidates: list[Candidate]) -> list[Candidate]:
-        wanted = (*self.valid_values, *[None] * self.allows_no_label)
+    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
+        wanted = (*self.valid_values, *([None] if self.allows_no_label else []))
         return [each for each in candidates if each.labels.get(self.label) in wanted]
 
 
@@ -94,7 +103,7 @@ class _RoleFilter(Filter, frozen=True):
     # None stands for a pod with no role.
     ROLES: ClassVar[tuple[str | None, ...]]
 
-    def keep(self, candidates: list[Candidate]) -> list[Candidate]:
+    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
         return [each for each in candidates if each.labels.get("llm-d.ai/role") in self.ROLES]
 
 
@@ -121,18 +130,18 @@ class SaturationDetector(Filter, frozen=True):
         parse_duration(self.metrics_staleness_threshold)
 
     @property
-    def needs(self) -> Attribute:
+    def needs(self) -> EndpointAttribute:
         return SERVER_LOAD
 
-    def saturation(self, candidates: Sequence[Candidate]) -> float:
+    def saturation(self, candidates: Sequence[EndpointState]) -> float:
         """From 1 up, the pool is saturated. An endpoint with no fresh reading counts as just that."""
         return fmean(1 if (fullness := self._fullness(each)) is None else fullness for each in candidates)
 
-    def keep(self, candidates: list[Candidate]) -> list[Candidate]:
+    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
         limit = 1 + self.headroom
         return [c for c in candidates if (full := self._fullness(c)) is not None and full < limit] or candidates
 
-    def _fullness(self, candidate: Candidate) -> float | None:
+    def _fullness(self, candidate: EndpointState) -> float | None:
         load = candidate.load
         is_stale = candidate.load_age_seconds > parse_duration(self.metrics_staleness_threshold)
         if is_stale or (load.waiting is None and load.kv_usage is None):

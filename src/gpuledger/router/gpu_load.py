@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from gpuledger.cluster.pools import is_node
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Holding
-from gpuledger.router.endpoints import GpuLoad, Member, Roster
+from gpuledger.router.endpoints import GpuLoad, PoolMember, PoolMembers
 from gpuledger.telemetry.join import Measurements
 from gpuledger.telemetry.metrics import HEALTH, UTILIZATION, metric_called, pod_named
 from gpuledger.telemetry.readings import Gauge, gauges_from
@@ -33,13 +33,13 @@ class Gpus:
         self._books = books
         self._far_sites = [site for site in books.snapshot.slices_by_site if not is_node(site)]
 
-    def without_failed(self, roster: Roster) -> Roster:
+    def without_failed(self, roster: PoolMembers) -> PoolMembers:
         """Going by what DRA drivers publish, which needs no exporter."""
         members = [m._replace(trouble=FAILED_GPU) if not m.trouble and self._is_ill(m) else m for m in roster.members]
         return roster._replace(members=members)
 
     def on_page(
-        self, text: str, members: Sequence[Member], now: float, lifetime_seconds: float, *, is_sidecar: bool
+        self, text: str, members: Sequence[PoolMember], now: float, lifetime_seconds: float, *, is_sidecar: bool
     ) -> list[GpuLoad | None]:
         """For a page that was scraped from the members' own node. Raises ValueError where it has nothing to say."""
         check_types(text)
@@ -58,7 +58,7 @@ class Gpus:
     def loads(
         self,
         samples: Iterable[Sample],
-        members: Sequence[Member],
+        members: Sequence[PoolMember],
         now: float,
         lifetime_seconds: float,
         *,
@@ -78,14 +78,14 @@ class Gpus:
             loads.append(_load(own, gauges, now, lifetime_seconds))
         return loads
 
-    def _holdings(self, member: Member) -> Iterator[tuple[str, Holding]]:
+    def _holdings(self, member: PoolMember) -> Iterator[tuple[str, Holding]]:
         for site in (member.node, *self._far_sites):
             account = self._books.accounts.get(site)
             for holding in account.holdings if account else ():
                 if holding.holder.ref == member.pod and holding.holder.kind == "Pod":
                     yield site, holding
 
-    def _is_ill(self, member: Member) -> bool:
+    def _is_ill(self, member: PoolMember) -> bool:
         for site, holding in self._holdings(member):
             for card in self._books.inventory.dra_cards(site) if holding.device else ():
                 own = [entry for entry in card.entries if entry.offer.id == holding.device]

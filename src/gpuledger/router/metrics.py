@@ -23,7 +23,7 @@ _POOL_LABELS = series.NO_ENDPOINT_LABELS[:2]
 _Rows = Mapping[tuple[str, ...], float | None]
 
 
-class Metrics(Collector):
+class RouterMetrics(Collector):
     def __init__(self, pool: Ref, router: Router, poller: Poller, watch: Watch) -> None:
         self._pool, self._router, self._poller, self._watch = pool, router, poller, watch
         self._registry = CollectorRegistry()

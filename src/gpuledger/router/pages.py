@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias
 from msgspec import Meta
 
 from gpuledger.cluster.times import parse_duration
-from gpuledger.router.endpoints import Member, joined
+from gpuledger.router.endpoints import PoolMember, joined
 from gpuledger.router.plugins import Plugin
 
 _Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
@@ -47,7 +47,7 @@ class Source(Plugin, frozen=True):
 class MetricsSource(Source, frozen=True):
     port: _Port | None = None
 
-    def location_of(self, member: Member) -> Location:
+    def location_of(self, member: PoolMember) -> Location:
         return Location(self.scheme, member.ip, self.port or member.port, self.path)
 
 
@@ -55,12 +55,12 @@ class GpuSource(Source, frozen=True):
     port: _Port = 9400
     use_node_address: bool = False
 
-    def location_of(self, member: Member) -> Location:
+    def location_of(self, member: PoolMember) -> Location:
         """It has no `ip` for a pod whose node's address is not known. A listed address is its own node."""
         ip = member.node_ip if self.use_node_address and member.pod.namespace else member.ip
         return Location(self.scheme, ip, self.port, self.path)
 
-    def is_sidecar_of(self, member: Member) -> bool:
+    def is_sidecar_of(self, member: PoolMember) -> bool:
         """A pod on the host's network has its node's address, where the exporter shows everyone's GPUs."""
         return not member.pod.namespace or not (self.use_node_address or member.ip == member.node_ip)
 

@@ -9,10 +9,10 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing
 from gpuledger.router.config import Config
 from gpuledger.router.decide import candidate_of, decide
-from gpuledger.router.endpoints import NO_GPU_LOAD, NO_LOAD, Endpoint, Load, Member, Roster
+from gpuledger.router.endpoints import NO_GPU_LOAD, NO_LOAD, Endpoint, Load, PoolMember, PoolMembers
 from gpuledger.router.gpu_load import Gpus
 from gpuledger.router.pages import GpuSource, Timing
-from gpuledger.router.plugins import Request
+from gpuledger.router.plugins import InferenceRequest
 from gpuledger.router.server_load import LoadReader
 from gpuledger.telemetry.metrics import pod_named
 from gpuledger.telemetry.scanner import Sample
@@ -35,7 +35,7 @@ class EndpointRow(View, frozen=True, kw_only=True):
     in_flight: int
 
 
-class Plan(Result, frozen=True, kw_only=True):
+class RoutePlan(Result, frozen=True, kw_only=True):
     # None for a selector or a list.
     pool: str | None
     endpoints: list[EndpointRow]
@@ -46,9 +46,9 @@ class Plan(Result, frozen=True, kw_only=True):
 
 def plan_of(
     pool: Ref, config: Config, endpoints: Sequence[Endpoint], model: str, now: float, troubles: Sequence[str]
-) -> Plan:
+) -> RoutePlan:
     # The same input gives the same plan, ties and random pickers included.
-    decision = decide(config, endpoints, Request(model), None, now, Random(0))
+    decision = decide(config, endpoints, InferenceRequest(model), None, now, Random(0))
     places = {each.endpoint: at for at, each in enumerate(decision.eligible)}
     rows = []
     for endpoint in endpoints:
@@ -77,7 +77,7 @@ def plan_of(
         for what, lacking in unread.items()
         if lacking
     ]
-    return Plan(
+    return RoutePlan(
         complete=not troubles,
         warnings=[*troubles, *warnings],
         pool=str(pool) if pool.name else None,
@@ -89,7 +89,7 @@ def plan_of(
 
 def endpoints_from(
     books: Books,
-    roster: Roster,
+    roster: PoolMembers,
     config: Config,
     samples: Sequence[Sample],
     now: float,
@@ -114,7 +114,9 @@ def endpoints_from(
     return endpoints
 
 
-def _load(reader: LoadReader, samples: Sequence[Sample], member: Member, now: float, lifetime_seconds: float) -> Load:
+def _load(
+    reader: LoadReader, samples: Sequence[Sample], member: PoolMember, now: float, lifetime_seconds: float
+) -> Load:
     try:
         return reader.read(lambda name: [s for s in samples if s.name == name], member.labels, now, lifetime_seconds)
     except ValueError:

@@ -19,18 +19,18 @@ Name: TypeAlias = Annotated[str, Meta(min_length=1)]
 LOAD_PRODUCER, GPU_PRODUCER = "core-metrics-extractor", "dcgm-extractor"
 
 
-class Attribute(NamedTuple):
+class EndpointAttribute(NamedTuple):
     """With no name, whatever the producer always gives."""
 
     producer: str
     name: str = ""
 
 
-SERVER_LOAD = Attribute(LOAD_PRODUCER)
-GPU_UTILIZATION = Attribute(GPU_PRODUCER, "GPUUtilization")
+SERVER_LOAD = EndpointAttribute(LOAD_PRODUCER)
+GPU_UTILIZATION = EndpointAttribute(GPU_PRODUCER, "GPUUtilization")
 
 
-class Request(NamedTuple):
+class InferenceRequest(NamedTuple):
     model: str = ""
     # What the model reads, as it stands in the body.
     prompt: bytes = b""
@@ -40,7 +40,7 @@ class Request(NamedTuple):
     subset: frozenset[str] | None = None
 
 
-class Candidate(Struct, gc=False):
+class EndpointState(Struct, gc=False):
     """An endpoint as one decision sees it. Readings that have expired are not here."""
 
     endpoint: Endpoint
@@ -55,23 +55,23 @@ class Candidate(Struct, gc=False):
     def labels(self) -> Mapping[str, str]:
         return self.endpoint.member.labels
 
-    def value_of(self, attribute: Attribute) -> float | None:
+    def value_of(self, attribute: EndpointAttribute) -> float | None:
         return self.gpu_utilization if attribute.producer == GPU_PRODUCER else self.load.custom.get(attribute.name)
 
 
 class Plugin(CheckedPart, frozen=True):
     @property
-    def needs(self) -> Attribute | None:
+    def needs(self) -> EndpointAttribute | None:
         return None
 
 
 class Filter(Plugin, frozen=True):
-    def keep(self, candidates: list[Candidate]) -> list[Candidate]:
+    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
         raise NotImplementedError
 
 
 class Scorer(Plugin, frozen=True):
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         """Each from 0 to 1. A candidate that lacks the reading gets 0."""
         raise NotImplementedError
 
@@ -84,7 +84,7 @@ class Picker(Plugin, frozen=True):
         raise NotImplementedError
 
 
-def attribute_of(name: str, producer: str) -> Attribute:
+def attribute_of(name: str, producer: str) -> EndpointAttribute:
     if "/" in name and not producer:
         raise ValueError(f"the attribute {name} has a slash; give its producer in `producer`")
-    return Attribute(producer or LOAD_PRODUCER, name)
+    return EndpointAttribute(producer or LOAD_PRODUCER, name)

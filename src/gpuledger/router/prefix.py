@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gpuledger.router.endpoints import Endpoint
-from gpuledger.router.plugins import Candidate, Count, Plugin, Positive, Request
+from gpuledger.router.plugins import Count, EndpointState, InferenceRequest, Plugin, Positive
 
 _TOKEN_BYTES = 4
 _LEAST_BLOCK_TOKENS = 64
@@ -47,7 +47,7 @@ class PrefixIndex:
         self._settings = settings
         self._caches: dict[Endpoint, _Cache] = defaultdict(_Cache)
 
-    def blocks_of(self, request: Request, endpoints: Sequence[Endpoint]) -> Blocks:
+    def blocks_of(self, request: InferenceRequest, endpoints: Sequence[Endpoint]) -> Blocks:
         settings, prompt = self._settings, request.prompt
         told = max(each.load.block_tokens for each in endpoints) if settings.auto_tune else 0
         tokens = max(_LEAST_BLOCK_TOKENS, told or settings.block_size_tokens)
@@ -58,7 +58,7 @@ class PrefixIndex:
         hashes = [last := hash((last, prompt[start * size : end * size])) for start, end in pairwise((0, *ends))]
         return Blocks(hashes, ends, tokens)
 
-    def match(self, blocks: Blocks, candidates: Sequence[Candidate]) -> None:
+    def match(self, blocks: Blocks, candidates: Sequence[EndpointState]) -> None:
         hashes, ends, tokens_each = blocks
         for each in candidates if hashes else ():
             if (cache := self._caches.get(each.endpoint)) and hashes[0] in cache.sizes:

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import msgspec
 
-from gpuledger.router.plugins import Plugin, Request
+from gpuledger.router.plugins import InferenceRequest, Plugin
 
 
 class BodyParser(Plugin, frozen=True):
@@ -44,7 +44,7 @@ _DECODER = msgspec.json.Decoder(_Body)
 _BOM = b"\xef\xbb\xbf"
 
 
-def with_body(request: Request, text: bytes, *, strict: bool) -> Request:
+def with_body(request: InferenceRequest, text: bytes, *, strict: bool) -> InferenceRequest:
     """Raises ValueError if `strict`. Otherwise a body that cannot be read is the server's business."""
     try:
         body = _DECODER.decode(text.removeprefix(_BOM))

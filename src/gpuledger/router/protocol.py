@@ -14,9 +14,9 @@ from envoy.config.core.v3.base_pb2 import HeaderValueOption
 from envoy.extensions.filters.http.ext_proc.v3.processing_mode_pb2 import ProcessingMode
 from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingResponse
 
-from gpuledger.router.decide import Refusal
+from gpuledger.router.decide import Denial
 from gpuledger.router.endpoints import Endpoint
-from gpuledger.router.plugins import Request
+from gpuledger.router.plugins import InferenceRequest
 from gpuledger.router.prompts import with_body
 from gpuledger.router.state import Router
 from gpuledger.runtime.logs import log
@@ -42,14 +42,14 @@ _BUFFERED = (ProcessingMode.BUFFERED, ProcessingMode.BUFFERED_PARTIAL)
 _CHUNK_BYTES = 62_000
 _HELD_BODIES = 16
 _EXPLANATIONS = {
-    Refusal.NO_ENDPOINT: "no model server is ready for this request",
-    Refusal.FILTERED: "every model server was filtered out",
-    Refusal.SHED: "the pool is saturated, and this request's priority is below 0",
+    Denial.NO_ENDPOINT: "no model server is ready for this request",
+    Denial.FILTERED: "every model server was filtered out",
+    Denial.SHED: "the pool is saturated, and this request's priority is below 0",
 }
 
 
 @dataclass
-class Wire:
+class Messages:
     """What all exchanges share."""
 
     router: Router
@@ -61,16 +61,16 @@ class Wire:
 
 
 class _RefusedError(Exception):
-    def __init__(self, refusal: Refusal, why: str) -> None:
+    def __init__(self, refusal: Denial, why: str) -> None:
         super().__init__(why)
         self.refusal = refusal
 
 
 class Exchange:
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: Messages) -> None:
         self._wire = wire
         self._request_mode = self._response_mode = wire.assumed_mode
-        self._request: Request | None = None
+        self._request: InferenceRequest | None = None
         self._is_strict = self._request_ended = False
         # Not None while the pick waits for the body.
         self._held: bytearray | None = None
@@ -98,7 +98,7 @@ class Exchange:
             return [self._refusal(error.refusal, str(error))]
         except Exception:
             log.exception("a request could not be routed")
-            return [self._refusal(Refusal.FAILED, "the endpoint picker failed")]
+            return [self._refusal(Denial.FAILED, "the endpoint picker failed")]
 
     def _answers(self, message: Message) -> Iterator[Message]:
         if message.HasField("protocol_config"):
@@ -112,7 +112,7 @@ class Exchange:
                 yield from self._on_headers(message)
             case "request_body" | "request_trailers" if self._request is None:
                 # We could not then replace a destination that the client has sent.
-                raise _RefusedError(Refusal.FAILED, "the endpoint picker must be sent the request's headers")
+                raise _RefusedError(Denial.FAILED, "the endpoint picker must be sent the request's headers")
             case "request_body":
                 yield from self._on_body(message.request_body)
             case "request_trailers":
@@ -134,7 +134,7 @@ class Exchange:
 
     def _on_headers(self, message: Message) -> Iterator[Message]:
         if self._request is not None:
-            raise _RefusedError(Refusal.FAILED, "the request's headers came twice")
+            raise _RefusedError(Denial.FAILED, "the request's headers came twice")
         router, self._request_ended = self._wire.router, message.request_headers.end_of_stream
         headers = {
             each.key.lower(): each.raw_value.decode(errors="replace") or each.value
@@ -143,7 +143,7 @@ class Exchange:
         }
         objective = next(filter(None, map(headers.get, _OBJECTIVE_HEADERS)), "")
         model, priority = headers.get(_MODEL_HEADER, ""), router.priorities.get(objective, 0)
-        self._request = Request(model, priority=priority, subset=_subset(message))
+        self._request = InferenceRequest(model, priority=priority, subset=_subset(message))
 
         path = headers.get(":path")
         self._is_strict = path is None or path.partition("?")[0].rstrip("/").endswith(router.config.strict_paths)
@@ -170,7 +170,7 @@ class Exchange:
         wire, data = self._wire, chunk.body
         self._check_size(len(self._held) + len(data))
         if wire.held_bytes + len(data) > _HELD_BODIES * wire.max_body_bytes:
-            raise _RefusedError(Refusal.OVERLOADED, "the endpoint picker is holding too many unfinished bodies")
+            raise _RefusedError(Denial.OVERLOADED, "the endpoint picker is holding too many unfinished bodies")
         self._held += data
         wire.held_bytes += len(data)
         if self._request_mode in _BUFFERED:
@@ -192,14 +192,14 @@ class Exchange:
 
     def _check_size(self, size: int) -> None:
         if size > self._wire.max_body_bytes:
-            raise _RefusedError(Refusal.TOO_LARGE, f"the body is past the limit of {self._wire.max_body_bytes} bytes")
+            raise _RefusedError(Denial.TOO_LARGE, f"the body is past the limit of {self._wire.max_body_bytes} bytes")
 
     def _pick(self, phase: str, body: bytes | None) -> Message:
-        started, request = time.perf_counter(), self._request or Request()
+        started, request = time.perf_counter(), self._request or InferenceRequest()
         try:
             request = request if body is None else with_body(request, body, strict=self._is_strict)
         except ValueError as error:
-            raise _RefusedError(Refusal.BAD_REQUEST, str(error)) from error
+            raise _RefusedError(Denial.BAD_REQUEST, str(error)) from error
         decision = self._wire.router.route(request, time.time())
         if decision.refusal:
             raise _RefusedError(decision.refusal, _EXPLANATIONS[decision.refusal])
@@ -221,7 +221,7 @@ class Exchange:
             self._wire.router.hold(served)
             self._serving = served
 
-    def _refusal(self, refusal: Refusal, why: str) -> Message:
+    def _refusal(self, refusal: Denial, why: str) -> Message:
         self.refused = True
         self._wire.router.refusals[refusal] += 1
         (status, reason), name, reply = refusal.value, refusal.name.lower(), ProcessingResponse()

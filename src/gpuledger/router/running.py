@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from gpuledger.cluster.meta import Ref
-from gpuledger.router.endpoints import Roster
+from gpuledger.router.endpoints import PoolMembers
 from gpuledger.router.pages import Timing
-from gpuledger.router.plan import Plan, plan_of
+from gpuledger.router.plan import RoutePlan, plan_of
 from gpuledger.router.polling import Poller
 from gpuledger.router.state import Router
 from gpuledger.router.watch import Watch
@@ -26,7 +26,7 @@ class Setup(NamedTuple):
         """Enters once every page has been tried, so that the first requests are not routed blind."""
         router, poller = self.router, Poller(self.router, self.watch, self.timing)
 
-        def follow(roster: Roster | None) -> None:
+        def follow(roster: PoolMembers | None) -> None:
             before = _summary(self) if router.has_pool else ""
             router.follow(roster)
             poller.follow()
@@ -41,11 +41,11 @@ class Setup(NamedTuple):
             await poller.close()
             self.watch.stop()
 
-    def plan(self, poller: Poller, model: str) -> Plan:
+    def plan(self, poller: Poller, model: str) -> RoutePlan:
         troubles = [*self.watch.gaps, *poller.troubles]
         return plan_of(self.pool, self.router.config, self.router.endpoints, model, time.time(), troubles)
 
-    async def plan_once(self, model: str) -> Plan:
+    async def plan_once(self, model: str) -> RoutePlan:
         async with self.polling() as poller:
             return self.plan(poller, model)
 

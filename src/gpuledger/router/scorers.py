@@ -9,14 +9,14 @@ from gpuledger.cluster.meta import CheckedPart
 from gpuledger.router.endpoints import Load
 from gpuledger.router.plugins import (
     SERVER_LOAD,
-    Attribute,
-    Candidate,
     Count,
+    EndpointAttribute,
+    EndpointState,
+    InferenceRequest,
     Name,
     Number,
     Picker,
     Positive,
-    Request,
     Scorer,
     Share,
     attribute_of,
@@ -64,10 +64,10 @@ class AttributeScorer(Scorer, frozen=True):
     producer: str = ""
 
     @property
-    def needs(self) -> Attribute:
+    def needs(self) -> EndpointAttribute:
         return attribute_of(self.attribute_key, self.producer)
 
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         attribute, lower_is_better = self.needs, self.algorithm.type == "linear_lower_is_better"
         values = [each.value_of(attribute) for each in candidates]
         if (fixed := self.algorithm.normalization.fixed_range) is None:
@@ -78,34 +78,34 @@ class AttributeScorer(Scorer, frozen=True):
 
 class _LoadScorer(Scorer, frozen=True):
     @property
-    def needs(self) -> Attribute:
+    def needs(self) -> EndpointAttribute:
         return SERVER_LOAD
 
 
 class QueueScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         return _spread([each.load.waiting for each in candidates])
 
 
 class RunningScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         return _spread([each.load.running for each in candidates])
 
 
 class KvCacheScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         return [0 if (used := each.load.kv_usage) is None else 1 - used for each in candidates]
 
 
 class LoadAwareScorer(_LoadScorer, frozen=True):
     threshold: Positive = 128
 
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         return [0 if (n := c.load.waiting) is None else max(0, 1 - n / self.threshold) / 2 for c in candidates]
 
 
 class LoraScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         return [self._score(each.load, request.model) for each in candidates]
 
     @staticmethod
@@ -124,7 +124,7 @@ class ActiveRequestScorer(Scorer, frozen=True):
     # Accepted and not needed: a request is counted for exactly as long as its stream is open.
     request_timeout: str = ""
 
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         counts = [each.endpoint.in_flight for each in candidates]
         most = max(counts)
         return [1 if n <= self.idle_threshold else self.max_busy_score * (most - n) / most for n in counts]
@@ -135,7 +135,7 @@ class PrefixScorer(Scorer, frozen=True):
     match_length_scale_tokens: Positive = 8192
     prefix_match_info_producer_name: str = ""
 
-    def scores(self, candidates: Sequence[Candidate], request: Request) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
         weight, scale = self.match_length_weight, self.match_length_scale_tokens
         return [(1 - weight) * c.matched_share + weight * min(1, c.matched_tokens / scale) ** 2 for c in candidates]
 

@@ -20,9 +20,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from gpuledger.errors import InputError
 from gpuledger.router.certificates import pair_in, self_signed
 from gpuledger.router.endpoints import joined
-from gpuledger.router.metrics import Metrics
+from gpuledger.router.metrics import RouterMetrics
 from gpuledger.router.polling import Poller
-from gpuledger.router.protocol import BODY_MODES, Exchange, Wire
+from gpuledger.router.protocol import BODY_MODES, Exchange, Messages
 from gpuledger.router.running import Setup
 from gpuledger.runtime.listener import Listener
 from gpuledger.runtime.logs import log
@@ -46,7 +46,7 @@ _OPTIONS = {
 }
 
 
-class Service(NamedTuple):
+class RouterService(NamedTuple):
     # Its host is that of all three ports.
     listener: Listener
     grpc_port: int
@@ -59,7 +59,7 @@ class Service(NamedTuple):
     body_mode: str
 
 
-def serve(setup: Setup, service: Service) -> None:
+def serve(setup: Setup, service: RouterService) -> None:
     # While the worker counts, a pick waits this long for its turn.
     sys.setswitchinterval(0.0005)
     if sys.platform == "win32":
@@ -71,9 +71,9 @@ def serve(setup: Setup, service: Service) -> None:
 
 
 class _Server:
-    def __init__(self, setup: Setup, service: Service) -> None:
+    def __init__(self, setup: Setup, service: RouterService) -> None:
         self._setup, self._service = setup, service
-        self._wire = Wire(setup.router, service.max_body_bytes, BODY_MODES[service.body_mode])
+        self._wire = Messages(setup.router, service.max_body_bytes, BODY_MODES[service.body_mode])
         self._signals: list[int] = []
         # Streams with nothing to write, which wait for Envoy's next message.
         self._waiting: dict[asyncio.Task[Any] | None, Exchange] = {}
@@ -209,7 +209,7 @@ class _Server:
 
     def _application(self, poller: Poller) -> web.Application:
         setup = self._setup
-        metrics = Metrics(setup.pool, setup.router, poller, setup.watch)
+        metrics = RouterMetrics(setup.pool, setup.router, poller, setup.watch)
         self._wire.observe_seconds = metrics.observe_pick
 
         async def page(_: web.Request) -> web.Response:

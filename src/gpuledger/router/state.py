@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from random import Random
 
 from gpuledger.router.config import Config
-from gpuledger.router.decide import Decision, Refusal, decide
-from gpuledger.router.endpoints import Endpoint, Roster
-from gpuledger.router.plugins import Request
+from gpuledger.router.decide import Denial, Routing, decide
+from gpuledger.router.endpoints import Endpoint, PoolMembers
+from gpuledger.router.plugins import InferenceRequest
 from gpuledger.router.prefix import PrefixIndex
 from gpuledger.telemetry.series import OTHER_MODELS
 
@@ -58,14 +58,14 @@ class Router:
         self.has_pool = False
         self.priorities = self._given_priorities = dict(priorities)
         self.unserved = Unserved(models)
-        self.refusals = Counter(dict.fromkeys(Refusal, 0))
+        self.refusals = Counter(dict.fromkeys(Denial, 0))
         self.routed = self.in_flight = 0
         self._index = PrefixIndex(config.prefix) if config.prefix else None
         self._chance = Random(seed)
 
-    def follow(self, roster: Roster | None) -> None:
+    def follow(self, roster: PoolMembers | None) -> None:
         """An endpoint that stays keeps its readings and its count of requests."""
-        self.has_pool, roster = roster is not None, roster or Roster(())
+        self.has_pool, roster = roster is not None, roster or PoolMembers(())
         before = {(each.member.pod, each.member.uid, each.address): each for each in self.endpoints}
         self.endpoints, self.priorities = [], {**roster.priorities, **self._given_priorities}
         for member in roster.members:
@@ -77,10 +77,10 @@ class Router:
             if self._index:
                 self._index.forget(endpoint)
 
-    def route(self, request: Request, now: float) -> Decision:
+    def route(self, request: InferenceRequest, now: float) -> Routing:
         """The caller must `release` the pick when its request ends."""
         decision = decide(self.config, self.endpoints, request, self._index, now, self._chance)
-        if decision.refusal is Refusal.NO_ENDPOINT:
+        if decision.refusal is Denial.NO_ENDPOINT:
             self.unserved.count(request.model, now)
         elif decision.picks:
             pick = decision.picks[0]

@@ -14,19 +14,19 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.errors import ClusterError
 from gpuledger.ledger.books import Books
-from gpuledger.router.endpoints import Pool, Roster
+from gpuledger.router.endpoints import EndpointPool, PoolMembers
 from gpuledger.router.gpu_load import Gpus
 from gpuledger.runtime.worker import Worker
 
 if TYPE_CHECKING:
     from gpuledger.connect.listing import Lister
-    from gpuledger.connect.live import Reading
+    from gpuledger.connect.live import ClusterListing
     from gpuledger.connect.watching import Informer
 
 T = TypeVar("T")
 
 
-def read_pool(lister: "Lister", pool: Pool, *, with_gpus: bool) -> "Reading":
+def read_pool(lister: "Lister", pool: EndpointPool, *, with_gpus: bool) -> "ClusterListing":
     from gpuledger.connect.live import read_kinds
 
     kinds: list[type[Object]] = [Pod]
@@ -44,7 +44,7 @@ def _missing_list(snapshot: Snapshot) -> str:
 
 class Watch:
     def __init__(
-        self, source: Pool | Roster, informer: "Informer | None", catalog: Catalog, *, with_gpus: bool
+        self, source: EndpointPool | PoolMembers, informer: "Informer | None", catalog: Catalog, *, with_gpus: bool
     ) -> None:
         """A Roster is a fixed list, and needs no informer."""
         self._source, self._with_gpus = source, with_gpus
@@ -52,12 +52,12 @@ class Watch:
         self._gpus = Gpus(self._books)
         self.worker = Worker(informer, self._look)
         self._updates = 0
-        self._tell: Callable[[Roster | None], object] = lambda _: None
+        self._tell: Callable[[PoolMembers | None], object] = lambda _: None
         # Any thread may read these two.
         self.roster = self._current()
         self.gaps = [gap.message for gap in self._books.snapshot.gaps]
 
-    def start(self, on_change: Callable[[Roster | None], None]) -> None:
+    def start(self, on_change: Callable[[PoolMembers | None], None]) -> None:
         """`on_change` is called in the caller's event loop, now and after each change."""
         loop = asyncio.get_running_loop()
         on_change(self.roster)
@@ -83,6 +83,6 @@ class Watch:
             self.roster = roster
             self._tell(roster)
 
-    def _current(self) -> Roster | None:
-        roster = self._source.roster(self._books.snapshot) if isinstance(self._source, Pool) else self._source
+    def _current(self) -> PoolMembers | None:
+        roster = self._source.roster(self._books.snapshot) if isinstance(self._source, EndpointPool) else self._source
         return self._gpus.without_failed(roster) if roster and self._with_gpus else roster

@@ -15,8 +15,8 @@ from gpuledger.cluster.claims import (
     FINALIZER,
     AllocatedDevices,
     Allocation,
+    DeviceResult,
     ResourceClaim,
-    Result,
 )
 from gpuledger.cluster.devices import qualify
 from gpuledger.cluster.pods import Pod
@@ -32,7 +32,7 @@ Data: TypeAlias = dict[str, Any]
 def completed(snapshot: Snapshot, allocation: Allocation) -> Allocation:
     """With what the plan leaves out: the names of shares, and what the devices themselves say."""
 
-    def complete(result: Result) -> Result:
+    def complete(result: DeviceResult) -> DeviceResult:
         offer = snapshot.offer(result.device_id)
         if offer is None:
             return result
@@ -101,18 +101,18 @@ class ExtendedClaim(NamedTuple):
     names: dict[str, str]
 
 
-def extended_claim(seat: Binding, api_version: str) -> ExtendedClaim:
-    pod = seat.pod
+def extended_claim(binding: Binding, api_version: str) -> ExtendedClaim:
+    pod = binding.pod
     containers = [*pod.spec.init_containers, *pod.spec.containers]
-    wanted = extended_requests(pod, seat.classes)
+    wanted = extended_requests(pod, binding.classes)
     names, requests, mappings = {}, [], []
     for number, each in enumerate(wanted):
         position = containers.index(each.container) if each.container else 0
         name = names[each.name] = f"container-{position}-request-{number}"
-        ask = {"deviceClassName": seat.classes[each.resource], "allocationMode": "ExactCount", "count": each.devices}
+        ask = {"deviceClassName": binding.classes[each.resource], "allocationMode": "ExactCount", "count": each.devices}
         requests.append({"name": name, **(ask if api_version.endswith("v1beta1") else {"exactly": ask})})
     for container in containers:
-        for resource in (name for name in seat.classes if name in container.requests):
+        for resource in (name for name in binding.classes if name in container.requests):
             left, of_resource = container.requests[resource].value, [e for e in wanted if e.resource == resource]
             # An init container has ended before the others start, so it borrows their devices.
             own = [each for each in of_resource if each.container == container]

@@ -29,7 +29,7 @@ from gpuledger.simulation.requests import Binding
 PREPARING = "Preparing"
 
 
-class Failure(NamedTuple):
+class FailedUnit(NamedTuple):
     unit: Unit
     node: str
     error: GpuledgerError
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     bound: list[Binding]
     # Pods whose devices or volumes are being made ready.
     preparing: list[Wait]
-    failures: list[Failure]
+    failures: list[FailedUnit]
 
 
 class Binder:
@@ -55,8 +55,8 @@ class Binder:
     def bind(self, units: Sequence[Unit]) -> Outcome:
         self._errors = {}
         # Admission may refuse one pod of a gang, which must be known before any other is bound.
-        gangs = [seat for unit in units if len(unit.seats) > 1 for seat in unit.seats]
-        self._note(self._writes.each(lambda seat: self._post(seat, dry_run=True), gangs))
+        gangs = [binding for unit in units if len(unit.bindings) > 1 for binding in unit.bindings]
+        self._note(self._writes.each(lambda binding: self._post(binding, dry_run=True), gangs))
         self._errors |= self.reserver.reserve(self._sound(units))
         self._claim_volumes(self._sound(units))
         if not self.reserver.sees_earlier_writes():
@@ -68,18 +68,18 @@ class Binder:
         for is_minimum in (True, False):
             blocked = {unit.gang for unit in units if unit.is_minimum and _any_in(unit, waits)}
             ready = [each for each in units if not (_any_in(each, waits) or each.gang in blocked)]
-            seats = self._sound(ready, only=is_minimum, among=units)
-            for seat, error in self._note(self._writes.each(self._post, seats)):
+            bindings = self._sound(ready, only=is_minimum, among=units)
+            for binding, error in self._note(self._writes.each(self._post, bindings)):
                 if error:
-                    self._writes.doubt(seat.pod, error)
+                    self._writes.doubt(binding.pod, error)
                 else:
-                    self._writes.expect(self._snapshot.pods[seat.pod.ref], node=seat.node)
-                    bound.append(seat)
+                    self._writes.expect(self._snapshot.pods[binding.pod.ref], node=binding.node)
+                    bound.append(binding)
         self._writes.overlay()
-        done = {seat.pod.ref for seat in bound}
-        held = [seat for seat in self._sound(units) if seat.pod.ref not in done]
+        done = {binding.pod.ref for binding in bound}
+        held = [binding for binding in self._sound(units) if binding.pod.ref not in done]
         now, since = self._writes.loop.clock(), self._preparing_since
-        self._preparing_since = {seat.pod.metadata.uid: since.get(seat.pod.metadata.uid, now) for seat in held}
+        self._preparing_since = {binding.pod.metadata.uid: since.get(binding.pod.metadata.uid, now) for binding in held}
         preparing = [
             Wait(
                 s.pod,
@@ -91,49 +91,51 @@ class Binder:
         return Outcome(bound, preparing, self._fail(units, done))
 
     def _sound(self, units: Sequence[Unit], *, only: bool | None = None, among: Sequence[Unit] = ()) -> list[Binding]:
-        """The seats of the units in which nothing has gone wrong, nor in the minimum of their gang."""
+        """The bindings of the units in which nothing has gone wrong, nor in the minimum of their gang."""
         broken = {unit.gang for unit in among or units if unit.is_minimum and _any_in(unit, self._errors)}
         sound = (unit for unit in units if not (unit.gang in broken or _any_in(unit, self._errors)))
-        return [seat for unit in sound if only in (None, unit.is_minimum) for seat in unit.seats]
+        return [binding for unit in sound if only in (None, unit.is_minimum) for binding in unit.bindings]
 
     def _note(
         self, outcomes: list[tuple[Binding, GpuledgerError | None]]
     ) -> list[tuple[Binding, GpuledgerError | None]]:
-        self._errors |= {seat.pod.ref: error for seat, error in outcomes if error}
+        self._errors |= {binding.pod.ref: error for binding, error in outcomes if error}
         return outcomes
 
-    def _fail(self, units: Sequence[Unit], bound: set[Ref]) -> list[Failure]:
+    def _fail(self, units: Sequence[Unit], bound: set[Ref]) -> list[FailedUnit]:
         """Roll back, except where a gang is partly bound or may be: the next plan finishes that."""
-        sound = {seat.pod.ref for seat in self._sound(units)}
+        sound = {binding.pod.ref for binding in self._sound(units)}
         failures, to_release = [], []
-        for unit in (each for each in units if each.seats[0].pod.ref not in sound):
-            errors = [(seat.node, error) for seat in unit.seats if (error := self._errors.get(seat.pod.ref))]
-            failures += [Failure(unit, *each) for each in errors[:1]]
+        for unit in (each for each in units if each.bindings[0].pod.ref not in sound):
+            errors = [
+                (binding.node, error) for binding in unit.bindings if (error := self._errors.get(binding.pod.ref))
+            ]
+            failures += [FailedUnit(unit, *each) for each in errors[:1]]
             if not _any_in(unit, bound) and all(is_definite(error) for _, error in errors):
-                to_release += [seat.pod for seat in unit.seats]
+                to_release += [binding.pod for binding in unit.bindings]
         self.reserver.release(to_release)
         return failures
 
-    def _post(self, seat: Binding, *, dry_run: bool = False) -> None:
-        metadata = seat.pod.metadata
-        binding = {
+    def _post(self, binding: Binding, *, dry_run: bool = False) -> None:
+        metadata = binding.pod.metadata
+        body = {
             "apiVersion": "v1",
             "kind": "Binding",
             "metadata": {"name": metadata.name, "namespace": metadata.namespace, "uid": metadata.uid},
-            "target": {"kind": "Node", "name": seat.node},
+            "target": {"kind": "Node", "name": binding.node},
         }
         try:
-            self._writes.writer.post(seat.pod, "binding", binding, dry_run=dry_run)
+            self._writes.writer.post(binding.pod, "binding", body, dry_run=dry_run)
         except StatusError as error:
             if error.status in (404, 409):
-                raise ChangedError(f"{seat.pod.ref} has gone, or has been bound by someone else") from error
+                raise ChangedError(f"{binding.pod.ref} has gone, or has been bound by someone else") from error
             raise
 
-    def _claim_volumes(self, seats: Sequence[Binding]) -> None:
+    def _claim_volumes(self, bindings: Sequence[Binding]) -> None:
         """Tell the volume controller which volume a claim is to have, or a provisioner where to make one."""
         changes: dict[tuple[str, Ref], tuple[Object, dict[str, object], list[Binding]]] = {}
         claims = self._snapshot.table(PersistentVolumeClaim)
-        for seat, planned in ((each, obj) for each in seats for obj in each.storage):
+        for binding, planned in ((each, obj) for each in bindings for obj in each.storage):
             real = self._snapshot.stored(planned)
             change: dict[str, object] = {}
             notes = {}
@@ -145,37 +147,39 @@ class Binder:
                     notes = {"pv.kubernetes.io/bound-by-controller": "yes"}
             elif isinstance(planned, PersistentVolumeClaim) and real and not planned.spec.volume_name:
                 if SELECTED_NODE_ANNOTATION not in real.metadata.annotations:
-                    notes = {SELECTED_NODE_ANNOTATION: seat.node}
-                if notes and seat.pod.metadata.uid in self._preparing_since:
+                    notes = {SELECTED_NODE_ANNOTATION: binding.node}
+                if notes and binding.pod.metadata.uid in self._preparing_since:
                     # This is how a provisioner says that it cannot make the volume there.
-                    self._errors[seat.pod.ref] = _FailedError(f"no volume could be made for {real.ref} on {seat.node}")
+                    self._errors[binding.pod.ref] = _FailedError(
+                        f"no volume could be made for {real.ref} on {binding.node}"
+                    )
                     continue
             if real and notes:
                 change["metadata"] = {"resourceVersion": real.metadata.resource_version, "annotations": notes}
-                changes.setdefault((real.kind, real.ref), (real, change, []))[2].append(seat)
+                changes.setdefault((real.kind, real.ref), (real, change, []))[2].append(binding)
         writer = self._writes.writer
         for (_, _, users), outcome in self._writes.each(
             lambda each: writer.patch(each[0], each[1]).typed(type(each[0])), changes.values()
         ):
             if isinstance(outcome, GpuledgerError):
-                self._errors |= {seat.pod.ref: outcome for seat in users}
+                self._errors |= {binding.pod.ref: outcome for binding in users}
 
-    def _look_again(self, seats: Sequence[Binding]) -> dict[Ref, str]:
+    def _look_again(self, bindings: Sequence[Binding]) -> dict[Ref, str]:
         """On the freshest view there is. Returns what each pod that is not ready waits for."""
         snapshot, waits = self._snapshot, {}
         cluster, taken = ClusterState(snapshot, self._writes.loop.books.catalog), Counter[tuple[str, str]]()
-        for seat in seats:
-            ref, pod, node = seat.pod.ref, snapshot.pods.get(seat.pod.ref), snapshot.nodes.get(seat.node)
+        for binding in bindings:
+            ref, pod, node = binding.pod.ref, snapshot.pods.get(binding.pod.ref), snapshot.nodes.get(binding.node)
             try:
-                if not pod or pod.metadata.uid != seat.pod.metadata.uid or pod.metadata.deletion_timestamp:
+                if not pod or pod.metadata.uid != binding.pod.metadata.uid or pod.metadata.deletion_timestamp:
                     raise ChangedError(f"{ref} has been deleted")
                 if node is None or check_taints(pod.spec, node):
-                    raise ChangedError(f"{seat.node} takes it no longer")
+                    raise ChangedError(f"{binding.node} takes it no longer")
                 for name, amount in pod.spec.effective_requests().items():
-                    if "/" in name and amount and name not in seat.classes:
-                        taken[seat.node, name] += to_milli(amount)
-                        if taken[seat.node, name] > cluster.free_milli(node, name):
-                            raise ChangedError(f"someone else has taken {name} on {seat.node}")
+                    if "/" in name and amount and name not in binding.classes:
+                        taken[binding.node, name] += to_milli(amount)
+                        if taken[binding.node, name] > cluster.free_milli(node, name):
+                            raise ChangedError(f"someone else has taken {name} on {binding.node}")
                 if causes := list(self._unready(pod)):
                     now = self._writes.loop.clock()
                     if now > self._preparing_since.get(pod.metadata.uid, now) + self._timeout_seconds:
@@ -222,4 +226,4 @@ def needs_pause(error: GpuledgerError) -> bool:
 
 
 def _any_in(unit: Unit, refs: Container[Ref]) -> bool:
-    return any(seat.pod.ref in refs for seat in unit.seats)
+    return any(binding.pod.ref in refs for binding in unit.bindings)

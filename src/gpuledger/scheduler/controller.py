@@ -5,16 +5,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-import msgspec
 from msgspec.structs import replace as changed
 
-from gpuledger.cluster.decode import GANG_KINDS
 from gpuledger.cluster.disruption import PodDisruptionBudget
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.pods import Pod
-from gpuledger.cluster.times import moment_of
-from gpuledger.connect.api_objects import Reply
+from gpuledger.cluster.times import backoff_seconds, moment_of
 from gpuledger.connect.client import StatusError
+from gpuledger.connect.listing import Lister
+from gpuledger.connect.live import read_succeeded
 from gpuledger.errors import GpuledgerError, InputError
 from gpuledger.ledger.wording import listing
 from gpuledger.runtime.control import Controller, Loop
@@ -22,14 +21,14 @@ from gpuledger.runtime.logs import log
 from gpuledger.scheduler.binder import Binder, ClashError, Outcome, needs_pause
 from gpuledger.scheduler.decide import decide
 from gpuledger.scheduler.evictor import evict, rehearse
-from gpuledger.scheduler.metrics import Metrics
-from gpuledger.scheduler.plan import Clearance, Decision, Memory, Setback, Settings
+from gpuledger.scheduler.metrics import SchedulerMetrics
+from gpuledger.scheduler.plan import BindFailure, Clearance, Decision, SchedulerMemory, SchedulerSettings
 from gpuledger.scheduler.reporter import Reporter
 from gpuledger.scheduler.writes import Writes, is_definite
 from gpuledger.simulation.profiles import is_fenced
 from gpuledger.workloads.gangs import key_of
 
-KINDS: tuple[type[Object], ...] = (*GANG_KINDS, PodDisruptionBudget)
+KINDS: tuple[type[Object], ...] = (PodDisruptionBudget,)
 _MOST_BINDINGS = 512
 _LONGEST_PAUSE_SECONDS = 60
 # A large gang takes many writes, so on a server that drops answers it fails often and still gets further each time.
@@ -42,19 +41,15 @@ _IDLE_FACTOR = 10
 _QUIET_SECONDS = 30
 
 
-class _PodList(msgspec.Struct):
-    items: list[msgspec.Raw] = []
-
-
 class Scheduler(Controller[Decision]):
     follows_changes = True
 
-    def __init__(self, loop: Loop, settings: Settings, bind_timeout_seconds: float) -> None:
+    def __init__(self, loop: Loop, settings: SchedulerSettings, bind_timeout_seconds: float) -> None:
         self._loop = loop
         self._snapshot = loop.books.snapshot
         self._settings = replace(settings, applies=True, most_bindings=_MOST_BINDINGS) if loop.applies else settings
-        self._memory = Memory()
-        self._metrics = Metrics(loop.metrics)
+        self._memory = SchedulerMemory()
+        self._metrics = SchedulerMetrics(loop.metrics)
         self._writes = Writes(loop)
         self._binder = Binder(self._writes, bind_timeout_seconds)
         self._reporter = Reporter(self._writes)
@@ -140,19 +135,24 @@ class Scheduler(Controller[Decision]):
 
     def _note(self, outcome: Outcome) -> None:
         now, setbacks, metrics = self._loop.clock(), self._memory.setbacks, self._metrics
-        for seat in outcome.bound:
+        for binding in outcome.bound:
             metrics.bound.inc()
-            metrics.wait_seconds.observe(max(0, now - (moment_of(seat.pod.metadata.creation_timestamp) or now)))
-            self._loop.events.record(seat.pod, "Scheduled", f"Successfully assigned {seat.pod.ref} to {seat.node}")
+            metrics.wait_seconds.observe(max(0, now - (moment_of(binding.pod.metadata.creation_timestamp) or now)))
+            self._loop.events.record(
+                binding.pod, "Scheduled", f"Successfully assigned {binding.pod.ref} to {binding.node}"
+            )
         for unit, node, error in outcome.failures:
             metrics.failed.inc()
             metrics.clashes.inc(isinstance(error, ClashError))
             log.warning(f"{unit.gang} was not bound: {error}")
             if needs_pause(error):
-                last = setbacks.get(unit.gang, Setback("", 0, 0, frozenset()))
-                pause, is_doubtful = min(2 ** min(int(last.times), 10), _LONGEST_PAUSE_SECONDS), not is_definite(error)
+                last = setbacks.get(unit.gang, BindFailure("", 0, 0, frozenset()))
+                pause, is_doubtful = (
+                    backoff_seconds(last.times, first=1, most=_LONGEST_PAUSE_SECONDS),
+                    not is_definite(error),
+                )
                 times = last.times + (_WEIGHT_OF_DOUBT if is_doubtful else 1)
-                setbacks[unit.gang] = Setback(str(error), now + pause, times, last.nodes | {node}, is_doubtful)
+                setbacks[unit.gang] = BindFailure(str(error), now + pause, times, last.nodes | {node}, is_doubtful)
                 self._again()
 
     def _rehearsed(self, clearances: list[Clearance]) -> list[Clearance]:
@@ -171,12 +171,8 @@ class Scheduler(Controller[Decision]):
 
     def _fetch_succeeded(self, namespaces: Iterable[str]) -> None:
         self._fetched_at = time.monotonic()
-        query = {"fieldSelector": f"status.phase=Succeeded,spec.schedulerName={self._settings.profile.name}"}
-        found = {}
-        for name in namespaces:
-            page = msgspec.json.decode(self._loop.client.get(f"/api/v1/namespaces/{name}/pods", query), type=_PodList)
-            found[name] = [Reply(bytes(item)).typed(Pod) for item in page.items]
-        self._memory.succeeded = found
+        lister, scheduler = Lister(self._loop.client), self._settings.profile.name
+        self._memory.succeeded = {name: read_succeeded(lister, [(name, scheduler)]) for name in namespaces}
 
     def _changed(self, old: Object | None, new: Object | None) -> None:
         self._has_changed = self._has_changed or old is None or new is None or _essence(old) != _essence(new)

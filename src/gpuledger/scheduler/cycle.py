@@ -7,7 +7,7 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.policy.queues import GPU, Hold, HoldCode
 from gpuledger.policy.quota import QueuedGang
-from gpuledger.scheduler.plan import Clearance, Memory, Settings, Unit, Wait
+from gpuledger.scheduler.plan import Clearance, SchedulerMemory, SchedulerSettings, Unit, Wait
 from gpuledger.scheduler.readiness import hold_of_gang, hold_of_pod, hold_of_the_rest
 from gpuledger.simulation.reservations import Reservations
 from gpuledger.simulation.simulation import Simulation
@@ -23,7 +23,9 @@ IN_LINE = Hold(HoldCode.NOT_YET, "It is in line behind pods that are being bound
 
 
 class Cycle:
-    def __init__(self, simulation: Simulation, settings: Settings, memory: Memory, now: float) -> None:
+    def __init__(
+        self, simulation: Simulation, settings: SchedulerSettings, memory: SchedulerMemory, now: float
+    ) -> None:
         self.simulation, self.settings, self.memory, self.now = simulation, settings, memory, now
         self.accounts = simulation.accounts[settings.profile.name]
         self.may_evict = not any(gap.kind in _NEEDED_TO_EVICT and not gap.object for gap in simulation.snapshot.gaps)
@@ -111,11 +113,14 @@ class Cycle:
             self.available[turn.job].pop(pod.ref, None)
 
     def units(self) -> list[Unit]:
-        kept = (u._replace(seats=[each for each in u.seats if each.pod.ref not in self.displaced]) for u in self._units)
-        return [unit for unit in kept if unit.seats]
+        kept = (
+            u._replace(bindings=[each for each in u.bindings if each.pod.ref not in self.displaced])
+            for u in self._units
+        )
+        return [unit for unit in kept if unit.bindings]
 
     def waits(self) -> list[Wait]:
-        bound, found = {each.pod.ref for unit in self.units() for each in unit.seats}, []
+        bound, found = {each.pod.ref for unit in self.units() for each in unit.bindings}, []
         for gang in self.accounts.gangs:
             unbound, job = (
                 [pod for pod in gang.pending if pod.ref not in bound],
@@ -127,7 +132,7 @@ class Cycle:
                 found.append(Wait(pod, hold, self.nominated.get(pod.ref, ""), is_marked))
         return found
 
-    def remembered(self) -> Memory:
+    def remembered(self) -> SchedulerMemory:
         old, now = self.memory, self.now
         keys = {job.gang.key for job in self.accounts.jobs}
         waiting = {turn.job.gang.key for turn in self.unplaced} | (

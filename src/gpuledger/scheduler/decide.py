@@ -4,7 +4,7 @@ from gpuledger.cluster.draft import supposing
 from gpuledger.ledger.books import Books
 from gpuledger.scheduler.actions import allocate, make_room, resume, stale_gangs
 from gpuledger.scheduler.cycle import Cycle
-from gpuledger.scheduler.plan import Decision, Memory, Settings
+from gpuledger.scheduler.plan import Decision, SchedulerMemory, SchedulerSettings
 from gpuledger.scheduler.readiness import is_reserved
 from gpuledger.scheduler.summary import queue_rows, summarize
 from gpuledger.simulation.simulation import Simulation
@@ -13,7 +13,7 @@ from gpuledger.simulation.turns import share_out
 ACTIONS = (resume.run, allocate.run, make_room.run, stale_gangs.run)
 
 
-def decide(books: Books, settings: Settings, memory: Memory, now: float) -> Decision:
+def decide(books: Books, settings: SchedulerSettings, memory: SchedulerMemory, now: float) -> Decision:
     snapshot, name = books.snapshot, settings.profile.name
     complete, warnings = books.complete, [gap.message for gap in snapshot.gaps]
     with supposing(snapshot, (pod for pods in memory.succeeded.values() for pod in pods)):

@@ -4,7 +4,7 @@ import collections
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from gpuledger.scheduler.plan import Plan
+from gpuledger.scheduler.plan import SchedulePlan
 
 _NAME = "gpuledger_scheduler"
 _QUEUE_FIGURES = {
@@ -16,7 +16,7 @@ _QUEUE_FIGURES = {
 }
 
 
-class Metrics:
+class SchedulerMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self.bound = Counter(f"{_NAME}_bindings", "Pods that were bound.", registry=registry)
         self.evicted = Counter(f"{_NAME}_evictions", "Pods that were evicted.", registry=registry)
@@ -35,7 +35,7 @@ class Metrics:
         }
         self._shown: set[tuple[Gauge, str]] = set()
 
-    def show(self, plan: Plan) -> None:
+    def show(self, plan: SchedulePlan) -> None:
         codes = collections.Counter(each.code for each in plan.waiting)
         values = {(self._waiting, code): float(count) for code, count in codes.items()}
         for figure, gauge in self._queues.items():

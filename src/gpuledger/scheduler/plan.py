@@ -14,7 +14,7 @@ from gpuledger.workloads.gang import GangKey
 
 
 @dataclass(frozen=True)
-class Settings:
+class SchedulerSettings:
     profile: SchedulerProfile = SchedulerProfile()  # noqa: RUF009
     reserve_after_seconds: float = 600
     staleness_grace_seconds: float = 60
@@ -24,7 +24,7 @@ class Settings:
     most_bindings: int | None = None
 
 
-class Setback(NamedTuple):
+class BindFailure(NamedTuple):
     """A binding that failed."""
 
     message: str
@@ -37,14 +37,14 @@ class Setback(NamedTuple):
 
 
 @dataclass
-class Memory:
+class SchedulerMemory:
     """Losing it only makes waits start again."""
 
     waiting_since: dict[GangKey, float] = field(default_factory=dict)
     # For gangs that have bound pods, but too few.
     short_since: dict[GangKey, float] = field(default_factory=dict)
     evicted_at: dict[GangKey, float] = field(default_factory=dict)
-    setbacks: dict[GangKey, Setback] = field(default_factory=dict)
+    setbacks: dict[GangKey, BindFailure] = field(default_factory=dict)
     # Pods whose eviction the API server refused, and until when they are left alone.
     spared: dict[Ref, float] = field(default_factory=dict)
     # By namespace. Watches leave finished pods out, so these are fetched where they could matter.
@@ -55,7 +55,7 @@ class Unit(NamedTuple):
     """Pods that are bound all together or not at all."""
 
     gang: GangKey
-    seats: list[Binding]
+    bindings: list[Binding]
     # If so, the gang's later units depend on it.
     is_minimum: bool
 
@@ -88,7 +88,7 @@ class Eviction(View, frozen=True):
     reason: str
 
 
-class Waiting(View, frozen=True):
+class WaitingRow(View, frozen=True):
     pod: str
     reason: str
     code: str
@@ -107,17 +107,17 @@ class QueueRow(View, frozen=True):
     pending: Exact
 
 
-class Plan(Result, frozen=True, kw_only=True):
+class SchedulePlan(Result, frozen=True, kw_only=True):
     bindings: list[BindingRow]
     evictions: list[Eviction]
-    waiting: list[Waiting]
+    waiting: list[WaitingRow]
     queues: list[QueueRow]
 
 
 @dataclass
 class Decision:
-    plan: Plan
-    memory: Memory
+    plan: SchedulePlan
+    memory: SchedulerMemory
     units: list[Unit]
     clearances: list[Clearance]
     waits: list[Wait]

@@ -11,7 +11,7 @@ from gpuledger.cluster.storage import PersistentVolumeClaim
 from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.wording import listing
 from gpuledger.policy.queues import Hold, HoldCode
-from gpuledger.scheduler.plan import Memory, Settings
+from gpuledger.scheduler.plan import SchedulerMemory, SchedulerSettings
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.simulation.state import is_held_by_hand
 from gpuledger.workloads.gang import Gang
@@ -23,7 +23,7 @@ _STUCK_SECONDS = 60
 _PATIENT_TIMES = 4
 
 
-def hold_of_gang(gang: Gang, settings: Settings, memory: Memory, now: float) -> Hold | None:
+def hold_of_gang(gang: Gang, settings: SchedulerSettings, memory: SchedulerMemory, now: float) -> Hold | None:
     is_new = settings.applies and _is_new(gang.pods[0], now)
     if gang.problem:
         return Hold(HoldCode.NOT_YET if is_new else HoldCode.INCOMPLETE, f"{gang.why_incomplete()}.")
@@ -38,7 +38,7 @@ def hold_of_gang(gang: Gang, settings: Settings, memory: Memory, now: float) -> 
     return Hold(HoldCode.FAILED, f"It could not be bound, and will be tried again: {setback.message}")
 
 
-def hold_of_pod(snapshot: Snapshot, pod: Pod, settings: Settings, now: float) -> Hold | None:
+def hold_of_pod(snapshot: Snapshot, pod: Pod, settings: SchedulerSettings, now: float) -> Hold | None:
     spec, namespace = pod.spec, pod.metadata.namespace
     if spec.scheduling_gates:
         return Hold(

@@ -40,23 +40,25 @@ class Reserver:
         self._configs: dict[str, tuple[str, list[Data]]] = {}
         self._last_written = 0
 
-    def reserve(self, seats: Sequence[Binding]) -> dict[Ref, GpuledgerError]:
+    def reserve(self, bindings: Sequence[Binding]) -> dict[Ref, GpuledgerError]:
         """Returns what went wrong, by pod. A claim is written once, for all its pods."""
         failures: dict[Ref, GpuledgerError] = {}
         orders: dict[Ref, _Order] = {}
         self._classes = dict(self._snapshot.classes)
-        extended = self._make_extended_claims(seats, failures)
-        for seat in (each for each in seats if each.pod.ref not in failures):
-            planned = [(claim.ref, claim.status.allocation) for claim in seat.claims] + extended.get(seat.pod.ref, [])
+        extended = self._make_extended_claims(bindings, failures)
+        for binding in (each for each in bindings if each.pod.ref not in failures):
+            planned = [(claim.ref, claim.status.allocation) for claim in binding.claims] + extended.get(
+                binding.pod.ref, []
+            )
             for ref, allocation in planned:
                 claim = self._snapshot.claims.get(ref)
                 if claim is None or allocation is None:
-                    failures[seat.pod.ref] = ChangedError(f"the claim {ref} has gone")
+                    failures[binding.pod.ref] = ChangedError(f"the claim {ref} has gone")
                 elif ref in orders:
-                    orders[ref].pods.append(seat.pod)
-                elif not lists(claim, seat.pod):
+                    orders[ref].pods.append(binding.pod)
+                elif not lists(claim, binding.pod):
                     fresh = None if claim.allocated else completed(self._snapshot, allocation)
-                    orders[ref] = _Order(claim, fresh, [seat.pod])
+                    orders[ref] = _Order(claim, fresh, [binding.pod])
         for order, outcome in self._writes.each(self._reserve, orders.values()):
             if isinstance(outcome, GpuledgerError):
                 self._writes.doubt(order.claim, outcome)
@@ -64,10 +66,13 @@ class Reserver:
             elif outcome.metadata.resource_version.isdecimal():
                 self._last_written = max(self._last_written, int(outcome.metadata.resource_version))
         named = [
-            (seat, ref) for seat in seats if seat.pod.ref not in failures for ref, _ in extended.get(seat.pod.ref, [])
+            (binding, ref)
+            for binding in bindings
+            if binding.pod.ref not in failures
+            for ref, _ in extended.get(binding.pod.ref, [])
         ]
-        for (seat, _), answer in self._writes.each(lambda each: self._name_in_status(*each), named):
-            failures |= {seat.pod.ref: answer} if isinstance(answer, GpuledgerError) else {}
+        for (binding, _), answer in self._writes.each(lambda each: self._name_in_status(*each), named):
+            failures |= {binding.pod.ref: answer} if isinstance(answer, GpuledgerError) else {}
         return failures
 
     def sees_earlier_writes(self) -> bool:
@@ -90,31 +95,35 @@ class Reserver:
                 log.warning(f"the claim {ref} is not released yet: {outcome}")
 
     def _make_extended_claims(
-        self, seats: Sequence[Binding], failures: dict[Ref, GpuledgerError]
+        self, bindings: Sequence[Binding], failures: dict[Ref, GpuledgerError]
     ) -> dict[Ref, list[tuple[Ref, Allocation | None]]]:
         """A claim that an earlier attempt left unallocated was made for another node, and is replaced."""
         found: dict[Ref, list[tuple[Ref, Allocation | None]]] = {}
         todo = []
-        for seat in (each for each in seats if each.pod.spec.names_extended_resource()):
-            owned = [each for each in self._snapshot.claims_by_owner[seat.pod.ref] if _is_extended(each)]
-            if seat.extended_claim and seat.extended_claim.ref in [each.ref for each in owned if each.allocated]:
-                found[seat.pod.ref] = [(seat.extended_claim.ref, seat.extended_claim.status.allocation)]
-            elif seat.extended_claim or owned or seat.pod.status.extended_resource_claim_status.resource_claim_name:
-                todo.append((seat, owned))
+        for binding in (each for each in bindings if each.pod.spec.names_extended_resource()):
+            owned = [each for each in self._snapshot.claims_by_owner[binding.pod.ref] if _is_extended(each)]
+            if binding.extended_claim and binding.extended_claim.ref in [each.ref for each in owned if each.allocated]:
+                found[binding.pod.ref] = [(binding.extended_claim.ref, binding.extended_claim.status.allocation)]
+            elif (
+                binding.extended_claim or owned or binding.pod.status.extended_resource_claim_status.resource_claim_name
+            ):
+                todo.append((binding, owned))
 
         def make(each: tuple[Binding, list[ResourceClaim]]) -> ResourceClaim | Pod | None:
-            seat, leftovers = each
+            binding, leftovers = each
             for claim in leftovers:
                 self._writer.delete(claim)
-            if seat.extended_claim:
-                return self._writer.create(extended_claim(seat, self._api_version).manifest).typed(ResourceClaim)
-            return self._set_extended_status(seat.pod, None)
+            if binding.extended_claim:
+                return self._writer.create(extended_claim(binding, self._api_version).manifest).typed(ResourceClaim)
+            return self._set_extended_status(binding.pod, None)
 
-        for (seat, _), made in self._writes.each(make, todo):
+        for (binding, _), made in self._writes.each(make, todo):
             if isinstance(made, GpuledgerError):
-                failures[seat.pod.ref] = made
-            elif made and seat.extended_claim and (allocation := seat.extended_claim.status.allocation):
-                found[seat.pod.ref] = [(made.ref, renamed(allocation, extended_claim(seat, self._api_version).names))]
+                failures[binding.pod.ref] = made
+            elif made and binding.extended_claim and (allocation := binding.extended_claim.status.allocation):
+                found[binding.pod.ref] = [
+                    (made.ref, renamed(allocation, extended_claim(binding, self._api_version).names))
+                ]
         return found
 
     @property
@@ -122,11 +131,11 @@ class Reserver:
         served = self._writes.loop.informer.serves(ResourceClaim)
         return served.api_version if served else ResourceClaim.VERSIONS[0]
 
-    def _name_in_status(self, seat: Binding, claim: Ref) -> Pod | None:
-        if seat.pod.status.extended_resource_claim_status.resource_claim_name == claim.name:
+    def _name_in_status(self, binding: Binding, claim: Ref) -> Pod | None:
+        if binding.pod.status.extended_resource_claim_status.resource_claim_name == claim.name:
             return None
-        mappings = extended_claim(seat, self._api_version).mappings
-        return self._set_extended_status(seat.pod, {"resourceClaimName": claim.name, "requestMappings": mappings})
+        mappings = extended_claim(binding, self._api_version).mappings
+        return self._set_extended_status(binding.pod, {"resourceClaimName": claim.name, "requestMappings": mappings})
 
     def _set_extended_status(self, pod: Pod, status: Data | None) -> Pod:
         changes = {"metadata": {"uid": pod.metadata.uid}, "status": {"extendedResourceClaimStatus": status}}

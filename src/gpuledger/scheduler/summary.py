@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpuledger.policy.queues import GPU, Queues, QueueState
-from gpuledger.scheduler.plan import BindingRow, Clearance, Eviction, Plan, QueueRow, Unit, Wait, Waiting
+from gpuledger.scheduler.plan import BindingRow, Clearance, Eviction, QueueRow, SchedulePlan, Unit, Wait, WaitingRow
 
 
 def queue_rows(queues: Queues) -> list[QueueRow]:
@@ -36,12 +36,16 @@ def summarize(
     queues: list[QueueRow],
     complete: bool,
     warnings: list[str],
-) -> Plan:
-    waiting = [Waiting(str(w.pod.ref), w.hold.message, w.hold.code.value, w.nominated or None) for w in waits]
-    return Plan(
+) -> SchedulePlan:
+    waiting = [WaitingRow(str(w.pod.ref), w.hold.message, w.hold.code.value, w.nominated or None) for w in waits]
+    return SchedulePlan(
         complete=complete,
         warnings=warnings,
-        bindings=[BindingRow(str(seat.pod.ref), seat.node, seat.devices) for unit in units for seat in unit.seats],
+        bindings=[
+            BindingRow(str(binding.pod.ref), binding.node, binding.devices)
+            for unit in units
+            for binding in unit.bindings
+        ],
         evictions=[Eviction(str(pod.ref), each.reason) for each in clearances for pod in each.victims],
         waiting=sorted(waiting, key=lambda each: each.pod),
         queues=queues,

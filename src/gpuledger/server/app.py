@@ -107,7 +107,9 @@ class Service:
             body, made_from, good_until = self._fleet
             start, state = time.monotonic(), (self._worker.updates, self._scraper.rounds)
             if made_from != state and start >= good_until:
-                data = fleet(self._books, self._scraper.readings()).to_data() | {"stale": bool(self._worker.stale)}
+                data = fleet(self._books, self._scraper.readings(), self._profiles).to_data() | {
+                    "stale": bool(self._worker.stale)
+                }
                 body, end = msgspec.json.encode(data), time.monotonic()
                 # However many browsers are open, the page gets at most a fifth of the worker's time.
                 self._fleet = body, state, end + 4 * (end - start)

@@ -107,7 +107,7 @@ class Simulation(SimulationState):
         with self.question():
             placer = GangPlacer(finder, request, avoid)
             if not placer.place(within) and (closest := placer.closest):
-                hopeless = self._hopeless(request)
+                hopeless = self._hopeless(closest)
                 found = not hopeless and len(pods) > 1 and search(finder, request, within, avoid)
                 if found is not True:
                     doubt = hopeless.refusal if hopeless else found or self._doubt(pods, within, avoid)
@@ -152,19 +152,24 @@ class Simulation(SimulationState):
                 return most[0] // len(first.pods), not is_doubtful
             bounds = (whole.bound(k) // len(k.pods) if is_free else k.most_anywhere // len(k.pods) for k in whole.kinds)
             low, high, is_sure = 0, min(MAX_PODS // len(one.pods), *bounds), True
+        # A count that fails shows how many had room, and the answer is nearly always that.
+        guesses = [high] if is_free else [min(high, 8**power) for power in range(6, 0, -1)]
         with self.question():
-            middle = high if is_free else 1
             while low < high:
+                guesses = [each for each in guesses if low < each <= high]
+                middle = guesses.pop() if guesses else (low + high + 1) // 2
                 with self.trial():
                     found = self.place(self.request_for(gangs_of(middle)))
-                low, high = (middle, high) if isinstance(found, Placed) else (low, middle - 1)
-                is_sure = is_sure if isinstance(found, Placed) else isinstance(found, Refused)
-                middle = min((low + high + 1) // 2, high if is_free else 2 * low)
+                if isinstance(found, Placed):
+                    low = middle
+                else:
+                    high, is_sure, room = middle - 1, isinstance(found, Refused), len(found.placed) // len(one.pods)
+                    guesses = [room + 1, room]
         return low, is_sure and not is_doubtful
 
-    def _hopeless(self, request: GangRequest) -> Refused | None:
+    def _hopeless(self, closest: Refused) -> Refused | None:
         """What no choice of nodes would change. A queue's part is an estimate, so it is asked only after a failure."""
-        finder, found = self.finder, []
+        finder, request, found = self.finder, closest.request, []
         by_queue: dict[object, tuple[QueuedGang, list[Pod]]] = {}
         for pod in {(finder.shape(pod), self.job_of(pod)): pod for pod in reversed(request.pods)}.values():
             if refusal := finder.refusal_of(finder.shape(pod), finder.shape(pod).request(pod)):
@@ -175,7 +180,7 @@ class Simulation(SimulationState):
         self.charge_queues()
         for job, pods in by_queue.values():
             if hold := job.refusal(job.accounts.asked_by(pods)):
-                found.append(Refused(request, pods[0], queue_refusal(hold)))
+                found.append(Refused(request, pods[0], queue_refusal(hold), closest.placed))
         return min(found, key=lambda each: each.refusal.unsure, default=None)
 
     def _doubt(self, pods: Sequence[Pod], within: Area, avoid: Collection[str]) -> Refusal | None:

@@ -44,7 +44,9 @@ class Admission:
         if isinstance(new, Runtime):
             # It is let in, or a bundle of stock runtimes could not be installed.
             framework = unsupported_in(read_runtime(new)[0], new)
-            return Accepted((f"{framework} is not supported, so jobs that use this will be refused",) * bool(framework))
+            return Accepted(
+                (f"{framework} is not supported, so jobs that use this will be refused",) if framework else ()
+            )
         spec, data = read_job(new)
         used_dra = False
         if isinstance(old, TrainJob):

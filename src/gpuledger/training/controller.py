@@ -14,10 +14,12 @@ from gpuledger.cluster.controllers import JobSet
 from gpuledger.cluster.devices import DeviceClass, ResourceSlice
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.settings import ConfigMap
+from gpuledger.cluster.times import backoff_seconds
 from gpuledger.cluster.trainjobs import NodeAllocation, Runtime, TrainJob, TrainJobStatus
 from gpuledger.connect.api_objects import Reader
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import ClusterError, InputError
+from gpuledger.policy.node_groups import KINDS as GROUP_KINDS
 from gpuledger.runtime.control import Controller, Loop
 from gpuledger.runtime.lease import NotLeaderError
 from gpuledger.runtime.listener import Listener
@@ -25,10 +27,10 @@ from gpuledger.runtime.logs import log
 from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.training.admission import Admission
 from gpuledger.training.decide import Decider
-from gpuledger.training.feasibility import Feasibility
+from gpuledger.training.feasibility import QUEUE_KINDS, Feasibility
 from gpuledger.training.frozen import copy_ref
 from gpuledger.training.neighbours import start_up_warnings, upstream_controller
-from gpuledger.training.plan import STATES, JobKey, Memory, Plan, Setback, Step
+from gpuledger.training.plan import STATES, JobKey, Setback, Step, TrainMemory, TrainPlan
 from gpuledger.training.status import BUILD_FAILED, FAILED, as_patch, is_finished
 from gpuledger.training.webhook import Webhook
 from gpuledger.training.writes import CONFLICT, OutdatedError, carry_out
@@ -43,23 +45,23 @@ _REST = 4
 _DONE = {"create": "created", "suspend": "suspended", "resume": "resumed", "replace": "deleted", "delete": "deleted"}
 
 
-class Settings(NamedTuple):
+class TrainSettings(NamedTuple):
     allows_dra: bool
     webhook: Listener | None
     own_namespace: str
     profiles: Sequence[SchedulerProfile]
 
 
-class TrainController(Controller[Plan]):
-    def __init__(self, loop: Loop, settings: Settings) -> None:
+class TrainController(Controller[TrainPlan]):
+    def __init__(self, loop: Loop, settings: TrainSettings) -> None:
         self._loop = loop
         self._settings = settings
         self._snapshot = loop.books.snapshot
         self._reader = Reader(loop.client)
-        self._memory = Memory()
+        self._memory = TrainMemory()
         self._feasibility = Feasibility(loop.books, loop.clock(), settings.profiles)
         # The books make a new Demand whenever nodes, devices or classes change.
-        self._checked_with = loop.books.demand
+        self._checked_with: object = None
         self._refresh_at = self._explain_at = self._look_at = 0.0
         self._is_first_pass = True
         self._rival = ""
@@ -88,15 +90,18 @@ class TrainController(Controller[Plan]):
             app.cleanup_ctx.append(lambda _: webhook.serve(listener))
 
     def take_over(self) -> None:
-        self._memory = Memory()
+        self._memory = TrainMemory()
 
-    def decide(self) -> Plan:
+    def decide(self) -> TrainPlan:
         books, jobs, self._is_woken = self._loop.books, self._snapshot.table(TrainJob).values(), False
-        if books.demand is not self._checked_with and (start := time.monotonic()) >= self._refresh_at:
-            self._feasibility, self._checked_with = (
-                Feasibility(books, self._loop.clock(), self._settings.profiles),
-                books.demand,
-            )
+        # What an empty cluster could take changes with its hardware, its queues and its node groups.
+        basis = (
+            books.demand,
+            *(obj for kind in (*QUEUE_KINDS, *GROUP_KINDS) for obj in self._snapshot.table(kind).values()),
+        )
+        if basis != self._checked_with and (start := time.monotonic()) >= self._refresh_at:
+            self._feasibility = Feasibility(books, self._loop.clock(), self._settings.profiles)
+            self._checked_with = basis
             self._refresh_at = _after_rest(start)
         self._memory.keep_only(set(map(JobKey.of, jobs)))
         for job in jobs:
@@ -114,7 +119,7 @@ class TrainController(Controller[Plan]):
             self._jobs.labels(state).set(counts[state])
         return plan
 
-    def apply(self, plan: Plan) -> None:
+    def apply(self, plan: TrainPlan) -> None:
         self._refuse_beside_upstream()
         until, refusals = time.monotonic() + _WRITE_SECONDS, []
         # Whatever frees GPUs comes first.
@@ -171,7 +176,7 @@ class TrainController(Controller[Plan]):
             if isinstance(error, OutdatedError) or (isinstance(error, StatusError) and error.status == CONFLICT):
                 return True
             tries = earlier.tries + 1 if earlier else 1
-            retry_at = time.monotonic() + min(2 ** min(tries, 10) / 2, _MAX_RETRY_SECONDS)
+            retry_at = time.monotonic() + backoff_seconds(tries, first=0.5, most=_MAX_RETRY_SECONDS)
             message = _for_users(error, loop.client.server)
             self._memory.setbacks[key] = Setback(message, job.metadata.generation, tries, retry_at)
             if not earlier or earlier.message != message:

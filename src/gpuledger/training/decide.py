@@ -17,8 +17,8 @@ from gpuledger.ledger.sizing import size_of
 from gpuledger.training import status as conditions
 from gpuledger.training.feasibility import ClaimSources, Feasibility
 from gpuledger.training.frozen import belongs_to, copy_ref, name_taken, thaw
-from gpuledger.training.plan import JobKey, JobRow, Memory, Plan, Rejection, Step, Training
-from gpuledger.training.pods import Wait, allocations, is_new, pods_by_job_set, why_waiting
+from gpuledger.training.plan import JobKey, JobRow, Rejection, Step, Training, TrainMemory, TrainPlan
+from gpuledger.training.pods import WaitNote, allocations, is_new, pods_by_job_set, why_waiting
 from gpuledger.training.render import Digests, render
 from gpuledger.training.rules import merge_checked, refuse_dra
 from gpuledger.workloads.shapes import WorkloadShape, shape_of
@@ -32,7 +32,9 @@ _EXPLAIN_EVERY_SECONDS = 10
 class Decider:
     """It notes in `memory` why jobs wait. That takes a search each, so a pass may be limited to a few of them."""
 
-    def __init__(self, books: Books, feasibility: Feasibility, memory: Memory, now: float, *, allows_dra: bool) -> None:
+    def __init__(
+        self, books: Books, feasibility: Feasibility, memory: TrainMemory, now: float, *, allows_dra: bool
+    ) -> None:
         self._books = books
         self._snapshot = books.snapshot
         self._feasibility = feasibility
@@ -40,7 +42,7 @@ class Decider:
         self._now = now
         self._allows_dra = allows_dra
 
-    def plan(self, most_explained: int | None = None) -> Plan:
+    def plan(self, most_explained: int | None = None) -> TrainPlan:
         jobs = [job for _, job in sorted(self._snapshot.table(TrainJob).items()) if not job.metadata.deletion_timestamp]
         steps = [self._step(job) for job in jobs]
         self._look_at_pods([step for step in steps if step.state == "running"], most_explained)
@@ -56,7 +58,7 @@ class Decider:
             rejected=list(self._rejections(steps)),
             jobs=[_row(step) for step in steps],
         )
-        return Plan(view, steps)
+        return TrainPlan(view, steps)
 
     def _step(self, job: TrainJob) -> Step:
         if ours := self._memory.pruned.get(JobKey.of(job)):
@@ -196,7 +198,7 @@ class Decider:
     def _look_at_pods(self, steps: list[Step], most_explained: int | None) -> None:
         pods = pods_by_job_set(self._snapshot, (step.job_set for step in steps if step.job_set))
         waiting = {ref: [pod for pod in found if not pod.spec.node_name] for ref, found in pods.items()}
-        waits, never = self._memory.waits, Wait("", 0, -math.inf)
+        waits, never = self._memory.waits, WaitNote("", 0, -math.inf)
         due = []
         for step in steps:
             key, count = JobKey.of(step.job), len(waiting[step.job.ref])
@@ -204,7 +206,7 @@ class Decider:
             if count and (count != last.pods or self._now - last.at >= _EXPLAIN_EVERY_SECONDS):
                 due.append((last.at, key))
         for _, key in sorted(due)[:most_explained]:
-            waits[key] = Wait(
+            waits[key] = WaitNote(
                 why_waiting(self._books, self._feasibility.profiles, waiting[key.ref], self._now),
                 len(waiting[key.ref]),
                 self._now,

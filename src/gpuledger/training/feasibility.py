@@ -54,7 +54,12 @@ class Feasibility:
         empty = Snapshot(obj for kind in (*_HARDWARE, *QUEUE_KINDS) for obj in real.table(kind).values())
         queues = [*(each.name for each in profiles), "kai-scheduler"] if real.table(Queue) else []
         self._simulation = Simulation(Books(empty, books.catalog), profiles, queues_of=queues)
-        self._groups = [each for each in node_groups(real, books.catalog, now).groups if each.template]
+        groups = node_groups(real, books.catalog, now).groups
+        self._groups = [each for each in groups if each.template]
+        # A group whose nodes are not known, or that could not be read, might take anything.
+        self._may_grow_unseen = any(each.room and not each.template for each in groups) or real.lacks(
+            "MachineDeployment"
+        )
         self.profiles = profiles
         self._gpus = books.counts.gpus
         # Files with no nodes say nothing of the cluster.
@@ -75,7 +80,7 @@ class Feasibility:
             needs = [need.amount for role in shape.roles for need in simulation.demand.of_pod(role.pod)]
             found += [amount.doubt for amount in needs if amount.unresolved]
             stages: dict[str, list[Role]] = defaultdict(list)
-            for role in shape.roles if self._knows_nodes and not found else ():
+            for role in shape.roles if self._knows_nodes and not (found or self._may_grow_unseen) else ():
                 pods = min(_MAX_PODS, shape.replicas * role.pods)
                 stages[stage_of(simulation.snapshot, role.pod)].append(Role(role.name, _on_its_own(role.pod), pods))
             found += filter(

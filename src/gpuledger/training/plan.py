@@ -8,7 +8,7 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.trainjobs import Runtime, TrainJob, TrainJobStatus
-from gpuledger.training.pods import Wait
+from gpuledger.training.pods import WaitNote
 from gpuledger.training.render import Rendering
 from gpuledger.views.result import Result, View
 from gpuledger.workloads.json_types import Json
@@ -63,7 +63,7 @@ class Step:
     warnings: list[str] = field(default_factory=list)
 
 
-class Plan(NamedTuple):
+class TrainPlan(NamedTuple):
     view: Training
     steps: list[Step]
 
@@ -90,13 +90,13 @@ class JobKey(NamedTuple):
 
 
 @dataclass
-class Memory:
+class TrainMemory:
     """None of it needs to outlast a restart."""
 
     # The frozen runtimes that have been looked for. ConfigMaps are never listed.
     copies: dict[JobKey, ConfigMap | None] = field(default_factory=dict)
     setbacks: dict[JobKey, Setback] = field(default_factory=dict)
-    waits: dict[JobKey, Wait] = field(default_factory=dict)
+    waits: dict[JobKey, WaitNote] = field(default_factory=dict)
     # What we last wrote, where the CRD dropped our own fields from it.
     pruned: dict[JobKey, TrainJobStatus] = field(default_factory=dict)
 

@@ -26,7 +26,7 @@ PATIENCE_SECONDS = 30
 MAX_ALLOCATIONS = 1000
 
 
-class Wait(NamedTuple):
+class WaitNote(NamedTuple):
     text: str
     pods: int
     at: float

@@ -30,7 +30,7 @@ _MAX_WARNINGS, _MAX_WARNING_CHARACTERS, _MAX_CAUSES = 8, 500, 20
 _BUCKETS = (0.0025, 0.005, 0.01, 0.02, 0.05, 0.25, 1, 4)
 
 
-class _Request(msgspec.Struct, rename="camel"):
+class _AdmissionRequest(msgspec.Struct, rename="camel"):
     uid: str
     operation: str = ""
     namespace: str = ""
@@ -40,7 +40,7 @@ class _Request(msgspec.Struct, rename="camel"):
 
 
 class _Review(msgspec.Struct):
-    request: _Request
+    request: _AdmissionRequest
 
 
 class Webhook:
@@ -91,7 +91,7 @@ class Webhook:
         self._seconds.observe(time.perf_counter() - start)
         return web.Response(body=body, content_type="application/json")
 
-    async def _answer(self, request: _Request) -> tuple[str, Json]:
+    async def _answer(self, request: _AdmissionRequest) -> tuple[str, Json]:
         is_ours = bool(self._own_namespace) and request.namespace == self._own_namespace
         if is_ours or request.sub_resource or request.operation not in ("CREATE", "UPDATE"):
             return "allowed", {}

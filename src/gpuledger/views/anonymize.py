@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from gpuledger.catalog import kai
 from gpuledger.catalog.catalog import SHARING_ANNOTATIONS, Catalog
 from gpuledger.cluster.affinity import Affinity, AffinityTerm, Spread
-from gpuledger.cluster.claims import EXTENDED_CLAIM_ANNOTATION, Constraint, Result
+from gpuledger.cluster.claims import EXTENDED_CLAIM_ANNOTATION, Constraint, DeviceResult
 from gpuledger.cluster.devices import Attribute, CelSelector, Device, DeviceClass, PoolId, ResourceSlice
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Metadata, Object
@@ -34,12 +34,13 @@ _PUBLIC_FIELDS = {
     *("protocol", "when_unsatisfiable", "node_affinity_policy", "node_taints_policy"),
     *("access_modes", "volume_mode", "volume_binding_mode", "provisioner"),
     *("reason", "start_time", "preemption_policy", "medium"),
-    *("action", "declared_features", "health", "bind_mount_options"),
+    *("disruption_mode", "action", "declared_features", "health", "bind_mount_options"),
 }
 # In the two domains that are left out, users make up the names.
 _PUBLIC_KEY = re.compile(
-    r"(?!.*node-(role|restriction)\.)([\w.-]+\.)?(kubernetes\.io|k8s\.io)/.+|pod-template-hash|metadata\.name"
+    r"(?!.*node-(role|restriction)\.)([\w.-]+\.)?(kubernetes\.io|(x-)?k8s\.io)/.+|pod-template-hash|metadata\.name"
 )
+_PUBLIC_SCHEDULERS = ("default-scheduler", "gpuledger", "kai-scheduler")
 _SMALL_NUMBER = re.compile(r"-?\d{1,6}")
 _UUID = re.compile(r"(?:[A-Z]+-)?[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4,12}){4}")
 
@@ -159,10 +160,9 @@ class Anonymizer:
             case Taint(key=key, value=value) | Toleration(key=key, value=value):
                 return {"key": self._label_key(key), "value": self._label_value(key, value)}
             case PodSpec():
-                is_default = part.scheduler_name == "default-scheduler"
-                return {"node_selector": self._labels(part.node_selector)} | (
-                    {"scheduler_name": ""} if is_default else {}
-                )
+                name = part.scheduler_name
+                scheduler = name if name in _PUBLIC_SCHEDULERS else self._alias(name)
+                return {"node_selector": self._labels(part.node_selector), "scheduler_name": scheduler}
             case ClaimedAmount():
                 return {"name": part.name}
             case ResourceHealth(name=name) if name.startswith("claim:"):
@@ -186,7 +186,7 @@ class Anonymizer:
                 return {"string": text and hide(text, text), "strings": texts and tuple(hide(t, t) for t in texts)}
             case CelSelector():
                 return {"expression": replace_literals(part.expression, self._literal)}
-            case Result():
+            case DeviceResult():
                 return {"request": self._path(part.request)}
             case Constraint():
                 return {"requests": tuple(map(self._path, part.requests))}

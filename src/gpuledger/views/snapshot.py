@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from gpuledger.catalog.catalog import SHARING_ANNOTATIONS, Catalog
 from gpuledger.cluster import inference, machines, scheduling, trainjobs, variants
 from gpuledger.cluster.claims import ENTRY_ANNOTATIONS, EXTENDED_CLAIM_ANNOTATION
-from gpuledger.cluster.decode import CONTROLLER_KINDS, KINDS, WORKLOAD_KINDS
-from gpuledger.cluster.gaps import GAP_API_VERSION, SNAPSHOT_VERSION
+from gpuledger.cluster.decode import CONTROLLER_KINDS, GANG_KINDS, KINDS, WORKLOAD_KINDS
+from gpuledger.cluster.gaps import GAP_API_VERSION, SNAPSHOT_VERSION, Gap
 from gpuledger.cluster.meta import EMPTY, Metadata, Object, Other, api_kind_of
-from gpuledger.cluster.owners import owner_chain
-from gpuledger.cluster.pods import Container, Pod, TemplateContainer
+from gpuledger.cluster.owners import Workload, owner_chain
+from gpuledger.cluster.pods import Container, Pod, PodTemplate, TemplateContainer
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
@@ -25,6 +25,7 @@ from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, SELECTED_NODE_AN
 from gpuledger.views.anonymize import Anonymizer
 from gpuledger.views.identifiers import Identifiers
 from gpuledger.workloads.engine_flags import only_engine_flags
+from gpuledger.workloads.pod_groups import group_key
 
 _CONTROLLERS = (scheduling, machines, variants, inference)
 CONFIG_MAPS = tuple(name for each in _CONTROLLERS for name in each.CONFIG_MAPS)
@@ -33,17 +34,21 @@ DECISION_KINDS: tuple[type[Object], ...] = (
     *WORKLOAD_KINDS,
     *(kind for kind in CONTROLLER_KINDS if kind not in trainjobs.KINDS),
 )
+_GANG_NAMES = {kind.__name__ for kind in GANG_KINDS}
 
 
 def export(
     snapshot: Snapshot, catalog: Catalog, *, anonymize: bool = False, controllers: bool = False
 ) -> dict[str, Any]:
+    has_gangs = any(_may_be_in_gang(snapshot, pod) for pod in snapshot.pods.values())
+    with_gangs = controllers or (has_gangs and not anonymize)
     allowed = {
         EXTENDED_CLAIM_ANNOTATION,
         *ENTRY_ANNOTATIONS,
         SELECTED_NODE_ANNOTATION,
         DEFAULT_CLASS_ANNOTATION,
         *SHARING_ANNOTATIONS,
+        *(scheduling.ANNOTATIONS if with_gangs else scheduling.GROUP_ANNOTATIONS),
         *(key for each in _CONTROLLERS if controllers for key in each.ANNOTATIONS),
     }
     prefixes = tuple(key for key in allowed if key.endswith(("/", "-")))
@@ -51,9 +56,11 @@ def export(
     def is_allowed(key: str) -> bool:
         return key in allowed or key.startswith(prefixes)
 
-    objects = [_cleaned(obj, is_allowed) for obj in _objects(snapshot, controllers)]
-    gaps = snapshot.gaps
+    objects = [_cleaned(obj, is_allowed) for obj in _objects(snapshot, controllers, with_gangs)]
+    gaps = [gap for gap in snapshot.gaps if controllers or gap.kind not in _GANG_NAMES or has_gangs]
     if anonymize:
+        # Queues and gangs hold names in free-form text, so they are left out, and answers on them are in doubt.
+        gaps += [Gap("", kind.__name__) for kind in GANG_KINDS if snapshot.table(kind) and has_gangs]
         anonymizer = Anonymizer(objects, catalog)
         objects, gaps = [anonymizer.object(obj) for obj in objects], [anonymizer.gap(gap) for gap in gaps]
     items = [_plain(obj) for obj in objects]
@@ -63,20 +70,52 @@ def export(
     return {"apiVersion": "v1", "kind": "List", "schemaVersion": SNAPSHOT_VERSION, "items": items}
 
 
-def _objects(snapshot: Snapshot, controllers: bool) -> Iterator[Object]:
-    """Of the kinds that are not kept whole, only the metadata of those that own something."""
+def _may_be_in_gang(snapshot: Snapshot, pod: Pod) -> bool:
+    return pod.spec.scheduler_name not in ("", "default-scheduler") or group_key(snapshot, pod) is not None
+
+
+def _objects(snapshot: Snapshot, controllers: bool, with_gangs: bool) -> Iterator[Object]:
+    """Of the kinds that are not kept whole, only the metadata of those that own something, and a gang's size."""
     whole = [kind for kind in KINDS.values() if kind not in (*WORKLOAD_KINDS, *CONTROLLER_KINDS)]
-    whole += DECISION_KINDS if controllers else ()
-    owners: dict[tuple[str, object], Object] = {}
+    whole += DECISION_KINDS if controllers else scheduling.KINDS if with_gangs else ()
+    owners: dict[Workload, Object] = {}
+    of_gangs: set[Workload] = set()
     for kind in whole:
         for _, obj in sorted(snapshot.table(kind).items()):
-            if (isinstance(obj, Pod) and obj.finished) or (kind is ConfigMap and obj.ref.name not in CONFIG_MAPS):
+            if (
+                isinstance(obj, Pod)
+                and obj.finished
+                and not (obj.status.phase == "Succeeded" and group_key(snapshot, obj))
+            ):
+                continue
+            if kind is ConfigMap and obj.ref.name not in CONFIG_MAPS:
                 continue
             yield obj
-            owners |= {key: each for key, each in owner_chain(snapshot, obj) if each and type(each) not in whole}
-    for owner in owners.values():
-        metadata = owner.metadata if controllers else replace(owner.metadata, labels=EMPTY, annotations=EMPTY)
-        yield Other(api_version=owner.api_version, metadata=metadata, real_kind=api_kind_of(owner))
+            chain = {key: each for key, each in owner_chain(snapshot, obj) if each and type(each) not in whole}
+            owners |= chain
+            of_gangs.update(chain if with_gangs and isinstance(obj, Pod) and _may_be_in_gang(snapshot, obj) else ())
+    for key, owner in owners.items():
+        if key in of_gangs and type(owner) in GANG_KINDS:
+            yield _without_templates(owner)
+        else:
+            metadata = (
+                owner.metadata
+                if controllers or key in of_gangs
+                else replace(owner.metadata, labels=EMPTY, annotations=EMPTY)
+            )
+            yield Other(api_version=owner.api_version, metadata=metadata, real_kind=api_kind_of(owner))
+
+
+def _without_templates(part: Any) -> Any:
+    if isinstance(part, tuple):
+        return tuple(map(_without_templates, part))
+    if isinstance(part, dict):
+        return {key: _without_templates(each) for key, each in part.items()}
+    if isinstance(part, PodTemplate):
+        return None
+    if isinstance(part, msgspec.Struct):
+        return replace(part, **{name: _without_templates(getattr(part, name)) for name in part.__struct_fields__})
+    return part
 
 
 def _cleaned(part: Any, is_allowed: Callable[[str], bool]) -> Any:
@@ -87,6 +126,8 @@ def _cleaned(part: Any, is_allowed: Callable[[str], bool]) -> Any:
         return only_engine_flags(part)
     if isinstance(part, tuple):
         return tuple(_cleaned(each, is_allowed) for each in part)
+    if isinstance(part, dict):
+        return {key: _cleaned(each, is_allowed) for key, each in part.items()}
     if isinstance(part, Pod):
         # Nearly every container has mounts, of which only rare options are read.
         part = replace(part, spec=_cleaned(part.spec, is_allowed))

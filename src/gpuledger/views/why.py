@@ -91,6 +91,8 @@ class _Judge:
         ]
         self._gangs = {ref: gang for ref, gang in gangs_of(books.snapshot, members).items() if simulation.heeds(gang)}
         self.warnings = gaps_of_placement(books.snapshot, with_gangs=bool(self._gangs))
+        # Watches leave finished pods out.
+        self._sees_finished = not books.follows
         self._of_gangs: dict[Hashable, tuple[bool | None, list[Reason]]] = {}
 
     def likeness(self, pod: Pod) -> Hashable:
@@ -133,6 +135,10 @@ class _Judge:
             )
             if gang.problem and (gang.doubt or not is_known):
                 return None, [_cannot_tell(gang.problem)]
+            if gang.group and gang.bound and not self._sees_finished:
+                return None, [
+                    _cannot_tell(f"{gang.key} lacks pods, unless they have succeeded; `gpuledger why` reads those")
+                ]
             return False, [Reason(Code.GANG_INCOMPLETE.value, f"{gang.why_incomplete()}.", "", [])]
         if (key := (fits_alone, *(each.ref for each in pods))) not in self._of_gangs:
             found = simulation.place(GangRequest.of(simulation.snapshot, gang, pods))

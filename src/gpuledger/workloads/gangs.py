@@ -13,7 +13,7 @@ from gpuledger.cluster.meta import NEW, Object, Ref
 from gpuledger.cluster.owners import Workload, owner_chain
 from gpuledger.cluster.pods import Pod, PodStatus
 from gpuledger.cluster.scheduling import TopologyConstraint
-from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 from gpuledger.workloads.gang import Gang, GangKey, Subgroup
 from gpuledger.workloads.kinds import BY_NAME, KINDS, kind_of
 from gpuledger.workloads.pod_groups import GROUP_KINDS, group_key, read_group
@@ -45,6 +45,14 @@ def gangs_of(snapshot: Snapshot, pods: Collection[Pod]) -> dict[Ref, Gang]:
         return pod.metadata.namespace in namespaces and key_of(snapshot, pod) in keys
 
     return {pod.ref: gang for gang in find_gangs(snapshot, is_member) for pod in gang.pods} if pods else {}
+
+
+def too_few_to_start(snapshot: Snapshot) -> set[tuple[str, str]]:
+    """The namespace and scheduler of each waiting PodGroup that lacks members, which may be because they succeeded."""
+    waiting = [pod for pod in snapshot.pods_by_node[UNBOUND] if group_key(snapshot, pod)]
+    gangs = set(gangs_of(snapshot, waiting).values())
+    short = (gang.pods[0] for gang in gangs if not gang.problem and gang.lacking() is None)
+    return {(pod.metadata.namespace, pod.spec.scheduler_name) for pod in short}
 
 
 def key_of(snapshot: Snapshot, pod: Pod) -> GangKey:

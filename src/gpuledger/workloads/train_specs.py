@@ -51,7 +51,7 @@ def refuse(problems: Iterable[Problem]) -> None:
         raise InvalidError(*found)
 
 
-class Named(Part, frozen=True):
+class NamedSpec(Part, frozen=True):
     name: Name
 
 
@@ -61,24 +61,24 @@ class Variable(CheckedPart, frozen=True):
     value_from: Json | None = None
 
 
-class ContainerClaim(CheckedPart, frozen=True):
+class ContainerClaimSpec(CheckedPart, frozen=True):
     name: Name
     request: str = ""
 
 
-class Resources(CheckedPart, frozen=True):
+class ResourcesSpec(CheckedPart, frozen=True):
     limits: Mapping[str, Quantity] = EMPTY
     requests: Mapping[str, Quantity] = EMPTY
-    claims: tuple[ContainerClaim, ...] = ()
+    claims: tuple[ContainerClaimSpec, ...] = ()
 
 
-class PodClaim(CheckedPart, frozen=True):
+class PodClaimSpec(CheckedPart, frozen=True):
     name: Name
     resource_claim_name: str = ""
     resource_claim_template_name: str = ""
 
 
-class Mount(Part, frozen=True):
+class MountSpec(Part, frozen=True):
     name: Name
     mount_path: str
 
@@ -91,24 +91,24 @@ class Labels(CheckedPart, frozen=True):
 class ContainerPatch(CheckedPart, frozen=True):
     name: Name
     env: tuple[Variable, ...] = ()
-    volume_mounts: tuple[Mount, ...] = ()
+    volume_mounts: tuple[MountSpec, ...] = ()
     security_context: Json | None = None
-    resources: Resources = Resources()
+    resources: ResourcesSpec = ResourcesSpec()
 
 
 class PodSpecPatch(CheckedPart, frozen=True):
     service_account_name: str = ""
-    volumes: tuple[Named, ...] = ()
-    image_pull_secrets: tuple[Named, ...] = ()
+    volumes: tuple[NamedSpec, ...] = ()
+    image_pull_secrets: tuple[NamedSpec, ...] = ()
     security_context: Json | None = None
     termination_grace_period_seconds: Annotated[int, Meta(ge=0)] = 0
     containers: tuple[ContainerPatch, ...] = ()
     init_containers: tuple[ContainerPatch, ...] = ()
-    resource_claims: Annotated[tuple[PodClaim, ...], Meta(max_length=32)] = ()
+    resource_claims: Annotated[tuple[PodClaimSpec, ...], Meta(max_length=32)] = ()
     node_selector: Mapping[str, str] = EMPTY
     affinity: Json | None = None
     tolerations: tuple[Json, ...] = ()
-    scheduling_gates: tuple[Named, ...] = ()
+    scheduling_gates: tuple[NamedSpec, ...] = ()
 
 
 class PodPatch(CheckedPart, frozen=True):
@@ -161,7 +161,7 @@ class Trainer(CheckedPart, frozen=True):
     env: tuple[Variable, ...] = ()
     num_nodes: NodeCount | None = None
     num_proc_per_node: Positive | None = None
-    resources_per_node: Resources = Resources()
+    resources_per_node: ResourcesSpec = ResourcesSpec()
     resource_claims_per_node: Annotated[tuple[NodeClaim, ...], Meta(max_length=32)] = ()
 
 
@@ -238,18 +238,18 @@ class Coscheduling(CheckedPart, frozen=True):
     schedule_timeout_seconds: int = 60
 
 
-class NetworkTopology(CheckedPart, frozen=True):
+class VolcanoTopology(CheckedPart, frozen=True):
     mode: Literal["hard", "soft"] = "hard"
     highest_tier_allowed: int = 1
 
 
-class Volcano(CheckedPart, frozen=True):
-    network_topology: NetworkTopology | None = None
+class VolcanoPolicy(CheckedPart, frozen=True):
+    network_topology: VolcanoTopology | None = None
 
 
-class GangPolicy(CheckedPart, frozen=True):
+class PodGroupPolicy(CheckedPart, frozen=True):
     coscheduling: Coscheduling | None = None
-    volcano: Volcano | None = None
+    volcano: VolcanoPolicy | None = None
 
 
 class OpenMetadata(Part, frozen=True):
@@ -306,7 +306,7 @@ class JobSetTemplate(CheckedPart, frozen=True):
 class RuntimeSpec(CheckedPart, frozen=True):
     template: JobSetTemplate
     ml_policy: MlPolicy | None = None
-    pod_group_policy: GangPolicy = GangPolicy()
+    pod_group_policy: PodGroupPolicy = PodGroupPolicy()
 
 
 def plain(spec: Mapping[str, Any]) -> Json:

@@ -125,9 +125,14 @@ class Merged:
             raise InvalidError(Problem("spec.runtimePatches", f"the patched runtime is invalid: {error}")) from error
 
     def job_set(self) -> JobSet:
-        """As far as counting and placement read one."""
-        (namespace, name), annotations = self.job.ref, self.template["metadata"].get("annotations", {})
-        return JobSet(metadata=Metadata(name, namespace, annotations=annotations), spec=self._job_set_spec)
+        """As far as counting and placement read one. Its queue and topology may come from the job, its top owner."""
+        own, made = self.job.metadata, self.template["metadata"]
+        notes = {
+            **made.get("annotations", {}),
+            **{k: v for k, v in own.annotations.items() if k.startswith("kai.scheduler/")},
+        }
+        metadata = Metadata(own.name, own.namespace, labels={**made.get("labels", {}), **own.labels}, annotations=notes)
+        return JobSet(metadata=metadata, spec=self._job_set_spec)
 
     def shape(self) -> WorkloadShape:
         shape = shape_of(self.job_set())

@@ -12,49 +12,46 @@ from gpuledger.connect.api_objects import Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import InputError
 from gpuledger.nodes.memory import FORMAT_VERSION, RECORD_KEY, Record
-from gpuledger.nodes.plan import Decision
+from gpuledger.nodes.plan import NodeDecision
 from gpuledger.policy.node_templates import encode, key_of
 from gpuledger.runtime.logs import log
+from gpuledger.runtime.store import ConfigMapStore
 
 # The API server takes 1 MiB.
 _MAX_CHARACTERS = 1_000_000
 _HEARTBEAT_SECONDS = 60
 
 
-class Store:
+class SavedState:
     def __init__(self, writer: Writer, namespace: str, clock: Callable[[], float]) -> None:
-        self._writer = writer
         self._clock = clock
         self._status, self.templates = (
-            ConfigMap.empty(Ref(namespace, name)) for name in (STATUS_CONFIG_MAP, TEMPLATES_CONFIG_MAP)
+            ConfigMapStore(writer, Ref(namespace, name)) for name in (STATUS_CONFIG_MAP, TEMPLATES_CONFIG_MAP)
         )
         self._written_at = 0.0
         self._too_large: set[str] = set()
 
     def load(self) -> Record:
-        self._status, self.templates = (
-            self._writer.read(ConfigMap, each.ref) or ConfigMap.empty(each.ref)
-            for each in (self._status, self.templates)
-        )
+        status, _ = self._status.load(), self.templates.load()
         try:
-            return Record.decode(text) if (text := self._status.data.get(RECORD_KEY)) else Record()
+            return Record.decode(text) if (text := status.data.get(RECORD_KEY)) else Record()
         except ValueError as error:
-            raise InputError(f"the ConfigMap {self._status.ref} cannot be read: {error}; delete it to go on") from error
+            raise InputError(f"the ConfigMap {status.ref} cannot be read: {error}; delete it to go on") from error
 
     def save_record(self, record: Record) -> None:
-        if (text := record.encode()) != self._status.data.get(RECORD_KEY):
-            self._status = self._writer.store(self._status, {RECORD_KEY: text})
+        self._status.save({RECORD_KEY: record.encode()})
 
-    def save_status(self, decision: Decision) -> None:
+    def save_status(self, decision: NodeDecision) -> None:
         plan, now = decision.to_data(), self._clock()
         shown = {key: plan[key] for key in ("groups", "unneeded", "removals", "scaleDownPaused", "complete")}
         text = msgspec.json.format(msgspec.json.encode({"version": FORMAT_VERSION, **shown})).decode()
         changes = {"status": text, RECORD_KEY: decision.memory.record.encode()}
-        if not changes.items() <= self._status.data.items() or now >= self._written_at + _HEARTBEAT_SECONDS:
-            self._status, self._written_at = self._writer.store(self._status, changes | {"time": timestamp(now)}), now
+        if not self._status.has(changes) or now >= self._written_at + _HEARTBEAT_SECONDS:
+            self._status.save(changes | {"time": timestamp(now)})
+            self._written_at = now
 
-    def save_templates(self, decision: Decision) -> None:
-        stored = self.templates.data
+    def save_templates(self, decision: NodeDecision) -> None:
+        stored = self.templates.stored.data
         known = {key_of(each) for each in decision.scalables}
         changes: dict[str, str | None] = {key: None for key in stored if key not in known and decision.plan.complete}
         size = sum(len(text) for key, text in stored.items() if key not in changes)
@@ -66,8 +63,7 @@ class Store:
                 elif key not in self._too_large:
                     self._too_large.add(key)
                     log.warning(f"the node of {group.name} is not remembered: {TEMPLATES_CONFIG_MAP} is full")
-        if changes:
-            self.templates = self._writer.store(self.templates, changes)
+        self.templates.save(changes)
 
 
 def read_optional(writer: Writer, ref: Ref) -> ConfigMap | None:
