@@ -111,8 +111,15 @@ class ClusterState(Draft):
 
     def reaches_far(self, node: str) -> bool:
         """Whether what happens on other nodes can change which devices this one may use."""
-        pools = self.snapshot.pools_at(node)
+        pools = self.snapshot.pools_at(node) if self._has_wide_pools else ()
         return node in self._roaming or any(len(pool.sites) > 1 for pool in pools)
+
+    @cached_property
+    def _has_wide_pools(self) -> bool:
+        """Whether any pool may have devices of several nodes. Those of added nodes never do."""
+        by_pool = self.snapshot.slices_by_pool
+        hosts = ({each.spec.node_name for each in by_pool[pool]} for pool in by_pool)
+        return any(len(each) > 1 or "" in each for each in hosts)
 
     def pool_state(self, pool_id: PoolId) -> PoolState:
         state = self._pools.get(pool_id)

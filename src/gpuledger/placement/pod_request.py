@@ -1,6 +1,7 @@
 """One pod, tried on nodes. This is where the filters and the allocator come together."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -59,14 +60,12 @@ class Survey(NamedTuple):
 class PodRequest:
     """It holds for the pod's claims and volumes as they were when it was made; `again` reads them anew."""
 
-    def __init__(self, cluster: ClusterState, pod: Pod, like: "PodRequest | None" = None) -> None:
+    def __init__(self, cluster: ClusterState, pod: Pod) -> None:
         self.cluster = cluster
         self.pod = pod
         snapshot, spec = cluster.snapshot, pod.spec
-        is_twin = like and like.pod.metadata.labels == pod.metadata.labels
-        self.neighbours: Neighbours = like.neighbours if like and is_twin else Neighbours(cluster, pod)
+        self.neighbours = Neighbours(cluster, pod)
         self.ports = list(host_ports(spec))
-        self.volumes = Volumes(snapshot, pod) if uses_storage(pod) else None
         amounts = {name: amount for name, amount in spec.effective_requests().items() if amount}
         # Extended resources first, so that a node that is short of several is refused for its GPUs.
         self.requests = dict(sorted(amounts.items(), key=lambda item: ("/" not in item[0], item[0]))) | {"pods": 1}
@@ -81,12 +80,16 @@ class PodRequest:
         self._may_take_cards = bool(self.fraction) or any(
             catalog.vendor_of_resource(name) or catalog.is_unexplained(name) for name in self._extended_names
         )
+        self._read_own(())
+
+    def _read_own(self, earlier: Sequence[PendingClaim]) -> None:
+        self.volumes = Volumes(self.cluster.snapshot, self.pod) if uses_storage(self.pod) else None
         self.pending_claims: list[PendingClaim] = []
         self.allocated: list[ResourceClaim] = []
         self._extended: dict[tuple[str, ...], PendingClaim | Refusal] = {}
         self._has_extended_claim = False
         # What rules out every node.
-        self.refusal = next(self._read(like), None)
+        self.refusal = next(self._read(earlier), None)
 
     @property
     def device_requests(self) -> list[DeviceRequest]:
@@ -94,21 +97,29 @@ class PodRequest:
         return [option for claim in self.pending_claims for request in claim.requests for option in request]
 
     def again(self, pod: Pod) -> "PodRequest":
-        """For another pod of the same template."""
-        return PodRequest(self.cluster, pod, self)
+        """For a pod that differs at most in its name and labels."""
+        other = copy.copy(self)
+        other.pod = pod
+        if pod.metadata.labels != self.pod.metadata.labels:
+            other.neighbours = Neighbours(self.cluster, pod)
+        other._read_own(self.pending_claims)
+        return other
 
-    def _read(self, like: "PodRequest | None") -> Iterator[Refusal]:
+    @property
+    def device_key(self) -> str:
+        """Equal for two pods that any node would give or refuse the same devices, whatever their claims are called."""
+        claims = [
+            (each.link.shared and each.link.key, [[(o.name, o.ask, o.constraints) for o in r] for r in each.requests])
+            for each in self.pending_claims
+        ]
+        extended = [(name, need) for name, need in self.needs_milli.items() if "/" in name]
+        return repr((claims, [claim.ref for claim in self.allocated], extended, share_notes(self.pod), self.refusal))
+
+    def _read(self, parsed: Sequence[PendingClaim]) -> Iterator[Refusal]:
         snapshot, spec = self.cluster.snapshot, self.pod.spec
         if spec.scheduling_gates:
             yield Refusal(Code.SCHEDULING_GATE, tuple(gate.name for gate in spec.scheduling_gates))
-        earlier = (
-            {
-                pending_claim.link.key.entry or pending_claim.link.name: pending_claim
-                for pending_claim in like.pending_claims
-            }
-            if like
-            else {}
-        )
+        earlier = {each.link.key.entry or each.link.name: each for each in parsed}
         for link in claims_of(snapshot, self.pod):
             is_allocated = bool(link.claim and link.claim.allocated)
             if link.extended and not is_allocated:

@@ -64,8 +64,8 @@ class NodeFinder:
         if own not in self._shape_of:
             devices, rest, identity = shape_key(state.snapshot, pod)
             if (devices, rest) not in self._shapes:
-                short, profile = self._short_of_devices.setdefault(devices, {}), state.profile(pod.spec.scheduler_name)
-                first = PodRequest(state.cluster, pod)
+                first, profile = PodRequest(state.cluster, pod), state.profile(pod.spec.scheduler_name)
+                short = self._short_of_devices.setdefault(first.device_key, {})
                 self._shapes[devices, rest] = PodShape(state, first, profile, short, node_changes=state.node_changes)
             self._shape_of[own] = self._shapes[devices, rest], identity, pod
         return self._shape_of[own]
@@ -166,11 +166,15 @@ class NodeFinder:
             return known
         if known := shape.short_of_devices.get(version):
             return (explains and (check_selection(spec, node) or check_taints(spec, node))) or known
-        if refusal := check_selection(spec, node) or (not explains and request.neighbours.check(node)):
+        if not explains and (refusal := request.neighbours.check(node)):
             return refusal
         # A refusal names the devices and pods that are in the way, so only nodes with none can share one.
         is_empty = not state.is_lazy and shape.is_local and name not in state.snapshot.pods_by_node
-        likeness = self.likeness(name, shape.attributes) if is_empty and not request.fraction else None
+        likeness = (
+            self.likeness(name, shape.attributes)
+            if is_empty and not (request.fraction or check_selection(spec, node))
+            else None
+        )
         verdict = shape.by_likeness.get(likeness or 0) or request.try_node(node, choosy=not explains)
         if isinstance(verdict, Placement):
             return verdict

@@ -43,17 +43,21 @@ class GangSearch:
         self._finder, self._state = finder, finder.state
         self._request, self._area, self._avoid = request, area, avoid
         census = self._state.cluster.census
-        samples = {(finder.shape(pod), *pod.metadata.labels.items()): pod for pod in request.pods}.values()
-        selected = {each for pod in samples for each in pods_read_by(pod)} | {each for each, _ in census.repelled()}
+        samples = {(finder.shape(pod), *pod.metadata.labels.items()): pod for pod in request.pods}
+        selected = {each for pod in samples.values() for each in pods_read_by(pod)}
+        selected |= {each for pod in samples.values() for (each, _), _ in census.repellers_of(pod)}
+        # Labels tell pods apart only where some rule reads them.
+        seen_as = {
+            key: (*pods_read_by(pod), *(census.includes(s, pod) for s in selected)) for key, pod in samples.items()
+        }
         groups: dict[tuple[Hashable, Area, _Levels], list[Pod]] = defaultdict(list)
         for pod, own_area, levels in self._members(request, area, ()):
-            # Labels tell pods apart only where some rule reads them.
-            seen_as = (*pods_read_by(pod), *(census.includes(each, pod) for each in selected)) if selected else ()
             shape, job, name = finder.shape(pod), self._state.job_of(pod), pod.metadata.name
             volumes = (
                 name if shape.first.volumes and NEW not in name and any(v.ephemeral for v in pod.spec.volumes) else ""
             )
-            groups[(shape, seen_as, volumes, job and (job.queue, job.terms.preemptible)), own_area, levels].append(pod)
+            traits = seen_as[shape, *pod.metadata.labels.items()], volumes, job and (job.queue, job.terms.preemptible)
+            groups[(shape, traits), own_area, levels].append(pod)
         self.kinds = [PodKind(finder, pods, own, avoid, levels) for (_, own, levels), pods in groups.items()]
         if len(self.kinds) > 1:
             # Pods that want to be near others come after them.

@@ -7,7 +7,7 @@ from gpuledger.cluster.meta import EMPTY, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.scheduling import Queue
 from gpuledger.ledger.books import Books
-from gpuledger.placement.verdicts import Budget, Refusal, cannot_tell
+from gpuledger.placement.verdicts import Budget, Code, Refusal, cannot_tell
 from gpuledger.policy.quota import QueuedGang
 from gpuledger.simulation.finder import NodeFinder
 from gpuledger.simulation.greedy import GangPlacer, hardest_first
@@ -171,7 +171,9 @@ class Simulation(SimulationState):
         """What no choice of nodes would change. A queue's part is an estimate, so it is asked only after a failure."""
         finder, request, found = self.finder, closest.request, []
         by_queue: dict[object, tuple[QueuedGang, list[Pod]]] = {}
-        for pod in {(finder.shape(pod), self.job_of(pod)): pod for pod in reversed(request.pods)}.values():
+        # A lone pod that found no room has been asked already.
+        unasked = request.pods[::-1] if len(request.pods) > 1 or closest.refusal.code != Code.SHORTFALL else []
+        for pod in {(finder.shape(pod), self.job_of(pod)): pod for pod in unasked}.values():
             if refusal := finder.refusal_of(finder.shape(pod), finder.shape(pod).request(pod)):
                 found.append(Refused(request, pod, refusal))
         for pod in request.pods:

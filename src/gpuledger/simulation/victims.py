@@ -168,9 +168,8 @@ class _Search:
 
     def _place(self, pod: Pod, area: Area, avoid: Collection[str]) -> Refusal | None:
         simulation, shared, finder, shape = self._simulation, self._shared, self._finder, self._finder.shape(pod)
-        if finder.place(pod, area, avoid) is None:
-            return None
-        if refusal := finder.refusal_of(shape, shape.request(pod)):
+        refusal = finder.place(pod, area, avoid)
+        if refusal is None or refusal.code not in (Code.SHORTFALL, Code.QUEUE_LIMIT, Code.QUEUE_QUOTA):
             return refusal
         estimate = partial(self._estimate, gpus := float(self._accounts.asks[pod.ref][GPU]))
         if (gpus, self._policy.key) not in shared.rankings:
