@@ -3,14 +3,20 @@ PYTHON ?= python3
 SHARED ?= ../shared
 BIN := .venv/bin
 CASE_AREAS := ledger counts engine placement telemetry schedule nodes replicas route train
+WITH_SERVERS := live test_chart.py test_exporters.py test_page.py test_serve.py test_wire.py router/test_envoy.py \
+	router/test_polling.py router/test_protocol.py training/test_webhook.py
 
-.PHONY: demo test lint acceptance bench soak lock clean bytecode
+.PHONY: demo test test-fast lint acceptance bench soak lock clean bytecode
 
 demo: .venv/.runtime
 	$(BIN)/gpuledger report --demo
 
 test: .venv/.dev bytecode
 	$(BIN)/pytest $(ARGS)
+
+# What starts no server, with fewer random examples.
+test-fast: .venv/.dev bytecode
+	$(BIN)/pytest --quiet --numprocesses auto --hypothesis-profile quick $(addprefix --ignore tests/,$(WITH_SERVERS)) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ settings.register_profile(
 )
 # For `pytest --hypothesis-profile thorough`.
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=2000)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from hypothesis import settings
 
 from gpuledger.telemetry.servers import Backlog
 from gpuledger.training.decide import Decider
@@ -108,7 +109,8 @@ def agree(seed):
         check(generator, world.copy())
 
 
-@pytest.mark.parametrize("seed", range(60))
+# As many fewer under `make test-fast` as there are of Hypothesis' examples.
+@pytest.mark.parametrize("seed", range(min(60, settings.default.max_examples * 60 // 100)))
 def test_all_agree(seed):
     agree(seed)
 

@@ -132,7 +132,7 @@ class ScaleUp:
         for bundle, found in left.items():
             if situation.no_growth:
                 self._note(bundle.pods, "waits", f"nothing is bought while {situation.no_growth}")
-            elif isinstance(found, CannotTell):
+            elif isinstance(found, CannotTell) and not found.is_too_hard:
                 self._note(bundle.pods, "waits", f"cannot tell if it fits now: {found.cause}")
             elif isinstance(found, Unplaced) and found.is_error:
                 self._note(bundle.pods, "unhelped", _ERROR)

@@ -45,14 +45,15 @@ class Bookings:
         choices = [[group] for group in supply.groups] + (
             [supply.groups] if len(supply.groups) > 1 < len(request.pods) else []
         )
-        for groups in () if isinstance(found, Placed | CannotTell) else choices:
+        is_in_doubt = isinstance(found, CannotTell) and not found.is_too_hard
+        for groups in () if is_in_doubt or isinstance(found, Placed) else choices:
             if isinstance(grown := supply.place(request, groups, self._avoid), Placed):
                 found = grown
                 break
         if isinstance(found, Placed):
             names = {supply.group_of[node].name for node in found.nodes.values() if node in supply.group_of}
             return Booking([simulation.snapshot.pods[ref] for ref in found.nodes], sorted(names))
-        refusal = NoRoom(in_short(simulation, found), not isinstance(found, CannotTell))
+        refusal = NoRoom(in_short(simulation, found), not is_in_doubt)
         simulation.undo(mark)
         return refusal
 

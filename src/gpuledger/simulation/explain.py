@@ -1,13 +1,13 @@
 """Words for a gang that was not placed."""
 
+from msgspec.structs import replace
+
 from gpuledger.ledger.wording import number
 from gpuledger.placement.pod_request import Survey
 from gpuledger.placement.reasons import Reason, reason_for, reasons
 from gpuledger.placement.verdicts import Code, Refusal
-from gpuledger.simulation.requests import CannotTell, Unplaced
+from gpuledger.simulation.requests import CannotTell, Refused, Unplaced
 from gpuledger.simulation.simulation import Simulation
-
-__all__ = ["Code", "in_short", "reasons_for", "shortfall"]
 
 
 def reasons_for(simulation: Simulation, unplaced: Unplaced) -> list[Reason]:
@@ -18,17 +18,23 @@ def reasons_for(simulation: Simulation, unplaced: Unplaced) -> list[Reason]:
             simulation.bind(request, placement)
         request = finder.shape(pod).request(pod)
         if refusal.code == Code.TOPOLOGY_KEY:
-            return [
-                Reason(
-                    refusal.code.value,
-                    f"No node that it could use has the label {refusal.subject}, which it requires.",
-                    "",
-                    [],
-                )
-            ]
+            message = f"No node that it could use has the label {refusal.subject}, which it requires."
+            return [Reason(refusal.code.value, message, "", [])]
         if refusal.code != Code.SHORTFALL and not (refusal.fatal or request.refusal):
             return [reason_for(request, refusal)]
         return reasons(request, finder.survey(pod, unplaced.area))
+
+
+def first_reason(simulation: Simulation, unplaced: Unplaced) -> Reason:
+    """The one to act on. A cordon is named only where lifting it would help."""
+    first = reasons_for(simulation, unplaced)[0]
+    if first.code != Code.CORDONED:
+        return first
+    with simulation.trial():
+        for node in [simulation.snapshot.nodes[name] for name in first.nodes]:
+            simulation.update_node(replace(node, spec=replace(node.spec, unschedulable=False)))
+        lifted = simulation.place(unplaced.request)
+        return reasons_for(simulation, lifted)[0] if isinstance(lifted, Refused) else first
 
 
 def shortfall(unplaced: Unplaced) -> str:

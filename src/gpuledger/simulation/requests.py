@@ -132,6 +132,8 @@ class Refused(Unplaced):
 @dataclass(frozen=True)
 class CannotTell(Unplaced):
     cause: str = ""
+    # Whether all that matters is known, and only the search ran out. No scheduler would place the gang then either.
+    is_too_hard: bool = False
 
 
 class Binding(NamedTuple):

@@ -22,7 +22,7 @@ from gpuledger.simulation.requests import Area, GangRequest
 
 # The most pods that Kubernetes supports in a cluster.
 MAX_PODS = 150_000
-_UNFINISHED = cannot_tell("no arrangement was found, but not all of them were tried")
+UNFINISHED = cannot_tell("no arrangement was found, but not all of them were tried")
 _Levels: TypeAlias = tuple[tuple[int, str], ...]
 
 
@@ -94,7 +94,7 @@ class GangSearch:
         if is_decided or self._is_ruled_out():
             return packer.doubt or False
         found = self._try_all()
-        return found or packer.doubt or (_UNFINISHED if found is None else False)
+        return found or packer.doubt or (UNFINISHED if found is None else False)
 
     def most_of(self, kind: PodKind, limit: int = MAX_PODS) -> tuple[int, bool]:
         """How many pods of a kind fit if no others are placed, and whether that is certain to be the most."""

@@ -13,7 +13,7 @@ from gpuledger.simulation.finder import NodeFinder
 from gpuledger.simulation.greedy import GangPlacer, hardest_first
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 from gpuledger.simulation.requests import Area, CannotTell, GangRequest, Placed, Refused
-from gpuledger.simulation.search import MAX_PODS, GangSearch, search
+from gpuledger.simulation.search import MAX_PODS, UNFINISHED, GangSearch, search
 from gpuledger.simulation.state import SimulationState, queue_refusal
 from gpuledger.workloads.gang import Gang
 from gpuledger.workloads.pod_groups import GROUP_KINDS
@@ -53,12 +53,10 @@ class Simulation(SimulationState):
         """Work out now what would otherwise fall on the first question."""
         self.demand.warm_up()
         for name, node in self.snapshot.nodes.items():
-            (
-                self.first_headroom(name),
-                self.headroom(name),
-                self.cluster.devices_at(name),
-                self.cluster.free_milli(node, "cpu"),
-            )
+            self.first_headroom(name)
+            self.headroom(name)
+            self.cluster.devices_at(name)
+            self.cluster.free_milli(node, "cpu")
 
     def forget_pods(self) -> None:
         """For one that lives long, between its questions."""
@@ -110,9 +108,11 @@ class Simulation(SimulationState):
                 hopeless = self._hopeless(closest)
                 found = not hopeless and len(pods) > 1 and search(finder, request, within, avoid)
                 if found is not True:
-                    doubt = hopeless.refusal if hopeless else found or self._doubt(pods, within, avoid)
+                    doubt = hopeless.refusal if hopeless else self._doubt(pods, within, avoid) or found
                     if doubt and doubt.unsure:
-                        return CannotTell(**vars(hopeless or closest), cause=str(doubt.subject))
+                        return CannotTell(
+                            **vars(hopeless or closest), cause=str(doubt.subject), is_too_hard=doubt is UNFINISHED
+                        )
                     return hopeless or closest
         return Placed({pod.ref: self.placed[pod.ref][1].node for pod in pods})
 

@@ -22,7 +22,7 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.sizing import size_of
 from gpuledger.ledger.wording import number
 from gpuledger.policy.node_groups import node_groups
-from gpuledger.simulation.explain import Code, reasons_for
+from gpuledger.simulation.explain import first_reason
 from gpuledger.simulation.node_supply import NodeSupply
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 from gpuledger.simulation.requests import CannotTell, Placed, Refused
@@ -119,13 +119,7 @@ class Feasibility:
                 self._groups and isinstance(supply.place(request, self._groups), Placed | CannotTell)
             ):
                 return None
-            first = reasons_for(simulation, found)[0]
-            if first.code == Code.CORDONED:
-                # A cordon is named only where lifting it would help.
-                for node in [simulation.snapshot.nodes[name] for name in first.nodes]:
-                    simulation.update_node(replace(node, spec=replace(node.spec, unschedulable=False)))
-                if isinstance(lifted := simulation.place(request), Refused):
-                    first = reasons_for(simulation, lifted)[0]
+            first = first_reason(simulation, found)
         more = "No node group could add what it lacks." if self._groups and not found.is_held_by_queue else ""
         return found, " ".join(filter(None, (first.message, first.advice, more)))
 
