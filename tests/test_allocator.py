@@ -14,7 +14,7 @@ from tests import oracle
 from tests.random_clusters import Generator
 
 
-def world_of(objects):
+def state_of(objects):
     books = b.ledger(*objects)._books
     return ClusterState(books.snapshot, books.catalog)
 
@@ -33,12 +33,12 @@ def test_the_oracle_does_not_use_placement():
 def test_verdicts_agree_with_brute_force_and_allocations_are_valid(seed):
     generator = Generator(seed, devices_only=True)
     objects = generator.cluster(nodes=4, pods=25)
-    world, rules = world_of(objects), oracle.Oracle(objects)
+    state, rules = state_of(objects), oracle.Oracle(objects)
     verdicts = set()
     for name, specs in generator.claim_specs.items():
-        applicant = PodRequest(world, world.snapshot.pods[Ref("ml", name)])
-        for node in world.snapshot.nodes.values():
-            verdict = applicant.try_node(node)
+        request = PodRequest(state, state.snapshot.pods[Ref("ml", name)])
+        for node in state.snapshot.nodes.values():
+            verdict = request.try_node(node)
             fits = isinstance(verdict, Placement)
             if fits or not verdict.fatal:
                 verdicts.add(fits)

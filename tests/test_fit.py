@@ -13,7 +13,7 @@ from gpuledger.placement.verdicts import Placement
 from tests import builders as b
 from tests.builders import GPU, NVIDIA, ask, gpu, gpus, node, pod, resource_slice, user
 from tests.random_clusters import HOST, REQUIRED, ZONE, Generator
-from tests.test_allocator import world_of
+from tests.test_allocator import state_of
 
 CLASSES = (b.nvidia_class(), b.nvidia_class("mig", "mig"))
 OURS = {"labelSelector": {"matchLabels": {"app": "x"}}}
@@ -141,13 +141,13 @@ def test_too_many_pods_are_refused():
 
 
 class TestClusterState:
-    def fitting(self, world, name):
-        request = PodRequest(world, world.snapshot.pods[Ref("ml", name)])
-        return [key for key, each in world.snapshot.nodes.items() if isinstance(request.try_node(each), Placement)]
+    def fitting(self, state, name):
+        request = PodRequest(state, state.snapshot.pods[Ref("ml", name)])
+        return [key for key, each in state.snapshot.nodes.items() if isinstance(request.try_node(each), Placement)]
 
     def test_removing_one_of_two_sharers_frees_nothing(self):
         sharers = [pod(name, "n0", claims=["c"]) for name in "ab"]
-        world = world_of(
+        state = state_of(
             [
                 *CLASSES,
                 *dra_nodes(1),
@@ -157,46 +157,46 @@ class TestClusterState:
                 pod("p", None, templates=["t"]),
             ]
         )
-        seen = [self.fitting(world, "p")]
-        with world.trial():
+        seen = [self.fitting(state, "p")]
+        with state.trial():
             for name in "ab":
-                world.remove(world.snapshot.pods[Ref("ml", name)])
-                seen.append(self.fitting(world, "p"))
-        assert [*seen, self.fitting(world, "p")] == [[], [], ["n0"], []]
+                state.remove(state.snapshot.pods[Ref("ml", name)])
+                seen.append(self.fitting(state, "p"))
+        assert [*seen, self.fitting(state, "p")] == [[], [], ["n0"], []]
 
     def test_an_added_node_takes_pods_until_it_is_undone(self):
-        world, other = (
-            world_of([*CLASSES, b.template("t"), pod("p", None, templates=["t"])]),
-            world_of(dra_nodes(1)).snapshot,
+        state, other = (
+            state_of([*CLASSES, b.template("t"), pod("p", None, templates=["t"])]),
+            state_of(dra_nodes(1)).snapshot,
         )
-        mark = world.mark()
-        world.add_node(other.nodes["n0"], other.slices_by_site["n0"])
-        assert self.fitting(world, "p") == ["n0"]
-        world.undo(mark)
-        assert self.fitting(world, "p") == []
+        mark = state.mark()
+        state.add_node(other.nodes["n0"], other.slices_by_site["n0"])
+        assert self.fitting(state, "p") == ["n0"]
+        state.undo(mark)
+        assert self.fitting(state, "p") == []
 
     @pytest.mark.parametrize("seed", range(8))
     def test_placing_keeps_the_books_sound_and_undo_restores_everything(self, seed):
         generator = Generator(seed)
-        world = world_of(generator.cluster(nodes=6, pods=30))
-        snapshot, catalog = world.snapshot, world.inventory.catalog
+        state = state_of(generator.cluster(nodes=6, pods=30))
+        snapshot, catalog = state.snapshot, state.inventory.catalog
 
-        def state():
-            return sorted(map(repr, snapshot.objects())), [self.fitting(world, name) for name in generator.claim_specs]
+        def picture():
+            return sorted(map(repr, snapshot.objects())), [self.fitting(state, name) for name in generator.claim_specs]
 
         def errors():
             return [each for each in Books(snapshot, catalog).findings if each.severity == "error"]
 
-        before, errors_before = state(), errors()
-        with world.trial():
+        before, errors_before = picture(), errors()
+        with state.trial():
             for name in generator.claim_specs:
-                applicant = PodRequest(world, snapshot.pods[Ref("ml", name)])
-                verdicts = [applicant.refusal or applicant.try_node(each) for each in snapshot.nodes.values()]
+                request = PodRequest(state, snapshot.pods[Ref("ml", name)])
+                verdicts = [request.refusal or request.try_node(each) for each in snapshot.nodes.values()]
                 if placement := next((each for each in verdicts if isinstance(each, Placement)), None):
-                    world.place(applicant.pod, placement)
-            assert world.mark() > 0
+                    state.place(request.pod, placement)
+            assert state.mark() > 0
             assert errors() == errors_before
-        assert state() == before
+        assert picture() == before
 
 
 def test_a_running_pods_anti_affinity_tells_equal_pods_apart():

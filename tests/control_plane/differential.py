@@ -101,15 +101,15 @@ def compare(plane, seed):
     objects = generator.cluster(NODES, PODS)
     set_up(plane, objects, sum(map(len, generator.claim_specs.values())))
     ledger = gpuledger.load_live(kubeconfig=plane.admin_kubeconfig)
-    world, oracle = ClusterState(ledger._books.snapshot, ledger._books.catalog), Oracle(objects)
+    cluster, oracle = ClusterState(ledger._books.snapshot, ledger._books.catalog), Oracle(objects)
     faults = KnownFaults([*objects, *admin.list("Namespace")])
     for name, (theirs, message) in schedulers_verdicts(plane, list(generator.claim_specs)).items():
-        ours, applicant = ledger.why(f"ml/{name}"), PodRequest(world, world.snapshot.pods[Ref("ml", name)])
+        ours, request = ledger.why(f"ml/{name}"), PodRequest(cluster, cluster.snapshot.pods[Ref("ml", name)])
         assert sorted(ours.nodes + [node for reason in ours.reasons for node in reason.nodes]) == generator.names
         for node in generator.names:
-            specs = generator.claim_specs[name] + extended_claims(applicant, node)
+            specs = generator.claim_specs[name] + extended_claims(request, node)
             detail = f"seed {seed}, {name} on {node}: {[r.message for r in ours.reasons if node in r.nodes]}; {message}"
-            if node in ours.nodes and not oracle.is_valid(node, specs, allocation(applicant, node)):
+            if node in ours.nodes and not oracle.is_valid(node, specs, allocation(request, node)):
                 yield "INVALID ALLOCATION", detail
             elif (node in ours.nodes) == (node in theirs):
                 yield AGREE[node not in theirs], detail
@@ -117,14 +117,14 @@ def compare(plane, seed):
                 yield faults.explain(name, node, node in theirs) or "DISAGREEMENT", detail
 
 
-def extended_claims(applicant, node):
-    on_node = applicant.world.snapshot.nodes[node]
-    served = [name for name in applicant.classes if not on_node.units(name).healthy]
-    return [b.claim_spec(b.ask(applicant.requests[name], applicant.classes[name])) for name in served]
+def extended_claims(request, node):
+    on_node = request.cluster.snapshot.nodes[node]
+    served = [name for name in request.classes if not on_node.units(name).healthy]
+    return [b.claim_spec(b.ask(request.requests[name], request.classes[name])) for name in served]
 
 
-def allocation(applicant, node):
-    placement = applicant.try_node(applicant.world.snapshot.nodes[node])
+def allocation(request, node):
+    placement = request.try_node(request.cluster.snapshot.nodes[node])
     return [
         [("r0" if grant.link.extended else each.request, tuple(each.device_id)) for each in grant.results]
         for grant in placement.grants
