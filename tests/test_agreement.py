@@ -74,7 +74,7 @@ def replicas(generator, world):
     pod = replace(generator.member("", generator.random.choice("pq")), gpus=generator.random.randint(1, 3))
     spec = {key: value for key, value in pod.spec().items() if key != "limits"}
     made = r.variant(
-        "a", 1, gpus=0 if pod.claims else pod.gpus, cpu=pod.cpu, most=40, labels={QUEUE: pod.queue}, **spec
+        "a", 1, gpus=0 if pod.claims else pod.gpus, cpu=pod.cpu, most=99, labels={QUEUE: pod.queue}, **spec
     )
     cluster = Cluster(*world.objects(), made, r.replica("a", "a-0", "elsewhere", 0), profiles=PROFILES)
     granted = cluster.decide(FULL, backlog=Backlog(50_000)).targets["a"] - 1

@@ -180,7 +180,7 @@ def test_a_user_who_cannot_list_pods_is_told_at_the_start(role, admin, plane, ru
 def test_routing_outlasts_the_api_server(site, plane):
     with (
         plane.another_api_server() as kubeconfig,
-        routing(*site.words, "--kubeconfig", kubeconfig) as router,
+        routing("--kubeconfig", kubeconfig, *site.words[2:]) as router,
         Envoy(router.grpc_port) as envoy,
     ):
         plane.kill("another-api")

@@ -79,6 +79,7 @@ def test_a_model_grows_a_gang_takes_its_share_back_and_everything_shrinks(site):
     assert not [taint for node in admin.list("Node") for taint in node["spec"].get("taints", ())]
 
     # Nobody undid what another had done, and nobody lacked a permission.
+    wait_for(lambda: machines.deleted, "the Machine to follow its node")
     assert (machines.created, machines.deleted) == (["burst-0"], ["burst-0"])
     assert [site.audit.turns(f"llama-{vendor}") for vendor in ("intel", "amd", "nvidia")] == [1, 1, 1]
     assert site.figure("schedule", "gpuledger_scheduler_evictions_total") == 2
