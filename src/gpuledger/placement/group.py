@@ -12,13 +12,21 @@ from gpuledger.placement.pod_request import PodRequest
 from gpuledger.placement.verdicts import Refusal
 
 
+def distinct(refusals: Mapping[str, Refusal]) -> dict[str, Refusal]:
+    """Nodes that are alike share one refusal, which is kept for the first of them."""
+    firsts: dict[int, str] = {}
+    for node, refusal in refusals.items():
+        firsts.setdefault(id(refusal), node)
+    return {node: refusals[node] for node in firsts.values()}
+
+
 class Group:
     def __init__(self, pod_request: PodRequest, refusals: Mapping[str, Refusal]) -> None:
         self.pod_request = pod_request
         self.snapshot = pod_request.cluster.snapshot
         self.refusals = refusals
         # The node that comes closest.
-        self.node, self.best = min(refusals.items(), key=lambda item: item[1].need - item[1].have)
+        self.node, self.best = min(distinct(refusals).items(), key=lambda item: item[1].need - item[1].have)
         self.subject: Any = self.best.subject
         self.detail: Any = self.best.detail
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from msgspec import Struct
 
 from gpuledger.placement import device_advice, node_advice
-from gpuledger.placement.group import Group
+from gpuledger.placement.group import Group, distinct
 from gpuledger.placement.pod_request import PodRequest, Survey
 from gpuledger.placement.verdicts import Code, Refusal
 
@@ -39,7 +39,9 @@ def reasons(pod_request: PodRequest, survey: Survey) -> list[Reason]:
         if pod_request.refusal is None:
             return [Reason(Code.NO_NODES, "There are no nodes.", "Add Nodes to the input, or to the cluster.", [])]
         return [reason_for(pod_request, pod_request.refusal)]
-    ordered = sorted(groups.values(), key=lambda refusals: (min(map(_order, refusals.values())), -len(refusals)))
+    ordered = sorted(
+        groups.values(), key=lambda refusals: (min(map(_order, distinct(refusals).values())), -len(refusals))
+    )
     return [_reason(Group(pod_request, refusals), list(refusals)) for refusals in ordered]
 
 

@@ -136,7 +136,12 @@ class NodeFinder:
         versions, short, refused = self.state.versions, shape.short_of_devices, shape.refused
         for score in self.ranking(shape).within(area):
             version = versions[name := score[-1]]
-            if not (version in short or version in refused or name in avoid or self.closed(shape, name)):
+            if version in short or version in refused or name in avoid:
+                continue
+            likeness = self._likeness.get((version, shape.attributes)) if shape.by_likeness else None
+            if likeness in shape.by_likeness and name not in self.state.snapshot.pods_by_node:
+                self._remember(shape, name, shape.by_likeness[likeness])
+            elif not self.closed(shape, name):
                 yield name
 
     def closed(self, shape: PodShape, name: str) -> Refusal | None:
@@ -181,15 +186,16 @@ class NodeFinder:
         if verdict.fatal:
             shape.error = verdict
         elif verdict.code in _OF_NODES or (verdict.code in _OF_DEVICES and not state.cluster.reaches_far(name)):
-            is_of_devices = verdict.code in _OF_DEVICES or (
-                verdict.code in _OF_RESOURCES and "/" in str(verdict.subject)
-            )
-            (shape.short_of_devices if is_of_devices else shape.refused)[version] = verdict
-            if verdict.unsure:
-                shape.doubts[name] = verdict
+            self._remember(shape, name, verdict)
             if likeness:
                 shape.by_likeness[likeness] = verdict
         return verdict
+
+    def _remember(self, shape: PodShape, name: str, refusal: Refusal) -> None:
+        is_of_devices = refusal.code in _OF_DEVICES or (refusal.code in _OF_RESOURCES and "/" in str(refusal.subject))
+        (shape.short_of_devices if is_of_devices else shape.refused)[self.state.versions[name]] = refusal
+        if refusal.code is Code.CANNOT_TELL:
+            shape.doubts[name] = refusal
 
     def likeness(self, name: str, attributes: frozenset[str] | None) -> int | None:
         """A number that a node shares with those in the same state, as far as these attributes of devices show."""

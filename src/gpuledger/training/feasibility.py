@@ -89,22 +89,23 @@ class Feasibility:
         return list(dict.fromkeys(found))
 
     def _refusal(self, stage: WorkloadShape) -> str:
-        """Each pod alone is tried first, which gives the plainer reason."""
-        for role in stage.roles:
-            if found := self._place(stage._replace(roles=(role._replace(pods=1),))):
-                lead = (
-                    ""
-                    if found[0].is_held_by_queue
-                    else f"no node could take a pod of the job {role.name}, even if empty. "
-                )
-                return lead + found[1]
         total = size_of(self._simulation.demand, stage).total or 0
-        if total > self._gpus and not self._groups:
+        is_too_large = total > self._gpus and not self._groups
+        # There is no need to fill the cluster to see that, but a pod that fits nowhere is the plainer reason.
+        tried = stage._replace(roles=tuple(role._replace(pods=1) for role in stage.roles)) if is_too_large else stage
+        found, words = self._place(tried) or (None, "")
+        if found and found.is_held_by_queue:
+            return words
+        if found and not found.placed:
+            name = next(role.name for role in stage.roles if role.pod.spec is found.pod.spec)
+            return f"no node could take a pod of the job {name}, even if empty. {words}"
+        if is_too_large:
             return f"it needs {number(total)} GPUs, and the whole cluster has {number(self._gpus)}"
-        if stage.pods_per_replica > 1 and (found := self._place(stage)):
-            room = f"even when empty, there is room for {len(found[0].placed)} of its {stage.pods_per_replica} pods. "
-            return found[1] if found[0].is_held_by_queue else room + found[1]
-        return ""
+        return (
+            f"even when empty, there is room for {len(found.placed)} of its {stage.pods_per_replica} pods. {words}"
+            if found
+            else ""
+        )
 
     def _place(self, stage: WorkloadShape) -> tuple[Refused, str] | None:
         """None unless it is certain that they cannot be placed."""
