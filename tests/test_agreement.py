@@ -10,7 +10,7 @@ from gpuledger.training.decide import Decider
 from gpuledger.training.feasibility import Feasibility
 from gpuledger.training.plan import TrainMemory
 from tests import builders as b
-from tests.agreement import PROFILES, QUEUE, Generator, Group
+from tests.agreement import L4, PROFILES, QUEUE, Generator, Group, Machine, Member, World
 from tests.nodes.builders import NOW
 from tests.replicas import builders as r
 from tests.replicas.cluster import FULL, Cluster
@@ -113,6 +113,16 @@ def agree(seed):
 @pytest.mark.parametrize("seed", range(min(60, settings.default.max_examples * 60 // 100)))
 def test_all_agree(seed):
     agree(seed)
+
+
+def test_a_pod_that_moves_from_dra_to_a_plugin_is_charged_there():
+    """Its queue may have no more of the other node's model, so its own node stays."""
+    world = World({"h100": Machine(8, 64, b.H100, "a", "plugin")}, {"q": (None, 1)}, most=1)
+    world.on_sale = Machine(8, 64, L4, "a", "dra")
+    world.add_nodes(1)
+    world.groups = [Group("p", "", [Member("p", 2, 2, "q")], 1)]
+    assert world.schedule() == {"p"}
+    assert world.scale_nodes().plan.unneeded == []
 
 
 @pytest.mark.opt_in

@@ -139,6 +139,11 @@ class ClusterState(Draft):
 
     def place(self, pod: Pod, placement: Placement) -> None:
         """Bind the pod, as the scheduler and the controllers would."""
+        if pod.ref in self.snapshot.claims_by_owner and not any(grant.link.extended for grant in placement.grants):
+            # A claim that stood for its extended resources elsewhere would hide what a plugin gives it here.
+            for link in claims_of(self.snapshot, pod):
+                if link.extended and link.claim and not link.claim.allocated:
+                    self.delete(link.claim)
         for obj in placement.storage:
             self.put(obj)
         for grant in placement.grants:

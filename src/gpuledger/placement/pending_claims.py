@@ -1,13 +1,14 @@
 """A pod's claims, made ready for the allocator once and then tried on many nodes."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from gpuledger.cluster.claims import Ask, ClaimSpec, Constraint, DeviceClaim, Request, ResourceClaim
 from gpuledger.cluster.devices import expressions
+from gpuledger.cluster.extended_claims import extended_requests
 from gpuledger.cluster.links import ClaimKey, Link
 from gpuledger.cluster.meta import Object, Ref
-from gpuledger.cluster.pods import Container, Pod
+from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.taints import first_untolerated
@@ -111,31 +112,6 @@ def _check_allocated(snapshot: Snapshot, pod: Pod, claim: ResourceClaim) -> Refu
                 Code.CLAIM_UNUSABLE, f"Claim {claim.ref} holds {result.device_id}, which has the taint {taint}"
             )
     return None
-
-
-class ExtendedRequest(NamedTuple):
-    # As it reads in a message.
-    name: str
-    resource: str
-    devices: int
-    # None for what only init containers need.
-    container: Container | None
-
-
-def extended_requests(pod: Pod, resources: Iterable[str]) -> list[ExtendedRequest]:
-    """The requests of the claim that stands for these extended resources.
-
-    Containers that run together each get a request. An init container reuses their devices, and asks for the rest.
-    """
-    spec, totals = pod.spec, pod.spec.effective_requests()
-    running = [*(each for each in spec.init_containers if each.restart_policy == "Always"), *spec.containers]
-    requests: list[ExtendedRequest] = []
-    for resource in resources:
-        counts = [(int(each.requests[resource].value), each) for each in running if resource in each.requests]
-        for count, container in (*counts, (int(totals[resource]) - sum(count for count, _ in counts), None)):
-            name = f"{resource.replace('/', ' ')} #{len(requests) + 1}"
-            requests += [ExtendedRequest(name, resource, count, container)] if count else []
-    return requests
 
 
 def extended_claim(snapshot: Snapshot, pod: Pod, classes: Mapping[str, str]) -> PendingClaim | Refusal:

@@ -19,11 +19,11 @@ from gpuledger.cluster.claims import (
     ResourceClaim,
 )
 from gpuledger.cluster.devices import qualify
+from gpuledger.cluster.extended_claims import extended_requests
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.usage import counters_left, uses_by_device
 from gpuledger.cluster.versions import even_out
-from gpuledger.placement.pending_claims import extended_requests
 from gpuledger.simulation.requests import Binding
 
 Data: TypeAlias = dict[str, Any]

@@ -4,26 +4,23 @@ A binding cannot be undone, so everything that can fail comes first, for all of 
 remembered between passes: a pod that is reserved or nominated but not bound is first in the next plan.
 """
 
-from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod
-from gpuledger.cluster.quantity import to_milli
 from gpuledger.cluster.storage import SELECTED_NODE_ANNOTATION, PersistentVolume, PersistentVolumeClaim
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import GpuledgerError
 from gpuledger.ledger.dra import holders_of
-from gpuledger.placement.cluster_state import ClusterState
-from gpuledger.placement.node_filters import check_taints
 from gpuledger.policy.queues import Hold, HoldCode
 from gpuledger.scheduler.allocations import clashes, unmet_condition
 from gpuledger.scheduler.plan import Unit, Wait
 from gpuledger.scheduler.readiness import lists
 from gpuledger.scheduler.reserving import Reserver
 from gpuledger.scheduler.writes import ChangedError, Writes, is_definite
+from gpuledger.simulation.recheck import Recheck
 from gpuledger.simulation.requests import Binding
 
 PREPARING = "Preparing"
@@ -166,20 +163,14 @@ class Binder:
 
     def _look_again(self, bindings: Sequence[Binding]) -> dict[Ref, str]:
         """On the freshest view there is. Returns what each pod that is not ready waits for."""
-        snapshot, waits = self._snapshot, {}
-        cluster, taken = ClusterState(snapshot, self._writes.loop.books.catalog), Counter[tuple[str, str]]()
+        recheck, waits = Recheck(self._writes.loop.books), {}
         for binding in bindings:
-            ref, pod, node = binding.pod.ref, snapshot.pods.get(binding.pod.ref), snapshot.nodes.get(binding.node)
+            ref, pod = binding.pod.ref, self._snapshot.pods.get(binding.pod.ref)
             try:
                 if not pod or pod.metadata.uid != binding.pod.metadata.uid or pod.metadata.deletion_timestamp:
                     raise ChangedError(f"{ref} has been deleted")
-                if node is None or check_taints(pod.spec, node):
-                    raise ChangedError(f"{binding.node} takes it no longer")
-                for name, amount in pod.spec.effective_requests().items():
-                    if "/" in name and amount and name not in binding.classes:
-                        taken[binding.node, name] += to_milli(amount)
-                        if taken[binding.node, name] > cluster.free_milli(node, name):
-                            raise ChangedError(f"someone else has taken {name} on {binding.node}")
+                if change := recheck.what_changed(pod, binding):
+                    raise ChangedError(change)
                 if causes := list(self._unready(pod)):
                     now = self._writes.loop.clock()
                     if now > self._preparing_since.get(pod.metadata.uid, now) + self._timeout_seconds:
