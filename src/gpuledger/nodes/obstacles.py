@@ -37,10 +37,11 @@ class Obstacles:
         simulation, supply = self._situation.simulation, self._supply
         with simulation.trial():
             found = simulation.place(bundle.request, avoid=self._avoid)
-        if isinstance(found, Unplaced) and found.is_held_by_queue:
-            return "waits", f"it waits for its queue: {found.hold.message}"
         # The member that the fewest groups suit is the one to explain.
         pod = max(bundle.pods, key=lambda pod: len(supply.refusals(pod)))
+        suits_none = 0 < len(supply.groups) == len(supply.refusals(pod))
+        if isinstance(found, Unplaced) and found.is_held_by_queue and not suits_none:
+            return "waits", f"it waits for its queue: {found.hold.message}"
         groups = sorted(self._situation.groups, key=lambda group: group.template is None)
         parts = [
             f"{group.name}: {self._of_group(group, bundle)}." for group in groups if group not in supply.refusals(pod)
