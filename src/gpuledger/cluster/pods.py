@@ -218,6 +218,11 @@ class Pod(Object, frozen=True, kw_only=True):
         notes = self.metadata.annotations
         return FRACTION_ANNOTATIONS[0] in notes or FRACTION_ANNOTATIONS[1] in notes
 
+    @property
+    def names_another_scheduler(self) -> bool:
+        """Than kube-scheduler."""
+        return self.spec.scheduler_name not in ("", "default-scheduler")
+
     def may_use_devices(self) -> bool:
         return bool(self.spec.resource_claims) or self.spec.names_extended_resource() or self.asks_for_fraction
 

@@ -119,7 +119,7 @@ def read_succeeded(lister: Lister, scopes: Iterable[tuple[str, str]]) -> list[Po
 def owner_matters(obj: Object) -> bool:
     """Of a pod, claim or owner. Owners name rows, and say which queue and gang a second scheduler's pod is in."""
     if isinstance(obj, Pod):
-        return obj.may_use_devices() or obj.spec.scheduler_name not in ("", "default-scheduler")
+        return obj.may_use_devices() or obj.names_another_scheduler
     return True
 
 

@@ -37,7 +37,7 @@ def reservations(snapshot: Snapshot, site: str) -> list[Reservation]:
     for pod in sorted(snapshot.fractional_pods_by_node[site], key=lambda pod: pod.ref):
         request, groups = kai.request(pod), kai.groups(pod)
         # To kube-scheduler the annotation means nothing.
-        if request is None or not (groups or pod.spec.scheduler_name not in ("", "default-scheduler")):
+        if request is None or not (groups or pod.names_another_scheduler):
             continue
         for group in groups or [f"{pod.ref}/{at}" for at in range(min(request.cards, 64))]:
             if group not in found:

@@ -37,12 +37,18 @@ def reasons(pod_request: PodRequest, survey: Survey) -> list[Reason]:
         groups[refusal.code, refusal.subject][node] = refusal
     if not (survey.fitting or survey.refused):
         if pod_request.refusal is None:
-            return [Reason(Code.NO_NODES, "There are no nodes.", "Add Nodes to the input, or to the cluster.", [])]
+            return [
+                Reason(Code.NO_NODES.value, "There are no nodes.", "Add Nodes to the input, or to the cluster.", [])
+            ]
         return [reason_for(pod_request, pod_request.refusal)]
     ordered = sorted(
         groups.values(), key=lambda refusals: (min(map(_order, distinct(refusals).values())), -len(refusals))
     )
     return [_reason(Group(pod_request, refusals), list(refusals)) for refusals in ordered]
+
+
+def cannot_tell_reason(cause: str) -> Reason:
+    return Reason(Code.CANNOT_TELL.value, f"Cannot tell: {cause}.", "", [])
 
 
 def reason_for(pod_request: PodRequest, refusal: Refusal) -> Reason:

@@ -23,8 +23,7 @@ def decide(books: Books, settings: SchedulerSettings, memory: SchedulerMemory, n
     queues = queue_rows(cycle.accounts.queues)
     with simulation.trial():
         for action in ACTIONS:
-            if action is allocate.run or not cycle.is_full:
-                action(cycle)
+            action(cycle)
     units, waits = cycle.units(), cycle.waits()
     plan = summarize(units, cycle.clearances, waits, queues, complete, warnings + cycle.accounts.queues.warnings)
     releases = [wait.pod for wait in waits if is_reserved(snapshot, wait.pod)]

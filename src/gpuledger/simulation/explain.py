@@ -1,5 +1,8 @@
 """Words for a gang that was not placed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from msgspec.structs import replace
 
 from gpuledger.ledger.wording import number
@@ -13,9 +16,7 @@ from gpuledger.simulation.simulation import Simulation
 def reasons_for(simulation: Simulation, unplaced: Unplaced) -> list[Reason]:
     """Why the pod that got stuck has no node, beside those of its gang that were placed before it."""
     finder, pod, refusal = simulation.finder, unplaced.pod, unplaced.refusal
-    with simulation.question(), simulation.trial():
-        for request, placement in unplaced.placed:
-            simulation.bind(request, placement)
+    with _when_stuck(simulation, unplaced):
         request = finder.shape(pod).request(pod)
         if refusal.code == Code.TOPOLOGY_KEY:
             message = f"No node that it could use has the label {refusal.subject}, which it requires."
@@ -57,9 +58,7 @@ def in_short(simulation: Simulation, unplaced: Unplaced) -> str:
     if unplaced.refusal.code != Code.SHORTFALL or not shape.gpus:
         found = reasons_for(simulation, unplaced)
     else:
-        with simulation.question(), simulation.trial():
-            for request, placement in unplaced.placed:
-                simulation.bind(request, placement)
+        with _when_stuck(simulation, unplaced):
             request, refused = shape.request(pod), {}
             for *_, name in finder.ranking(shape).within(unplaced.area):
                 if simulation.versions[name] not in shape.short_of_devices:
@@ -70,3 +69,12 @@ def in_short(simulation: Simulation, unplaced: Unplaced) -> str:
     text = found[0].message.removesuffix(".") if found else ""
     text = text or f"no node has {number(shape.gpus)} suitable GPU{'' if shape.gpus == 1 else 's'} free"
     return text[0].lower() + text[1:] + (f", after {placed} of its {wanted} pods" if placed else "")
+
+
+@contextmanager
+def _when_stuck(simulation: Simulation, unplaced: Unplaced) -> Iterator[None]:
+    """Within the block, the pods that were placed before the stuck one are in place again."""
+    with simulation.question(), simulation.trial():
+        for request, placement in unplaced.placed:
+            simulation.bind(request, placement)
+        yield

@@ -90,7 +90,7 @@ class Reservations:
                 simulation.charge_queues()
             if job.refusal(turn.asked) or not GangPlacer(finder, turn.request(simulation), making_room=place).place():
                 return False
-            nodes = {pod.ref: simulation.placed[pod.ref][1].node for pod in turn.pods}
+            nodes = simulation.nodes_of(turn.pods)
         # Where the limit is what it waits for, only its part of that is kept.
         self.keep(turn, {} if breach else nodes)
         return True

@@ -83,9 +83,9 @@ class Simulation(SimulationState):
 
     def heeds(self, gang: Gang) -> bool:
         """Whether its pods' scheduler takes them for a gang. One that they do not name may have any plugins."""
-        name = gang.pods[0].spec.scheduler_name
-        names_a_group = gang.key.kind in GROUP_KINDS and (gang.group or name not in ("", "default-scheduler"))
-        return bool(self.profile(name).has_queues or names_a_group or gang.key.kind == "PodGroup")
+        pod = gang.pods[0]
+        names_a_group = gang.key.kind in GROUP_KINDS and (gang.group or pod.names_another_scheduler)
+        return bool(self.profile(pod.spec.scheduler_name).has_queues or names_a_group or gang.key.kind == "PodGroup")
 
     def request_for(self, gangs: Iterable[Gang]) -> GangRequest:
         """Put gangs of pods that do not exist in their queues, and ask for all their pods."""
@@ -114,7 +114,7 @@ class Simulation(SimulationState):
                             **vars(hopeless or closest), cause=str(doubt.subject), is_too_hard=doubt is UNFINISHED
                         )
                     return hopeless or closest
-        return Placed({pod.ref: self.placed[pod.ref][1].node for pod in pods})
+        return Placed(self.nodes_of(pods))
 
     def place_at(self, pods: Sequence[Pod], nodes: Mapping[Ref, str]) -> bool:
         """Each on the node that was chosen for it earlier, even if room is being kept there. All of them or none."""

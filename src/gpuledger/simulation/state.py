@@ -174,6 +174,10 @@ class SimulationState:
             self.undo(mark)
         return queue_refusal(hold) if hold else None
 
+    def nodes_of(self, pods: Iterable[Pod]) -> dict[Ref, str]:
+        """Of pods that the plan has placed."""
+        return {pod.ref: self.placed[pod.ref][1].node for pod in pods}
+
     def binding(self, ref: Ref) -> Binding:
         """Of a pod that the plan has placed."""
         request, placement = self.placed[ref]

@@ -242,13 +242,13 @@ class _Search:
         """A later victim, such as a gang on many nodes, may have made an earlier one needless."""
         simulation, pods = self._simulation, self._turn.pods
         needed = [loss.ref for loss in self._taken]
-        nodes = {pod.ref: simulation.placed[pod.ref][1].node for pod in pods}
+        nodes = simulation.nodes_of(pods)
         steps = len(pods) + sum(len(loss.pods) for loss in self._taken)
         for ref in needed[: _MOST_REVIEW_STEPS // steps]:
             simulation.undo(start)
             others = [each for each in needed if each != ref]
             if all(map(self._take, others)) and GangPlacer(self._finder, self._request).place():
-                needed, nodes = others, {pod.ref: simulation.placed[pod.ref][1].node for pod in pods}
+                needed, nodes = others, simulation.nodes_of(pods)
         simulation.undo(start)
         return all(map(self._take, needed)) and simulation.place_at(pods, nodes)
 

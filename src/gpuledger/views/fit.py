@@ -8,7 +8,7 @@ from gpuledger.cluster.meta import NEW
 from gpuledger.cluster.pods import Pod
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
-from gpuledger.placement.reasons import Reason
+from gpuledger.placement.reasons import Reason, cannot_tell_reason
 from gpuledger.placement.verdicts import Code
 from gpuledger.simulation.explain import reasons_for
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
@@ -87,7 +87,7 @@ def _fit(simulation: Simulation, manifest: Manifest, shapes: list[WorkloadShape]
     if manifest.gaps:
         doubts.append("part of the manifest could not be read")
     if fits and doubts:
-        fits, placements, reasons = None, [], [Reason(Code.CANNOT_TELL.value, f"Cannot tell: {doubts[0]}.", "", [])]
+        fits, placements, reasons = None, [], [cannot_tell_reason(doubts[0])]
     gaps = gaps_of_placement(simulation.snapshot, with_gangs=bool(heeded)) + [gap.message for gap in manifest.gaps]
     risks = [
         f"a plugin and DRA both offer the cards of {node}, so pods placed there may get cards that are in use"
@@ -135,5 +135,5 @@ def _reasons(simulation: Simulation, unplaced: Unplaced) -> list[Reason]:
             0, Reason(Code.SHORTFALL.value, f"{room} The other reasons are about {_name(unplaced.pod)}.", "", [])
         )
     if isinstance(unplaced, CannotTell) and not any(reason.code == Code.CANNOT_TELL for reason in found):
-        found.insert(0, Reason(Code.CANNOT_TELL.value, f"Cannot tell: {unplaced.cause}.", "", []))
+        found.insert(0, cannot_tell_reason(unplaced.cause))
     return found

@@ -71,7 +71,7 @@ def export(
 
 
 def _may_be_in_gang(snapshot: Snapshot, pod: Pod) -> bool:
-    return pod.spec.scheduler_name not in ("", "default-scheduler") or group_key(snapshot, pod) is not None
+    return pod.names_another_scheduler or group_key(snapshot, pod) is not None
 
 
 def _objects(snapshot: Snapshot, controllers: bool, with_gangs: bool) -> Iterator[Object]:

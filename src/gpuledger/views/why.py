@@ -12,7 +12,7 @@ from gpuledger.cluster.selectors import parse_selector
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.placement.group import nearest
-from gpuledger.placement.reasons import Reason, reasons
+from gpuledger.placement.reasons import Reason, cannot_tell_reason, reasons
 from gpuledger.placement.verdicts import Code
 from gpuledger.simulation.explain import reasons_for, shortfall
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
@@ -117,7 +117,7 @@ class _Judge:
             survey, request = simulation.finder.survey(pod), simulation.finder.shape(pod).request(pod)
             schedulable, found = survey.schedulable, reasons(request, survey)
             if schedulable is False and not request.refusal and simulation.snapshot.lacks("Node"):
-                schedulable, found = None, [_cannot_tell("not every Node could be read"), *found]
+                schedulable, found = None, [cannot_tell_reason("not every Node could be read"), *found]
             if gang and not request.refusal:
                 with_gang, more = self._with_gang(pod, gang, fits_alone=bool(survey.fitting))
                 schedulable, found = (
@@ -134,18 +134,20 @@ class _Judge:
                 not gang.problem or gang.key.kind == "PodGroup" or simulation.profile(pod.spec.scheduler_name).is_ours
             )
             if gang.problem and (gang.doubt or not is_known):
-                return None, [_cannot_tell(gang.problem)]
+                return None, [cannot_tell_reason(gang.problem)]
             if gang.group and gang.bound and not self._sees_finished:
                 return None, [
-                    _cannot_tell(f"{gang.key} lacks pods, unless they have succeeded; `gpuledger why` reads those")
+                    cannot_tell_reason(
+                        f"{gang.key} lacks pods, unless they have succeeded; `gpuledger why` reads those"
+                    )
                 ]
             return False, [Reason(Code.GANG_INCOMPLETE.value, f"{gang.why_incomplete()}.", "", [])]
         if (key := (fits_alone, *(each.ref for each in pods))) not in self._of_gangs:
             found = simulation.place(GangRequest.of(simulation.snapshot, gang, pods))
             if isinstance(found, Placed):
-                self._of_gangs[key] = (None, [_cannot_tell(gang.doubt)]) if gang.doubt else (True, [])
+                self._of_gangs[key] = (None, [cannot_tell_reason(gang.doubt)]) if gang.doubt else (True, [])
             elif isinstance(found, CannotTell):
-                self._of_gangs[key] = None, [_cannot_tell(found.cause)]
+                self._of_gangs[key] = None, [cannot_tell_reason(found.cause)]
             elif fits_alone or found.is_held_by_queue:
                 first, lead = reasons_for(simulation, found)[0], shortfall(found)
                 code, about = (
@@ -155,10 +157,6 @@ class _Judge:
             else:
                 self._of_gangs[key] = False, []
         return self._of_gangs[key]
-
-
-def _cannot_tell(cause: str) -> Reason:
-    return Reason(Code.CANNOT_TELL.value, f"Cannot tell: {cause}.", "", [])
 
 
 def pending(

@@ -16,7 +16,7 @@ from gpuledger.simulation.turns import Turn, take_turns
 
 
 def run(cycle: Cycle) -> None:
-    if not cycle.unplaced:
+    if cycle.is_full or not cycle.unplaced:
         return
     simulation, accounts = cycle.simulation, cycle.accounts
     disturbed: set[QueuedGang] = set()
@@ -45,7 +45,7 @@ def run(cycle: Cycle) -> None:
                     break
             if victims is not None:
                 leavers = listing((pod.ref for pod in victims if pod.ref not in cycle.displaced), most=2)
-                cycle.nominate(turn, {pod.ref: simulation.placed[pod.ref][1].node for pod in turn.pods}, leavers)
+                cycle.nominate(turn, simulation.nodes_of(turn.pods), leavers)
                 return cycle.next_turn(job)
             obstacle = cycle.victims.obstacle
             obstacles[likeness] = obstacle and f" Nothing is evicted for it, because {obstacle}."

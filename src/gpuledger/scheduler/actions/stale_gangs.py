@@ -6,6 +6,8 @@ from gpuledger.scheduler.plan import Clearance
 
 
 def run(cycle: Cycle) -> None:
+    if cycle.is_full:
+        return
     budgets = cycle.victims.budgets
     for job in cycle.accounts.jobs:
         gang, active = job.gang, cycle.simulation.active[job]
