@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from gpuledger.cluster.selectors import parse_selector
+from gpuledger.simulation.profiles import Strategy
 from tests import builders as b
 from tests.scheduler.builders import dra_node, gpu_node, plan, pod, pods, priority_class, queue
 
@@ -99,7 +100,7 @@ def test_a_model_has_a_limit_of_its_own():
 @pytest.mark.parametrize(("spread", "nodes"), [(False, ["n2", "n2"]), (True, ["n1", "n2"])])
 def test_bin_pack_or_spread(spread, nodes):
     cluster = gpu_node("n1", 4), gpu_node("n2", 3), b.node("plain"), pod("cpu", limits={"cpu": 1})
-    result = plan(*cluster, *pods("p", 2, 1), spread_gpus=spread)
+    result = plan(*cluster, *pods("p", 2, 1), gpu_placement=Strategy.SPREAD if spread else Strategy.BINPACK)
     assert sorted(result.bound.values()) == [*nodes, "plain"]
 
 

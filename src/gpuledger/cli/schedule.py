@@ -15,12 +15,16 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.errors import InputError
 from gpuledger.ledger.wording import listing, number
-from gpuledger.simulation.profiles import SchedulerProfile
+from gpuledger.simulation.profiles import SchedulerProfile, Strategy
 
 if TYPE_CHECKING:
     from gpuledger.scheduler.plan import Decision, SchedulePlan
 
-_STRATEGY: dict[str, Any] = {"type": click.Choice(["binpack", "spread"]), "default": "binpack", "show_default": True}
+_STRATEGY: dict[str, Any] = {
+    "type": click.Choice([each.value for each in Strategy]),
+    "default": Strategy.LEAST_WASTE.value,
+    "show_default": True,
+}
 
 
 @click.command("schedule", short_help="Schedule gangs through fair-share queues.")
@@ -59,9 +63,9 @@ def command(
         raise InputError(f"--scheduler-name {scheduler_name!r} is not a name that a pod could give")
     if control.apply and scheduler_name == "default-scheduler":
         raise InputError("kube-scheduler takes the pods of default-scheduler; give this one a name of its own")
-    spreads = {"spread_gpus": gpu_placement == "spread", "spread_cpus": cpu_placement == "spread"}
+    strategies = Strategy(gpu_placement), Strategy(cpu_placement)
     is_fenced = control.apply and not allow_shared_nodes
-    profile = SchedulerProfile(scheduler_name, parse_selector(node_selector), **spreads, only_fenced_nodes=is_fenced)
+    profile = SchedulerProfile(scheduler_name, parse_selector(node_selector), *strategies, only_fenced_nodes=is_fenced)
     settings = SchedulerSettings(profile, reserve_after, staleness_grace_period)
 
     def show(decision: "Decision") -> None:

@@ -18,9 +18,17 @@ _PROGRESS = (Code.NO_DEVICE_OF_CLASS, Code.NO_DEVICE_MATCHES, Code.DEVICE_TOO_SM
 
 
 def allocate(
-    cluster: ClusterState, node: str, pending_claims: Sequence[PendingClaim], *, choosy: bool = True
+    cluster: ClusterState,
+    node: str,
+    pending_claims: Sequence[PendingClaim],
+    *,
+    choosy: bool = True,
+    best_room: int | None = None,
 ) -> tuple[Grant, ...] | Refusal:
-    """With `choosy` off, any valid answer will do, which is quicker where only the verdict matters."""
+    """With `choosy` off, any valid answer will do, which is quicker where only the verdict matters.
+
+    A share goes on a card that has `best_room` thousandths free, if there is one, and else on the fullest.
+    """
     devices = cluster.devices_at(node)
     options = {option for pending_claim in pending_claims for request in pending_claim.requests for option in request}
     funnels = {option: funnel(cluster.snapshot, option, devices) for option in options}
@@ -48,7 +56,7 @@ def allocate(
         if not without_search(slots) and too_much(viable_options):
             return Refusal(Code.REQUESTS_COMPETE)
         if choosy:
-            _put_best_first(cluster, node, list(funnels.values()))
+            _put_best_first(cluster, node, list(funnels.values()), best_room)
 
     found = (without_search(slots) or Search(slots, cluster.budget).run()) if slots else []
     if found is None:
@@ -83,8 +91,10 @@ def _why_not(slots: list[Slot], requests: list[list[Funnel]], budget: Budget) ->
     return Refusal(Code.REQUESTS_COMPETE)
 
 
-def _put_best_first(cluster: ClusterState, node: str, funnels: list[Funnel]) -> None:
+def _put_best_first(cluster: ClusterState, node: str, funnels: list[Funnel], best_room: int | None) -> None:
     """Healthy before ill, local before what other nodes could use, and parts of cards in use before whole cards."""
+    if all(len(each.candidates) <= 1 for each in funnels):
+        return
     ranks: dict[DeviceId, tuple[bool, bool, Exact, int]] = {}
     for number, card in enumerate(cluster.inventory.dra_cards(node)):
         states = [(entry, cluster.pool_state(entry.pool.id)) for entry in card.entries]
@@ -92,11 +102,13 @@ def _put_best_first(cluster: ClusterState, node: str, funnels: list[Funnel]) -> 
         for entry in card.entries:
             ranks[entry.offer.id] = (bool(entry.about.illness), is_untouched, entry.share, number)
 
-    def rank(candidate: Candidate) -> tuple[bool, bool, bool, Exact, Exact, int]:
+    def rank(candidate: Candidate) -> tuple[bool, bool, bool, bool, Exact, Exact, int]:
         offer = candidate.offer
         is_ill, is_untouched, share, card = ranks.get(offer.id, (False, True, 1, 0))
-        room = sum(room_left(offer, candidate.state).values()) if candidate.charges else 0
-        return is_ill, not is_node(offer.site), is_untouched, share, room, card
+        left = room_left(offer, candidate.state) if candidate.charges else {}
+        totals = offer.capacities() if left and best_room else {}
+        is_best = totals and min(1000 * left[name] // (total or 1) for name, total in totals.items()) == best_room
+        return is_ill, not is_node(offer.site), not is_best, is_untouched, share, sum(left.values()), card
 
     for found in funnels:
         if not found.option.ask.wants_all:

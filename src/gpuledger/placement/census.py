@@ -78,6 +78,8 @@ class Census:
         self._repelled: dict[tuple[PodSet, str], Counter[str]] | None = None
         self._counts_by_label = _ByLabel[tuple[tuple[PodSet, ...], str]]()
         self._repellers_by_label = _ByLabel[Repeller]()
+        # Bound pods by namespace, by each label that a set has needed, by its value, and by name.
+        self._bound: dict[str, dict[str, dict[str, dict[str, Pod]]]] = defaultdict(dict)
 
     def includes(self, pods: PodSet, pod: Pod) -> bool:
         metadata = pod.metadata
@@ -91,16 +93,25 @@ class Census:
         if (sets, topology_key) not in self._counts:
             counts = self._counts[sets, topology_key] = Counter()
             self._counts_by_label.add(sets[0], (sets, topology_key))
-            by_namespace, needed = self._snapshot.pods_by_namespace, _needed_label(sets[0])
-            for namespace in [name for name in by_namespace if self._covers(sets[0], name)]:
-                pods: Iterable[Pod] = by_namespace[namespace]
-                if needed:
-                    key, values = needed.key, needed.values
-                    pods = [pod for pod in pods if pod.metadata.labels.get(key) in values]
-                for pod in pods:
-                    if all(self.includes(each, pod) for each in sets):
-                        self._add(counts, pod, topology_key, 1)
+            for pod in self._candidates(sets[0]):
+                if all(self.includes(each, pod) for each in sets):
+                    self._add(counts, pod, topology_key, 1)
         return self._counts[sets, topology_key]
+
+    def _candidates(self, pods: PodSet) -> Iterable[Pod]:
+        by_namespace, needed = self._snapshot.pods_by_namespace, _needed_label(pods)
+        namespaces = pods.namespaces if pods.namespace_labels is None else list(by_namespace)
+        for namespace in (name for name in namespaces if self._covers(pods, name)):
+            if needed is None:
+                yield from by_namespace[namespace]
+                continue
+            if needed.key not in self._bound[namespace]:
+                by_value = self._bound[namespace][needed.key] = defaultdict(dict)
+                for pod in by_namespace[namespace]:
+                    if pod.spec.node_name and needed.key in pod.metadata.labels:
+                        by_value[pod.metadata.labels[needed.key]][pod.metadata.name] = pod
+            for value in set(needed.values):
+                yield from self._bound[namespace][needed.key][value].values()
 
     def repelled(self) -> Mapping[tuple[PodSet, str], Counter[str]]:
         """For each anti-affinity term of a bound pod, how many such pods each domain has."""
@@ -116,6 +127,12 @@ class Census:
         return [each for each in self._repellers_by_label.that_may_include(pod) if self.includes(each[0][0], pod)]
 
     def record(self, pod: Pod, change: int) -> None:
+        metadata = pod.metadata
+        for key, by_value in self._bound[metadata.namespace].items():
+            if key in metadata.labels and change > 0:
+                by_value[metadata.labels[key]][metadata.name] = pod
+            elif key in metadata.labels:
+                by_value[metadata.labels[key]].pop(metadata.name, None)
         for sets, topology_key in self._counts_by_label.that_may_include(pod):
             if all(self.includes(each, pod) for each in sets):
                 self._add(self._counts[sets, topology_key], pod, topology_key, change)

@@ -36,6 +36,7 @@ from gpuledger.ledger.requests import unclaimed_requests
 from gpuledger.ledger.unexplained import held_unexplained
 from gpuledger.ledger.unlisted import blocked_by_unlisted
 from gpuledger.placement.census import Census
+from gpuledger.placement.pending_claims import ClaimReader
 from gpuledger.placement.verdicts import Budget, Grant, Placement
 
 
@@ -57,6 +58,7 @@ class ClusterState(Draft):
         super().__init__(snapshot)
         self.inventory = known.copy() if known else Inventory(snapshot, catalog)
         self.census = Census(snapshot)
+        self.claim_reader = ClaimReader(snapshot)
         self.budget = Budget()
         self._requested: dict[str, dict[str, int]] = {}
         self._pools: dict[PoolId, PoolState] = {}

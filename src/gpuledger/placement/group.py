@@ -21,7 +21,9 @@ def distinct(refusals: Mapping[str, Refusal]) -> dict[str, Refusal]:
 
 
 class Group:
-    def __init__(self, pod_request: PodRequest, refusals: Mapping[str, Refusal]) -> None:
+    def __init__(self, pod_request: PodRequest, refusals: Mapping[str, Refusal], total: Exact | None = None) -> None:
+        """`total` is what all its nodes have, where `refusals` gives only the closest."""
+        self._total = total
         self.pod_request = pod_request
         self.snapshot = pod_request.cluster.snapshot
         self.refusals = refusals
@@ -32,7 +34,7 @@ class Group:
 
     @property
     def total(self) -> Exact:
-        return sum(refusal.have for refusal in self.refusals.values())
+        return sum(refusal.have for refusal in self.refusals.values()) if self._total is None else self._total
 
     @property
     def short(self) -> Exact:

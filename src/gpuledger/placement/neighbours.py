@@ -1,6 +1,7 @@
 """The filters that look at pods on other nodes: affinity, anti-affinity and topology spread."""
 
 from collections import Counter
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -37,23 +38,37 @@ class Neighbours:
         return self._census is not self._cluster.census or (nodes_have_changed and bool(self.spreads))
 
     def check(self, node: Node) -> Refusal | None:
-        census, labels = self._cluster.census, node.metadata.labels
         for rule in self.spreads:
             if refusal := rule.check(node):
                 return refusal
         if self.near and (refusal := self._check_affinity(node)):
             return refusal
+        return self._check_anti_affinity(node)
+
+    def repelling_terms(self) -> tuple[tuple[tuple[PodSet, str], ...], ...]:
+        """Its own anti-affinity terms, and those of bound pods that select it."""
+        return tuple(self.apart), tuple([term for term, _ in self._current_repellers()])
+
+    def repelling_key(self, node: Node) -> str:
+        """The topology key of an anti-affinity term that keeps it off the node, or ""."""
+        refusal = self._check_anti_affinity(node)
+        return cast(tuple[PodSet, str], refusal.subject)[1] if refusal else ""
+
+    def _check_anti_affinity(self, node: Node) -> Refusal | None:
+        census, labels = self._cluster.census, node.metadata.labels
         for pods, key in self.apart:
             if key in labels and labels[key] in census.count((pods,), key):
                 return Refusal(Code.POD_ANTI_AFFINITY, (pods, key))
-        terms = census.repelled()
-        if len(terms) != self._terms_seen:
-            self._terms_seen = len(terms)
-            self._repellers = census.repellers_of(self._pod)
-        for term, counts in self._repellers:
+        for term, counts in self._current_repellers():
             if term[1] in labels and labels[term[1]] in counts:
                 return Refusal(Code.REPELLED, term)
         return None
+
+    def _current_repellers(self) -> list[Repeller]:
+        census = self._cluster.census
+        if len(terms := census.repelled()) != self._terms_seen:
+            self._terms_seen, self._repellers = len(terms), census.repellers_of(self._pod)
+        return self._repellers
 
     def _check_affinity(self, node: Node) -> Refusal | None:
         """Only a pod that matches every term counts towards any."""

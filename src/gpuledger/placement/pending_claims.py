@@ -1,7 +1,9 @@
 """A pod's claims, made ready for the allocator once and then tried on many nodes."""
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import msgspec
 
 from gpuledger.cluster.claims import Ask, ClaimSpec, Constraint, DeviceClaim, Request, ResourceClaim
 from gpuledger.cluster.devices import expressions
@@ -10,6 +12,7 @@ from gpuledger.cluster.links import ClaimKey, Link
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import Offer
+from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.taints import first_untolerated
 from gpuledger.placement.verdicts import Code, Refusal, cannot_tell
@@ -19,6 +22,8 @@ from gpuledger.selection.taints import blocking_taints
 MAX_DEVICES_PER_CLAIM = 32
 MAX_CONSUMERS_PER_CLAIM = 256
 NOT_IN_CLASS, NOT_SELECTED, SELECTED = range(3)
+# Equal for two parts of objects that say the same, and far quicker than `repr`.
+encoded = msgspec.msgpack.Encoder(enc_hook=lambda each: each.text if isinstance(each, Quantity) else dict(each)).encode
 
 
 class DeviceRequest:
@@ -50,15 +55,64 @@ class DeviceRequest:
         return answer
 
 
+Requests: TypeAlias = tuple[tuple[DeviceRequest, ...], ...]
+
+
 class PendingClaim(NamedTuple):
     """A claim that has no devices yet."""
 
     link: Link
     # The options of each request, in order of preference.
-    requests: tuple[tuple[DeviceRequest, ...], ...]
+    requests: Requests
+    # Whether another pod may use it too.
+    is_shared: bool
 
 
-def pending_claim_of(snapshot: Snapshot, link: Link, spec: ClaimSpec) -> PendingClaim | Refusal:
+class ClaimReader:
+    """Claims that ask for the same get the very same requests, and so share what their selectors have answered."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._requests: dict[bytes, Requests | Refusal] = {}
+
+    def read(self, pod: Pod, link: Link) -> PendingClaim | Refusal | None:
+        """None for a claim that has its devices already."""
+        snapshot, claim, namespace = self._snapshot, link.claim, pod.metadata.namespace
+        if claim is not None:
+            if claim.metadata.deletion_timestamp:
+                return Refusal(Code.CLAIM_UNUSABLE, f"Claim {claim.ref} is being deleted")
+            if claim.allocated:
+                return _check_allocated(snapshot, pod, claim)
+            return unread(claim) or self._pending(pod, link, claim.spec)
+        if link.name:
+            return missing(snapshot, "ResourceClaim", Ref(namespace, link.name), Code.MISSING_CLAIM)
+        template = snapshot.templates.get(Ref(namespace, link.template))
+        if template is None:
+            return missing(snapshot, "ResourceClaimTemplate", Ref(namespace, link.template), Code.MISSING_TEMPLATE)
+        return unread(template) or self._pending(pod, link, template.spec.spec)
+
+    def extended(self, pod: Pod, classes: Mapping[str, str]) -> PendingClaim | Refusal:
+        """The claim that the scheduler would generate for these extended resources, given with their classes."""
+        wanted = extended_requests(pod, classes)
+        requests = [Request(each.name, Ask(classes[each.resource], count=each.devices)) for each in wanted]
+        link = Link(ClaimKey("Pod", pod.ref), None, extended=True)
+        return self._pending(pod, link, ClaimSpec(DeviceClaim(tuple(requests))))
+
+    def _pending(self, pod: Pod, link: Link, spec: ClaimSpec) -> PendingClaim | Refusal:
+        if (found := self._requests.get(key := encoded(spec))) is None:
+            found = self._requests[key] = _requests_of(self._snapshot, spec)
+        return found if isinstance(found, Refusal) else PendingClaim(link, found, is_shared(self._snapshot, pod, link))
+
+
+def is_shared(snapshot: Snapshot, pod: Pod, link: Link) -> bool:
+    """A claim that exists, and that only this pod names, is as much its own as one from a template."""
+    if link.key.kind != "ResourceClaim" or link.claim is None:
+        return link.shared
+    users = snapshot.pods_by_claim_name[link.key.owner]
+    return len(users) != 1 or next(iter(users)).metadata.name != pod.metadata.name
+
+
+def _requests_of(snapshot: Snapshot, spec: ClaimSpec) -> Requests | Refusal:
     requests = []
     constraints = spec.devices.constraints
     for request in spec.devices.requests:
@@ -78,24 +132,7 @@ def pending_claim_of(snapshot: Snapshot, link: Link, spec: ClaimSpec) -> Pending
         requests.append(tuple(options))
     if any(bool(each.match_attribute) == bool(each.distinct_attribute) for each in constraints):
         return cannot_tell("a constraint needs exactly one of `matchAttribute` and `distinctAttribute`")
-    return PendingClaim(link, tuple(requests))
-
-
-def read_claim(snapshot: Snapshot, pod: Pod, link: Link) -> PendingClaim | Refusal | None:
-    """None for a claim that has its devices already."""
-    claim, namespace = link.claim, pod.metadata.namespace
-    if claim is not None:
-        if claim.metadata.deletion_timestamp:
-            return Refusal(Code.CLAIM_UNUSABLE, f"Claim {claim.ref} is being deleted")
-        if claim.allocated:
-            return _check_allocated(snapshot, pod, claim)
-        return unread(claim) or pending_claim_of(snapshot, link, claim.spec)
-    if link.name:
-        return missing(snapshot, "ResourceClaim", Ref(namespace, link.name), Code.MISSING_CLAIM)
-    template = snapshot.templates.get(Ref(namespace, link.template))
-    if template is None:
-        return missing(snapshot, "ResourceClaimTemplate", Ref(namespace, link.template), Code.MISSING_TEMPLATE)
-    return unread(template) or pending_claim_of(snapshot, link, template.spec.spec)
+    return tuple(requests)
 
 
 def _check_allocated(snapshot: Snapshot, pod: Pod, claim: ResourceClaim) -> Refusal | None:
@@ -112,14 +149,6 @@ def _check_allocated(snapshot: Snapshot, pod: Pod, claim: ResourceClaim) -> Refu
                 Code.CLAIM_UNUSABLE, f"Claim {claim.ref} holds {result.device_id}, which has the taint {taint}"
             )
     return None
-
-
-def extended_claim(snapshot: Snapshot, pod: Pod, classes: Mapping[str, str]) -> PendingClaim | Refusal:
-    """The claim that the scheduler would generate for these extended resources, given with their classes."""
-    wanted = extended_requests(pod, classes)
-    requests = [Request(each.name, Ask(classes[each.resource], count=each.devices)) for each in wanted]
-    link = Link(ClaimKey("Pod", pod.ref), None, extended=True)
-    return pending_claim_of(snapshot, link, ClaimSpec(DeviceClaim(tuple(requests))))
 
 
 def unread(obj: Object) -> Refusal | None:

@@ -1,31 +1,32 @@
 """One pod, tried on nodes. This is where the filters and the allocator come together."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpuledger.catalog import kai
 from gpuledger.catalog.catalog import SHARING_ANNOTATIONS
-from gpuledger.cluster.affinity import Affinity
+from gpuledger.cluster.affinity import PodAffinity
 from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.devices import CLASS_RESOURCE_PREFIX
 from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.nodes import Node
-from gpuledger.cluster.pods import Pod
-from gpuledger.cluster.quantity import to_milli
+from gpuledger.cluster.pods import Container, Pod, PodSpec, Resources
+from gpuledger.cluster.quantity import Quantity, to_milli
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.ledger.unexplained import unexplained
 from gpuledger.placement.allocator import allocate
 from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.neighbours import Neighbours
 from gpuledger.placement.node_filters import check_ports, check_resources, check_selection, check_taints, host_ports
-from gpuledger.placement.pending_claims import DeviceRequest, PendingClaim, extended_claim, missing, read_claim
+from gpuledger.placement.pending_claims import DeviceRequest, PendingClaim, encoded, is_shared, missing
 from gpuledger.placement.shares import as_fraction, free_units, in_pool
 from gpuledger.placement.verdicts import Code, Grant, Placement, Refusal, Shares, cannot_tell
 from gpuledger.placement.volumes import Volumes, uses_storage
 
+SIZE_RESOURCES = ("cpu", "memory")
+_NO_RULES = PodAffinity()
 # By refusal, the kinds of which one more object could have lifted it.
 _COULD_OVERTURN = {
     **dict.fromkeys(
@@ -80,16 +81,18 @@ class PodRequest:
         self._may_take_cards = bool(self.fraction) or any(
             catalog.vendor_of_resource(name) or catalog.is_unexplained(name) for name in self._extended_names
         )
-        self._read_own(())
+        # What is free, in thousandths, of the card that its share should go on. None leaves that to the allocator.
+        self.best_room: int | None = None
+        self._read_own()
 
-    def _read_own(self, earlier: Sequence[PendingClaim]) -> None:
+    def _read_own(self) -> None:
         self.volumes = Volumes(self.cluster.snapshot, self.pod) if uses_storage(self.pod) else None
         self.pending_claims: list[PendingClaim] = []
         self.allocated: list[ResourceClaim] = []
         self._extended: dict[tuple[str, ...], PendingClaim | Refusal] = {}
         self._has_extended_claim = False
         # What rules out every node.
-        self.refusal = next(self._read(earlier), None)
+        self.refusal = next(self._read(), None)
 
     @property
     def device_requests(self) -> list[DeviceRequest]:
@@ -98,34 +101,29 @@ class PodRequest:
 
     def again(self, pod: Pod) -> "PodRequest":
         """For a pod that differs at most in its name and labels."""
-        other = copy.copy(self)
-        other.pod = pod
+        other = object.__new__(PodRequest)
+        other.__dict__.update(self.__dict__, pod=pod)
         if pod.metadata.labels != self.pod.metadata.labels:
             other.neighbours = Neighbours(self.cluster, pod)
-        other._read_own(self.pending_claims)
+        other._read_own()
         return other
 
     @property
-    def device_key(self) -> str:
+    def device_key(self) -> Hashable:
         """Equal for two pods that any node would give or refuse the same devices, whatever their claims are called."""
-        claims = [
-            (each.link.shared and each.link.key, [[(o.name, o.ask, o.constraints) for o in r] for r in each.requests])
-            for each in self.pending_claims
-        ]
+        claims = [(each.is_shared and each.link.key, each.requests) for each in self.pending_claims]
         extended = [(name, need) for name, need in self.needs_milli.items() if "/" in name]
-        return repr((claims, [claim.ref for claim in self.allocated], extended, share_notes(self.pod), self.refusal))
+        return *claims, *(claim.ref for claim in self.allocated), *extended, *share_notes(self.pod), repr(self.refusal)
 
-    def _read(self, parsed: Sequence[PendingClaim]) -> Iterator[Refusal]:
+    def _read(self) -> Iterator[Refusal]:
         snapshot, spec = self.cluster.snapshot, self.pod.spec
         if spec.scheduling_gates:
             yield Refusal(Code.SCHEDULING_GATE, tuple(gate.name for gate in spec.scheduling_gates))
-        earlier = {each.link.key.entry or each.link.name: each for each in parsed}
         for link in claims_of(snapshot, self.pod):
             is_allocated = bool(link.claim and link.claim.allocated)
             if link.extended and not is_allocated:
                 continue  # The scheduler makes a new one for each attempt.
-            known = None if is_allocated else earlier.get(link.key.entry or link.name)
-            found = known._replace(link=link) if known else read_claim(snapshot, self.pod, link)
+            found = self.cluster.claim_reader.read(self.pod, link)
             if isinstance(found, Refusal):
                 yield found
             elif found:
@@ -167,7 +165,7 @@ class PodRequest:
         found = (
             pending_claims
             if isinstance(pending_claims, Refusal)
-            else allocate(self.cluster, name, pending_claims, choosy=choosy)
+            else allocate(self.cluster, name, pending_claims, choosy=choosy, best_room=self.best_room)
             if pending_claims
             else ()
         )
@@ -207,7 +205,7 @@ class PodRequest:
     def _try_shares(self, node: Node) -> Shares | Refusal | None:
         cluster, name = self.cluster, node.metadata.name
         if self.fraction:
-            return as_fraction(cluster, self.fraction, node)
+            return as_fraction(cluster, self.fraction, node, self.best_room)
         for cards in cluster.inventory.plugin_cards(name).values():
             if cards.shared:
                 found = in_pool(cluster, self.pod, node, cards.shared)
@@ -239,7 +237,7 @@ class PodRequest:
             return self.pending_claims
         if served not in self._extended:
             classes = {name: self.classes[name] for name in served}
-            self._extended[served] = extended_claim(self.cluster.snapshot, self.pod, classes)
+            self._extended[served] = self.cluster.claim_reader.extended(self.pod, classes)
         pending_claim = self._extended[served]
         return pending_claim if isinstance(pending_claim, Refusal) else [*self.pending_claims, pending_claim]
 
@@ -272,33 +270,58 @@ class PodRequest:
         return cannot_tell(f"not every {unread} could be read") if unread else None
 
 
-def _device_key(snapshot: Snapshot, pod: Pod) -> str:
-    """Equal for two pods that would be given the same devices."""
-    claims = [
-        (link.key.entry, link.claim.spec, link.claim.unread_fields)
-        if link.claim and not (link.shared or link.claim.allocated or link.claim.metadata.deletion_timestamp)
-        else (pod.metadata.namespace, link.name, link.template)
-        for link in claims_of(snapshot, pod)
-    ]
-    requests = pod.spec.effective_requests() if pod.spec.names_extended_resource() else {}
-    extended = [(name, amount) for name, amount in requests.items() if "/" in name]
-    return repr((claims, extended, share_notes(pod)))
-
-
 def share_notes(pod: Pod) -> list[tuple[str, str]]:
     """The annotations with which a pod may ask for a share of a card, or choose among cards."""
     return sorted(item for item in pod.metadata.annotations.items() if item[0] in SHARING_ANNOTATIONS)
 
 
-def shape_key(snapshot: Snapshot, pod: Pod) -> tuple[str, str, str]:
-    """Equal for two pods that fit on the same nodes for the same reasons.
+class ShapeKey(NamedTuple):
+    """Equal for two pods that fit on the same nodes for the same reasons."""
 
-    Its parts cover devices, the rest of what a node decides alone, and what depends on the pod's own name and labels.
-    """
-    volumes = tuple(each for each in pod.spec.volumes if each.persistent_volume_claim or each.ephemeral or each.disk)
-    own_name = pod.metadata.name if any(each.ephemeral for each in volumes) else ""
+    # All that a node decides alone, but for CPU and memory.
+    family: bytes
+    size: Hashable
+    # What depends on the pod's own name and labels.
+    identity: Hashable
+
+
+def shape_key(snapshot: Snapshot, pod: Pod) -> ShapeKey:
+    metadata, spec = pod.metadata, pod.spec
+    claims = [
+        (link.claim.spec, link.claim.unread_fields, link.extended)
+        if link.claim
+        and not (link.claim.allocated or link.claim.metadata.deletion_timestamp or is_shared(snapshot, pod, link))
+        else (metadata.namespace, link.name, link.template, link.key if link.shared else link.key.entry)
+        for link in claims_of(snapshot, pod)
+    ]
+    volumes = tuple(each for each in spec.volumes if each.persistent_volume_claim or each.ephemeral or each.disk)
+    own_name = metadata.name if any(each.ephemeral for each in volumes) else ""
     # Labels such as a Job's index differ between its pods, and matter only to rules that select them.
-    rules = pod.spec.affinity != Affinity() or pod.spec.topology_spread_constraints
-    labels = pod.metadata.labels if rules or True in snapshot.pods_with_anti_affinity else None
-    rest = repr((pod.metadata.namespace, replace(pod.spec, volumes=volumes)))
-    return _device_key(snapshot, pod), rest, repr((own_name, labels))
+    has_rules = spec.affinity.pod_affinity != _NO_RULES or spec.affinity.pod_anti_affinity != _NO_RULES
+    reads_labels = has_rules or spec.topology_spread_constraints or list(snapshot.pods_with_anti_affinity)
+    bare = replace(without_size(spec), volumes=volumes, resource_claims=())
+    family = encoded((metadata.namespace if reads_labels or volumes else "", bare, claims, share_notes(pod)))
+    requests = spec.effective_requests()
+    identity = (own_name, *metadata.labels.items()) if reads_labels else own_name
+    return ShapeKey(family, tuple(map(requests.get, SIZE_RESOURCES)), identity)
+
+
+def without_size(spec: PodSpec) -> PodSpec:
+    """The same, asking for no CPU and no memory."""
+
+    def others(amounts: Mapping[str, Quantity]) -> Mapping[str, Quantity]:
+        return {name: amount for name, amount in amounts.items() if name not in SIZE_RESOURCES}
+
+    def bare(resources: Resources) -> Resources:
+        return Resources(others(resources.limits), others(resources.requests), resources.claims)
+
+    def stripped(containers: tuple[Container, ...]) -> tuple[Container, ...]:
+        return tuple([replace(each, resources=bare(each.resources)) for each in containers])
+
+    return replace(
+        spec,
+        containers=stripped(spec.containers),
+        init_containers=stripped(spec.init_containers),
+        overhead=others(spec.overhead),
+        resources=spec.resources and bare(spec.resources),
+    )

@@ -10,7 +10,7 @@ from gpuledger.cluster.meta import NEW
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
-from gpuledger.ledger.fractions import is_placeholder, reservations
+from gpuledger.ledger.fractions import Reservation, is_placeholder, reservations
 from gpuledger.ledger.shares import CardUse, occupancy, simulated_record, summed
 from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.verdicts import Code, Refusal, Shares, cannot_tell
@@ -129,7 +129,7 @@ def _choices(cards: list[_Card], need: int) -> Iterator[list[_Card]]:
             yield from ([card, *others] for others in _choices(cards[at + 1 :], need - 1))
 
 
-def as_fraction(cluster: ClusterState, request: ShareRequest, node: Node) -> Shares | Refusal:
+def as_fraction(cluster: ClusterState, request: ShareRequest, node: Node, best_room: int | None) -> Shares | Refusal:
     """Units that are already reserved fill up first. A further one needs a reservation pod."""
     name = node.metadata.name
     if not node.units(kai.RESOURCE).healthy or cluster.inventory.shared_pool(name):
@@ -142,11 +142,7 @@ def as_fraction(cluster: ClusterState, request: ShareRequest, node: Node) -> Sha
             Code.SHARE_TOO_LARGE, kai.NAME, 0 if portion > 1 else node.units(kai.RESOURCE).healthy, request.cards
         )
     reserved = reservations(cluster.snapshot, name)
-    room: list[tuple[Exact, str]] = [
-        (1 - sum(part or 1 for _, part in each.sharers), each.group)
-        for each in reserved
-        if each.exists and each.sharers
-    ]
+    room = [(room_in(each), each.group) for each in reserved if each.exists and each.sharers]
     fresh = (group for at in count() if (group := f"{at}{NEW}") not in {each.group for each in reserved})
     unreserved = [next(fresh) for _ in range(min(request.cards, free_units(cluster, node)))]
     room = sorted(each for each in room if each[0] >= portion) + [(1, group) for group in unreserved]
@@ -155,9 +151,16 @@ def as_fraction(cluster: ClusterState, request: ShareRequest, node: Node) -> Sha
             pod for pod in cluster.snapshot.pods_by_node[name] if pod.may_use_devices() and not is_placeholder(pod)
         ]
         return Refusal(Code.SHARES_IN_USE, kai.NAME, len(room), request.cards, holders)
+    if request.cards == 1:
+        room.sort(key=lambda each: int(1000 * each[0]) != best_room)
     groups = [group for _, group in (room[:1] if request.cards == 1 else room[-request.cards :])]
     placeholders = tuple(kai.reservation(name, group) for group in groups if group in unreserved)
     return Shares(labels=kai.group_labels(groups), placeholders=placeholders)
+
+
+def room_in(reservation: Reservation) -> Exact:
+    """A sharer whose part cannot be known is taken to use all of the unit."""
+    return 1 - sum(part or 1 for _, part in reservation.sharers)
 
 
 def free_units(cluster: ClusterState, node: Node) -> int:

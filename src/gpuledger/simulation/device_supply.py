@@ -26,7 +26,7 @@ class DeviceSupply:
             for kind in self._kinds
             for pending_claim in kind.first.pending_claims
             for request in pending_claim.requests
-            if not pending_claim.link.shared and not any(option.ask.wants_all for option in request)
+            if not pending_claim.is_shared and not any(option.ask.wants_all for option in request)
         ]
         requests = [viable for request in requests if (viable := [found for found in request if found.candidates])]
         return bool(too_many(requests)) or too_much(requests)

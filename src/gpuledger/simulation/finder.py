@@ -1,19 +1,25 @@
 """The best node for one pod. Placement decides whether it fits there; this decides where to ask, and remembers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from functools import partial
 
+from gpuledger.catalog import kai
 from gpuledger.cluster.meta import EMPTY, NEW
 from gpuledger.cluster.pods import FRACTION_ANNOTATIONS, Pod
 from gpuledger.placement.funnel import STEPS
 from gpuledger.placement.node_filters import check_selection, check_taints
+from gpuledger.placement.pending_claims import ClaimReader
 from gpuledger.placement.pod_request import PodRequest, Survey, shape_key
 from gpuledger.placement.verdicts import Code, Placement, Refusal, cannot_tell
-from gpuledger.policy.queues import CPU
+from gpuledger.policy.queues import CPU, MEMORY
+from gpuledger.simulation.least_waste import LeastWaste
+from gpuledger.simulation.preferences import dislike
+from gpuledger.simulation.profiles import Strategy
 from gpuledger.simulation.ranking import Ranking, Score
 from gpuledger.simulation.requests import Area
-from gpuledger.simulation.shapes import PodShape, state_of
+from gpuledger.simulation.shapes import DeviceVerdicts, PodShape, hardware_of, state_of, use_of_devices
 from gpuledger.simulation.state import SimulationState
 
 NO_ROOM = Refusal(Code.SHORTFALL)
@@ -29,6 +35,13 @@ _OF_NODES = frozenset(
 _MAX_RANKINGS = 200
 
 
+def is_of_devices(refusal: Refusal) -> bool:
+    """Whether every pod that asks for the same devices would be refused too."""
+    if refusal.code in _OF_RESOURCES:
+        return "/" in str(refusal.subject)
+    return refusal.code in _OF_DEVICES or (refusal.code == Code.SHARES_IN_USE and refusal.subject == kai.NAME)
+
+
 class NodeFinder:
     def __init__(self, state: SimulationState, preference: Mapping[str, int] = EMPTY) -> None:
         """`preference` orders the nodes for the pods of schedulers whose scoring is not known."""
@@ -40,16 +53,20 @@ class NodeFinder:
         self._rankings: dict[Hashable, Ranking] = {}
         self._shapes: dict[Hashable, PodShape] = {}
         # Each with a pod, whose being kept keeps the ids in its key from being used again.
-        self._shape_of: dict[Hashable, tuple[PodShape, str, Pod]] = {}
+        self._shape_of: dict[Hashable, tuple[PodShape, Hashable, Pod]] = {}
         self._ranking_of: dict[PodShape, Ranking] = {}
-        self._short_of_devices: dict[str, dict[int, Refusal]] = {}
+        self._devices: dict[Hashable, DeviceVerdicts] = defaultdict(DeviceVerdicts)
+        self._hardware: dict[Hashable, int | None] = {}
+        self._device_states: dict[Hashable, int | None] = {}
+        self._least_waste: dict[str, LeastWaste] = {}
 
     def forget_pods(self) -> None:
         if len(self._rankings) > _MAX_RANKINGS:
             self._rankings.clear()
             self._likeness.clear()
-        for table in (self._shapes, self._shape_of, self._ranking_of, self._short_of_devices):
+        for table in (self._shapes, self._shape_of, self._ranking_of, self._devices, self._device_states):
             table.clear()
+        self.state.cluster.claim_reader = ClaimReader(self.state.snapshot)
 
     def shape(self, pod: Pod) -> PodShape:
         return self._known(pod)[0]
@@ -58,16 +75,21 @@ class NodeFinder:
         """Equal for two pods that fit on the same nodes for the same reasons."""
         return self._known(pod)[:2]
 
-    def _known(self, pod: Pod) -> tuple[PodShape, str, Pod]:
+    def identity(self, pod: Pod) -> Hashable:
+        """What of its name and labels could change a verdict."""
+        return self._known(pod)[1]
+
+    def _known(self, pod: Pod) -> tuple[PodShape, Hashable, Pod]:
         metadata, state = pod.metadata, self.state
         own = (id(pod.spec), id(metadata.annotations), metadata.namespace) if NEW in metadata.name else id(pod)
         if own not in self._shape_of:
-            devices, rest, identity = shape_key(state.snapshot, pod)
-            if (devices, rest) not in self._shapes:
+            family, size, identity = shape_key(state.snapshot, pod)
+            if (shape := self._shapes.get((family, size))) is None:
                 first, profile = PodRequest(state.cluster, pod), state.profile(pod.spec.scheduler_name)
-                short = self._short_of_devices.setdefault(first.device_key, {})
-                self._shapes[devices, rest] = PodShape(state, first, profile, short, node_changes=state.node_changes)
-            self._shape_of[own] = self._shapes[devices, rest], identity, pod
+                devices = self._devices[first.device_key]
+                shape = PodShape(state, first, profile, family, devices, node_changes=state.node_changes)
+                self._shapes[family, size] = shape
+            self._shape_of[own] = shape, identity, pod
         return self._shape_of[own]
 
     def refusal_of(self, shape: PodShape, request: PodRequest) -> Refusal | None:
@@ -114,7 +136,7 @@ class NodeFinder:
     ) -> Iterator[Placement]:
         """Nodes on which the pod gets a later alternative of a request come after all those with an earlier one."""
         state, later = self.state, list[tuple[int, int, str]]()
-        for name in self.candidates(shape, area, avoid):
+        for name in self.candidates(shape, request, area, avoid):
             if too_dear and state.headroom(name).models in too_dear:
                 continue
             version = state.versions[name]
@@ -131,18 +153,47 @@ class NodeFinder:
             if isinstance(verdict := self.verdict(shape, request, name), Placement):
                 yield verdict
 
-    def candidates(self, shape: PodShape, area: Area, avoid: Collection[str] = ()) -> Iterator[str]:
+    def candidates(self, shape: PodShape, request: PodRequest, area: Area, avoid: Collection[str]) -> Iterator[str]:
         """Best first, the nodes that are not known to refuse the shape."""
-        versions, short, refused = self.state.versions, shape.short_of_devices, shape.refused
-        for score in self.ranking(shape).within(area):
-            version = versions[name := score[-1]]
-            if version in short or version in refused or name in avoid:
+        versions, refused = self.state.versions, shape.refused
+        for name in self._in_order(shape, request, area):
+            if (version := versions[name]) in refused or name in avoid:
                 continue
             likeness = self._likeness.get((version, shape.attributes)) if shape.by_likeness else None
             if likeness in shape.by_likeness and name not in self.state.snapshot.pods_by_node:
                 self._remember(shape, name, shape.by_likeness[likeness])
             elif not self.closed(shape, name):
                 yield name
+
+    def _in_order(self, shape: PodShape, request: PodRequest, area: Area) -> Iterator[str]:
+        """Without the nodes that counting, or the verdict for another pod or a like node, rules out."""
+        state, short, states = self.state, shape.devices.short, shape.devices.short_states
+        versions, least = state.versions, shape.least_cards
+
+        def is_short(name: str) -> bool:
+            if versions[name] in short or (least and state.headroom(name).most_cards < least):
+                return True
+            return bool(states) and self.device_state(shape, name) in states
+
+        def ranked() -> Iterator[str]:
+            return (score[-1] for score in self.ranking(shape).within(area))
+
+        if shape.strategy is Strategy.LEAST_WASTE:
+            among = ranked() if state.is_lazy else state.snapshot.nodes if area is None else area
+            return self._packing(shape).nodes(shape, request, area, is_short, among)
+        nodes, (_, cpu, memory), free = state.snapshot.nodes, shape.size, state.cluster.free_milli
+        return (
+            name
+            for name in ranked()
+            if versions[name] not in short
+            and not ((cpu and free(nodes[name], CPU) < cpu) or (memory and free(nodes[name], MEMORY) < memory))
+            and not (states and self.device_state(shape, name) in states)
+        )
+
+    def _packing(self, shape: PodShape) -> LeastWaste:
+        if shape.profile.name not in self._least_waste:
+            self._least_waste[shape.profile.name] = LeastWaste(self.state, shape.profile)
+        return self._least_waste[shape.profile.name]
 
     def closed(self, shape: PodShape, name: str) -> Refusal | None:
         """Why its scheduler would not put it there, however much room there is."""
@@ -180,6 +231,8 @@ class NodeFinder:
             if is_empty and not (request.fraction or check_selection(spec, node))
             else None
         )
+        if shape.strategy is Strategy.LEAST_WASTE and not explains:
+            request.best_room = self._packing(shape).room_on_best_card(name, shape.size)
         verdict = shape.by_likeness.get(likeness or 0) or request.try_node(node, choosy=not explains)
         if isinstance(verdict, Placement):
             return verdict
@@ -192,25 +245,52 @@ class NodeFinder:
         return verdict
 
     def _remember(self, shape: PodShape, name: str, refusal: Refusal) -> None:
-        is_of_devices = refusal.code in _OF_DEVICES or (refusal.code in _OF_RESOURCES and "/" in str(refusal.subject))
-        (shape.short_of_devices if is_of_devices else shape.refused)[self.state.versions[name]] = refusal
+        (shape.short_of_devices if is_of_devices(refusal) else shape.refused)[self.state.versions[name]] = refusal
         if refusal.code is Code.CANNOT_TELL:
             shape.doubts[name] = refusal
+        elif refusal.code in _OF_DEVICES and not self.state.is_lazy and (alike := self.device_state(shape, name)):
+            shape.devices.short_states.add(alike)
+
+    def device_state(self, shape: PodShape, name: str) -> int | None:
+        """A number that a node shares with those whose devices the shape's claims cannot tell from its own."""
+        state, first, attributes = self.state, shape.first, shape.attributes
+        if not first.pending_claims or first.classes or first.allocated:
+            return None
+        if (key := (state.versions[name], attributes)) not in self._device_states:
+            # A node's devices change only with the node.
+            if (own := (name, state.added.get(name), attributes)) not in self._hardware:
+                self._hardware[own] = self._number(hardware_of(state.cluster, name, attributes))
+            use = use_of_devices(state.cluster, name) if self._hardware[own] else None
+            self._device_states[key] = None if use is None else self._number((self._hardware[own], use))
+        return self._device_states[key]
+
+    def _number(self, key: Hashable | None) -> int | None:
+        return None if key is None else self._numbers.setdefault(key, len(self._numbers) + 1)
 
     def likeness(self, name: str, attributes: frozenset[str] | None) -> int | None:
         """A number that a node shares with those in the same state, as far as these attributes of devices show."""
         if (key := (self.state.versions[name], attributes)) not in self._likeness:
-            found = state_of(self.state.cluster, name, attributes)
-            self._likeness[key] = self._numbers.setdefault(found, len(self._numbers) + 1) if found else None
+            self._likeness[key] = self._number(state_of(self.state.cluster, name, attributes))
         return self._likeness[key]
 
     def survey(self, pod: Pod, area: Area = None) -> Survey:
         """The verdict of every node for this pod alone."""
         shape, nodes = self.shape(pod), self.state.snapshot.nodes
         request, survey = shape.request(pod), Survey({}, {})
+        # A reason names what is in the way only on the first of the nodes that share a refusal.
+        by_state: dict[int | None, Refusal] = {}
+        spec, shares = pod.spec, not (self.state.is_lazy or request.features)
         for name in sorted(nodes if area is None else area):
             excluded = shape.profile.excludes(nodes[name]) if shape.profile.is_ours else None
-            verdict = request.refusal or excluded or self.verdict(shape, request, name, explains=True)
+            alike = self.device_state(shape, name) if shares else None
+            if alike in by_state and not excluded:
+                verdict: Placement | Refusal = by_state[alike]
+                if check_selection(spec, nodes[name]) or check_taints(spec, nodes[name]):
+                    verdict = self.verdict(shape, request, name, explains=True)
+            else:
+                verdict = request.refusal or excluded or self.verdict(shape, request, name, explains=True)
+                if alike and isinstance(verdict, Refusal) and verdict.code in _OF_DEVICES and not verdict.fatal:
+                    by_state[alike] = verdict
             if isinstance(verdict, Placement):
                 verdict = self.closed(shape, name) or verdict
             if isinstance(verdict, Placement):
@@ -259,23 +339,16 @@ class NodeFinder:
         room = state.headroom(name)
         if room.most_cards < shape.least_cards:
             return None
-        unwelcome = sum(
-            taint.effect == "PreferNoSchedule" and not any(each.tolerates(taint) for each in spec.tolerations)
-            for taint in node.spec.taints
-        )
-        preferences = spec.affinity.node_affinity.preferred
-        liking = sum(each.weight for each in preferences if each.preference.matches(name, node.metadata.labels))
-        free_cpu = state.cluster.free_milli(node, CPU)
+        free_cpu, spreads = state.cluster.free_milli(node, CPU), shape.strategy is Strategy.SPREAD
         if shape.wants_gpus:
-            fill = (-float(room.free / (room.cards or 1)) if profile.spread_gpus else float(room.free)), free_cpu
+            fill = (-float(room.free / (room.cards or 1)) if spreads else float(room.free)), free_cpu
         else:
             cpus = node.allocatable[CPU].milli if CPU in node.allocatable else 0
             # A pod that wants no GPU leaves the CPUs of GPU nodes to those that do, if it can.
-            fill = room.cards > 0, -free_cpu * 10**6 // (cpus or 1) if profile.spread_cpus else free_cpu
+            fill = room.cards > 0, -free_cpu * 10**6 // (cpus or 1) if spreads else free_cpu
         # The older of two equal nodes comes first, so that one which is yet to be named changes no choice.
         return (
-            unwelcome,
-            -liking,
+            *dislike(spec, node),
             *fill,
             name in state.added,
             "" if name in state.added else node.metadata.creation_timestamp,

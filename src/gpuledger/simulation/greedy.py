@@ -104,7 +104,7 @@ class GangPlacer:
         """The nodes that are no better a start than this one, if the first pod's place decides for the rest."""
         first, snapshot = self._finder.shape(pod).request(pod), self._state.snapshot
         shares_a_volume = first.volumes and first.volumes.has_unbound_shared_claim
-        if shares_a_volume or any(claim.link.shared for claim in first.pending_claims):
+        if shares_a_volume or any(claim.is_shared for claim in first.pending_claims):
             return [name]
         labels = snapshot.nodes[name].metadata.labels
         domains = [

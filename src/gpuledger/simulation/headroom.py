@@ -2,11 +2,17 @@
 
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gpuledger.cluster.quantity import Exact
+from gpuledger.ledger.fractions import reservations
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.site import Account
+from gpuledger.placement.shares import room_in
+
+CARD = 1000
+# The thousandths that are free of each card that has any, in rising order.
+FreeCards: TypeAlias = tuple[int, ...]
 
 
 class Headroom(NamedTuple):
@@ -18,6 +24,8 @@ class Headroom(NamedTuple):
     # Equal for two nodes on which a pod is likely to cost its queue the same.
     models: Hashable
     has_two_allocators: bool
+    has_only_whole_cards: bool
+    free_cards: FreeCards
 
     @classmethod
     def of(cls, inventory: Inventory, site: str, account: Account) -> "Headroom":
@@ -28,9 +36,31 @@ class Headroom(NamedTuple):
         # A card that is shared may count as held, and still take another pod.
         is_shared = any(each.offer.device.allow_multiple_allocations for each in entries)
         unheld = counts.gpus - counts.allocated
-        has_parts = unheld and any(
+        has_parts = any(
             [*(each.share != 1 for each in entries), *(set(each.shares.values()) != {1} for each in plugins)]
         )
-        is_open = is_dual or is_shared or has_parts or any(each.shared for each in plugins)
-        most = math.inf if is_open else math.ceil(unheld)
-        return cls(counts.free, counts.allocated + counts.free, most, models, is_dual)
+        is_open = is_dual or is_shared or any(each.shared for each in plugins)
+        most = math.inf if is_open or (has_parts and unheld) else math.ceil(unheld)
+        return cls(
+            counts.free,
+            counts.allocated + counts.free,
+            most,
+            models,
+            is_dual,
+            not (is_open or has_parts),
+            _free_cards(inventory, site, account),
+        )
+
+
+def _free_cards(inventory: Inventory, site: str, account: Account) -> FreeCards:
+    """A plugin's cards are counted together, so what is free of them is taken to be on as few as it can be."""
+    by_card: dict[str, int] = {}
+    for line in account.lines:
+        if free := line.counts.free:
+            name = line.card or line.name
+            by_card[name] = by_card.get(name, 0) + CARD * free.numerator // free.denominator
+    shared = reservations(inventory.snapshot, site) if site in inventory.snapshot.fractional_pods_by_node else ()
+    cards = [int(CARD * room) for each in shared if each.sharers and (room := room_in(each)) > 0] if by_card else []
+    for left in [max(0, sum(by_card.values()) - sum(cards))] if cards else by_card.values():
+        cards += [CARD] * (left // CARD) + [left % CARD]
+    return tuple(sorted(filter(None, cards)))

@@ -35,16 +35,16 @@ class PodKind:
         self.state, self.pods, self.levels = finder.state, pods, levels
         self.shape = shape = finder.shape(pods[0])
         self.first = first = shape.request(pods[0])
-        names = () if finder.refusal_of(shape, first) else finder.candidates(shape, area, avoid)
+        names = () if finder.refusal_of(shape, first) else finder.candidates(shape, first, area, avoid)
         verdicts = {name: finder.verdict(shape, first, name, explains=True) for name in names}
         self.fitting = {name: each for name, each in verdicts.items() if isinstance(each, Placement)}
         self.nodes = [name for name, each in verdicts.items() if isinstance(each, Placement) or each.code in PASSING]
         rules = first.neighbours
-        self.is_monotone = not (rules.near or rules.spreads)
+        self.is_monotone = shape.is_monotone
         # Whether taking the first node that fits, pod after pod, places as many as any other order would.
         self.greed_is_best = not levels and len(rules.spreads) + len({key for _, key in rules.apart}) <= 1
         self._alone_in = [key for pods, key in rules.apart if self.state.cluster.census.includes(pods, first.pod)]
-        self.shares_a_claim = any(claim.link.shared for claim in first.pending_claims)
+        self.shares_a_claim = any(claim.is_shared for claim in first.pending_claims)
         self._most_on = {name: self._bound_on(name) for name in self.nodes}
         self.most_anywhere = sum(self._most_on.values())
 
@@ -68,9 +68,8 @@ class PodKind:
 
     def most_from(self, start: str | None) -> int:
         """An upper bound. A shared claim whose devices are a node's own ties all the pods to that node."""
-        results = (
-            (r for grant in self.fitting[start].grants if grant.link.shared for r in grant.results) if start else ()
-        )
+        shared = {claim.link.key for claim in self.first.pending_claims if claim.is_shared}
+        results = (r for g in self.fitting[start].grants if g.link.key in shared for r in g.results) if start else ()
         is_tied = any((offer := self.state.snapshot.offer(each.device_id)) and offer.site == start for each in results)
         return self._most_on[start] if start and is_tied else self.most_anywhere
 

@@ -1,6 +1,7 @@
 """What a pod's own scheduler does: which nodes it uses, which rules it holds, and how it scores."""
 
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import NamedTuple
 
 from gpuledger.cluster.nodes import Node
@@ -12,13 +13,22 @@ SCHEDULER_NAME = "gpuledger"
 _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node.cluster.x-k8s.io/", "ToBeDeleted")
 
 
+class Strategy(StrEnum):
+    """How a node is chosen among those that a pod fits on and likes equally."""
+
+    LEAST_WASTE = "least-waste"
+    BINPACK = "binpack"
+    SPREAD = "spread"
+
+
 class SchedulerProfile(NamedTuple):
     """The defaults are those of `gpuledger schedule`."""
 
     name: str = SCHEDULER_NAME
     node_selector: LabelSelector = LabelSelector()
-    spread_gpus: bool = False
-    spread_cpus: bool = False
+    # For the pods that ask for GPUs, and for the others.
+    gpu_placement: Strategy = Strategy.LEAST_WASTE
+    cpu_placement: Strategy = Strategy.LEAST_WASTE
     only_fenced_nodes: bool = False
     # Of another scheduler we do not know the scoring, and it may use any node and any way of sharing a card.
     is_ours: bool = True

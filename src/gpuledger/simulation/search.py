@@ -146,7 +146,7 @@ class GangSearch:
         for kind in self.kinds:
             pod, extended = kind.first.pod, tuple(each for each in kind.first.requests.items() if "/" in each[0])
             if (pod.spec.resource_claims or extended) and not any(each.shares for each in kind.fitting.values()):
-                groups[id(kind.shape.short_of_devices)].append(kind)
+                groups[kind.shape.devices].append(kind)
         for group in (group for group in groups.values() if len(group) > 1):
             pod, wanted = group[0].first.pod, sum(len(kind.pods) for kind in group)
             limits = {name: Quantity.of(need) for name, need in group[0].first.requests.items() if "/" in name}

@@ -5,18 +5,32 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from gpuledger.cluster.devices import expressions
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.demand import Need
 from gpuledger.placement.cluster_state import ClusterState
-from gpuledger.placement.pod_request import PodRequest
+from gpuledger.placement.pending_claims import encoded
+from gpuledger.placement.pod_request import SIZE_RESOURCES, PodRequest, without_size
 from gpuledger.placement.verdicts import Refusal
 from gpuledger.policy.node_templates import HOSTNAME_LABEL
 from gpuledger.selection.matching import Failure, fingerprint, names_read_by, selects
 from gpuledger.selection.taints import blocking_taints
-from gpuledger.simulation.profiles import SchedulerProfile
+from gpuledger.simulation.profiles import SchedulerProfile, Strategy
+from gpuledger.simulation.request_mix import PodSize
 from gpuledger.simulation.state import SimulationState
+
+
+@dataclass(eq=False)
+class DeviceVerdicts:
+    """What is known about all pods that ask for the same devices."""
+
+    # By the version of a node.
+    short: dict[int, Refusal] = field(default_factory=dict)
+    # The numbers from `NodeFinder.device_state` of nodes that are short.
+    short_states: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -26,8 +40,10 @@ class PodShape:
     state: SimulationState
     first: PodRequest
     profile: SchedulerProfile
-    # By the version of a node. The first is shared with all shapes that want the same devices.
-    short_of_devices: dict[int, Refusal]
+    # Equal for shapes that differ only in CPU and memory.
+    family: Hashable
+    devices: DeviceVerdicts
+    # By the version of a node.
     refused: dict[int, Refusal] = field(default_factory=dict)
     # How far down its lists of alternatives a pod would have to go there.
     ranks: dict[int, int] = field(default_factory=dict)
@@ -39,6 +55,14 @@ class PodShape:
     was_checked_for_errors: bool = False
     # When the rules of `first` were read, as a count of the changes to nodes.
     node_changes: int = 0
+
+    @property
+    def short_of_devices(self) -> dict[int, Refusal]:
+        return self.devices.short
+
+    def without_size(self, pod: Pod) -> Pod:
+        """One of its pods, asking for no CPU and no memory."""
+        return replace(pod, spec=without_size(pod.spec))
 
     def request(self, pod: Pod) -> PodRequest:
         first, state = self.first, self.state
@@ -58,7 +82,28 @@ class PodShape:
     @cached_property
     def gpus(self) -> Exact:
         """Without a claim that it shares, which another pod may bring."""
-        return sum([need.amount.gpus for need in self._needs if not (need.allocated or need.shared)])
+        own = {claim.link.key for claim in self.first.pending_claims if not claim.is_shared}
+        return sum([n.amount.gpus for n in self._needs if not n.allocated and (n.claim in own or not n.shared)])
+
+    @cached_property
+    def size(self) -> PodSize:
+        gpus = sum([need.amount.gpus for need in self._needs if not need.allocated])
+        return PodSize.of(float(gpus), *(self.first.needs_milli.get(name, 0) for name in SIZE_RESOURCES))
+
+    @cached_property
+    def strategy(self) -> Strategy | None:
+        """None for a scheduler whose scoring is not known."""
+        profile = self.profile
+        return (profile.gpu_placement if self.wants_gpus else profile.cpu_placement) if profile.is_ours else None
+
+    @cached_property
+    def filter_key(self) -> Hashable:
+        """Equal for shapes that the same nodes refuse for their labels, taints or devices."""
+        spec = self.first.pod.spec
+        selection = encoded(
+            (spec.node_name, spec.node_selector, spec.affinity.node_affinity.required, spec.tolerations)
+        )
+        return selection, self.devices, self.least_cards
 
     @cached_property
     def least_cards(self) -> int:
@@ -74,6 +119,11 @@ class PodShape:
         wants_all = any(option.ask.wants_all for option in self.first.device_requests)
         return wants_all or any(isinstance(result, Failure) for result, _ in self._selected)
 
+    @property
+    def is_monotone(self) -> bool:
+        """Whether placing more pods can only take nodes away from it."""
+        return not (self.first.neighbours.near or self.first.neighbours.spreads)
+
     @cached_property
     def is_local(self) -> bool:
         """Whether what fits on one node does not depend on what is put on others."""
@@ -81,7 +131,7 @@ class PodShape:
         return not (
             (rules.near or rules.spreads or first.volumes or first.allocated)
             or any(key != HOSTNAME_LABEL for _, key in rules.apart)
-            or any(claim.link.shared for claim in first.pending_claims)
+            or any(claim.is_shared for claim in first.pending_claims)
             or ((first.pending_claims or first.classes) and self.state.cluster.has_roaming_devices)
         )
 
@@ -134,3 +184,31 @@ def state_of(cluster: ClusterState, name: str, attributes: frozenset[str] | None
     )
     status = node.spec.taints, node.spec.unschedulable, node.ready, node.status.declared_features
     return status, *amounts, *node.status.capacity.items(), *devices
+
+
+def hardware_of(cluster: ClusterState, name: str, attributes: frozenset[str] | None) -> Hashable | None:
+    """All that the allocator reads of a node's devices, but for who holds them. None if they are like no others."""
+    snapshot, pools = cluster.snapshot, cluster.devices_at(name)
+    offers = [offer for _, of_pool in pools for offer in of_pool]
+    if (
+        snapshot.gaps
+        or cluster.reaches_far(name)
+        or any(each.pool.fault or each.pool.counters or not each.pool.complete for each, _ in pools)
+        or any(each.slice.unread_fields or blocking_taints(snapshot, each) for each in offers)
+    ):
+        return None
+    return tuple([(fingerprint(offer, attributes), *offer.device.capacity.values()) for offer in offers])
+
+
+def use_of_devices(cluster: ClusterState, name: str) -> Hashable | None:
+    """How much is taken of each of a node's devices. None where one that is no longer listed is held."""
+    pools = cluster.devices_at(name)
+    if any(state.blocked for state, _ in pools):
+        return None
+    return tuple(
+        [
+            (device in state.held, *state.taken[device].items()) if device in state.taken else device in state.held
+            for state, offers in pools
+            for device in [offer.id.device for offer in offers]
+        ]
+    )

@@ -3,6 +3,7 @@
 Nothing is evicted on a guess: the simulation is changed, and placement and the ledger say what that has freed.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from functools import cached_property, lru_cache, partial
@@ -10,13 +11,15 @@ from typing import NamedTuple, Protocol
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.quantity import Exact, to_milli
 from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.charges import Cards
+from gpuledger.placement.node_filters import check_selection
 from gpuledger.placement.verdicts import Code, Refusal
 from gpuledger.policy.budgets import Budgets
-from gpuledger.policy.queues import GPU, Amounts, HoldCode, QueueState
+from gpuledger.policy.queues import CPU, GPU, MEMORY, Amounts, HoldCode, QueueState
 from gpuledger.policy.quota import QueueAccounts, QueuedGang
-from gpuledger.simulation.finder import NO_ROOM, NodeFinder
+from gpuledger.simulation.finder import NO_ROOM, NodeFinder, is_of_devices
 from gpuledger.simulation.greedy import GangPlacer
 from gpuledger.simulation.ranking import Ranking, Score
 from gpuledger.simulation.requests import Area
@@ -81,7 +84,7 @@ class Victims:
         self._held: dict[Ref, tuple[Cards, Amounts]] = {}
         self.rankings: dict[Hashable, Ranking] = {}
         self.estimates: dict[Hashable, dict[str, tuple[int, Score | None]]] = defaultdict(dict)
-        # The versions of nodes that cannot be cleared.
+        self._most_room: dict[int, tuple[float, Exact, Exact]] = {}
         self.hopeless: dict[Hashable, set[int]] = defaultdict(set)
 
     def make_room(self, turn: Turn, policy: EvictionPolicy) -> list[Pod] | None:
@@ -118,6 +121,24 @@ class Victims:
             stages = self._stages[job.gang.key._replace(stage="")]
             return [each for stage in stages for each in self.simulation.active[stage].values()]
         return [active[each.ref] for each in broken.members() if each.ref in active] if broken else [pod]
+
+    def most_room(self, name: str) -> tuple[float, Exact, Exact]:
+        """Bounds on the cards, and the thousandths of CPU and memory, that a node has without its preemptible pods."""
+        simulation, version = self.simulation, self.simulation.versions[name]
+        if version not in self._most_room:
+            node, pods = simulation.snapshot.nodes[name], simulation.snapshot.pods_by_node[name]
+            kept = [pod for pod in pods if not ((job := self.accounts.job_of.get(pod.ref)) and job.terms.preemptible)]
+            refs, room = {pod.ref for pod in pods} - {pod.ref for pod in kept}, simulation.headroom(name)
+            freed = sum([each.share for each in simulation.count(name).holdings if each.holder.ref in refs])
+            # Where cards are shared or divided, what is held in part proves nothing.
+            cards = room.most_cards + math.ceil(freed) if room.has_only_whole_cards else math.inf
+            cpu, memory = (
+                (node.allocatable[each].milli if each in node.allocatable else 0)
+                - sum([to_milli(pod.spec.effective_requests().get(each, 0)) for pod in kept])
+                for each in (CPU, MEMORY)
+            )
+            self._most_room[version] = cards, cpu, memory
+        return self._most_room[version]
 
     def held_by(self, pod: Pod) -> Amounts:
         ref, accounts = pod.ref, self.accounts
@@ -171,30 +192,49 @@ class _Search:
         refusal = finder.place(pod, area, avoid)
         if refusal is None or refusal.code not in (Code.SHORTFALL, Code.QUEUE_LIMIT, Code.QUEUE_QUOTA):
             return refusal
-        estimate = partial(self._estimate, gpus := float(self._accounts.asks[pod.ref][GPU]))
-        if (gpus, self._policy.key) not in shared.rankings:
-            shared.rankings[gpus, self._policy.key] = Ranking(simulation.snapshot.nodes, estimate, simulation.changed)
-        ranking, tried = shared.rankings[gpus, self._policy.key], set(avoid)
-        hopeless, versions = (
-            shared.hopeless[shape, self._policy.key, self._turn.job.terms.preemptible],
-            simulation.versions,
+        gpus, key = float(self._accounts.asks[pod.ref][GPU]), self._policy.key
+        estimate, versions, tried = partial(self._estimate, gpus), simulation.versions, set(avoid)
+        # The versions of nodes that would lack the devices even with no victim left, and of those that lack anything.
+        short, hopeless = (
+            shared.hopeless[shape.devices, key],
+            shared.hopeless[shape, key, self._turn.job.terms.preemptible],
         )
-        while score := next(
-            (s for s in ranking.within(area) if s[-1] not in tried and versions[s[-1]] not in hopeless), None
-        ):
-            name = score[-1]
-            if finder.closed(shape, name):
-                tried.add(name)
+        if (ranked := (gpus, shape.devices, key)) not in shared.rankings:
+            shared.rankings[ranked] = Ranking(
+                simulation.snapshot.nodes,
+                lambda name: None if versions[name] in short else estimate(name),
+                simulation.changed,
+            )
+        ranking, at = shared.rankings[ranked], 0
+        while at < len(scores := ranking.within(area)):
+            name = (score := scores[at])[-1]
+            if name in tried or versions[name] in hopeless or finder.closed(shape, name):
+                at += 1
             elif score != estimate(name, again=True):
                 ranking.rescore(name)
-            elif could_be_cleared(finder, pod, name) and self._clear(pod, name):
+                at = 0
+            elif (refusal := self._beyond_help(pod, name) or self._clear(pod, name)) is None:
                 return None
             elif self._is_underway():
                 # What this search has taken so far may be why, and that may yet be undone.
                 tried.add(name)
+            elif is_of_devices(refusal):
+                short.add(versions[name])
+                ranking.rescore(name)
             else:
                 hopeless.add(versions[name])
         return NO_ROOM
+
+    def _beyond_help(self, pod: Pod, name: str) -> Refusal | None:
+        """Whether adding up shows that a node would be too small even without all the pods that could be evicted."""
+        simulation, shape, shared = self._simulation, self._finder.shape(pod), self._shared
+        cards, cpu, memory = shared.most_room(name)
+        if cards < shape.least_cards:
+            return Refusal(Code.DEVICES_IN_USE)
+        if (shape.size.cpu and cpu < shape.size.cpu) or (shape.size.memory and memory < shape.size.memory):
+            return NO_ROOM
+        is_excluded = check_selection(pod.spec, simulation.snapshot.nodes[name])
+        return is_excluded or (None if could_be_cleared(self._finder, pod, name) else NO_ROOM)
 
     def _is_underway(self) -> bool:
         return bool(self._taken) or any(pod.ref in self._simulation.placed for pod in self._turn.pods)
@@ -216,16 +256,19 @@ class _Search:
             known[name] = simulation.versions[name], score
         return known[name][1]
 
-    def _clear(self, pod: Pod, name: str) -> bool:
+    def _clear(self, pod: Pod, name: str) -> Refusal | None:
         """Take the cheapest victims until the pod fits, then spare each that it can do without."""
         simulation, start, first = self._simulation, self._simulation.mark(), len(self._taken)
+        refusal: Refusal | None = NO_ROOM
 
         def fits() -> bool:
-            return self._finder.place_on(pod, name) is None
+            nonlocal refusal
+            refusal = self._finder.place_on(pod, name)
+            return refusal is None
 
         if not any(self._take(loss.ref) and fits() for loss in self._losses(simulation.snapshot.pods_by_node[name])):
             simulation.undo(start)
-            return False
+            return refusal
         needed = [loss.ref for loss in self._taken[first:]]
         is_placed = True
         for ref in needed[-2::-1]:
@@ -236,7 +279,7 @@ class _Search:
         if not is_placed:
             simulation.undo(start)
             is_placed = all(map(self._take, needed)) and fits()
-        return is_placed
+        return None if is_placed else NO_ROOM
 
     def _review(self, start: Mark) -> bool:
         """A later victim, such as a gang on many nodes, may have made an earlier one needless."""

@@ -1,0 +1,178 @@
+"""Where each of many waiting pods fits, and why not elsewhere, at a cost that does not grow with their shapes.
+
+Pods that differ only in CPU and memory share one survey of the cluster, made for a pod that asks for neither. What is
+left for each is to compare two numbers on the nodes that nothing else rules out.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.quantity import ratio
+from gpuledger.placement.group import Group, distinct
+from gpuledger.placement.pod_request import SIZE_RESOURCES, PodRequest, Survey
+from gpuledger.placement.reasons import Reason, _order, _reason, reasons
+from gpuledger.placement.verdicts import Code, Refusal
+from gpuledger.simulation.simulation import Simulation
+
+# The refusals that give way to one for too little CPU or memory.
+_AFTER_RESOURCES = frozenset(
+    {Code.HOST_PORT, Code.VOLUME_NODE_AFFINITY, Code.VOLUME_BINDING, Code.VOLUME_LIMIT, Code.DISK_IN_USE}
+    | {Code.TOPOLOGY_KEY, Code.TOPOLOGY_SPREAD, Code.POD_AFFINITY, Code.POD_ANTI_AFFINITY, Code.REPELLED}
+    | {Code.ROOM_RESERVED, Code.DUAL_ALLOCATORS, Code.SHARED_BY_SCHEME, Code.CANNOT_TELL, Code.VOLUME_UNUSABLE}
+    | {Code.RESOURCE_IN_USE}
+)
+
+
+class SurveySummary(NamedTuple):
+    """What `NodeFinder.survey` and `reasons` give together."""
+
+    schedulable: bool | None
+    fitting: list[str]
+    # The one to act on first. Each is put into words when it is asked for, which must be before anything changes.
+    reasons: Iterator[Reason]
+
+
+class _Finding(NamedTuple):
+    order: tuple[Any, ...]
+    words: Callable[[], Reason]
+
+
+class _Room(NamedTuple):
+    cpu: int
+    memory: int
+    name: str
+
+
+class _Split(NamedTuple):
+    """The nodes, for all pods that the same ones are too small for."""
+
+    # By resource, what each node has of it in all.
+    too_small: dict[str, list[tuple[int, str]]]
+    settled: list[_Finding]
+    # What each of the others has free.
+    open: list[_Room]
+
+
+class Surveyor:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._families: dict[Hashable, _Family] = {}
+        self._seen = len(simulation.changed)
+        self._versions = dict(simulation.versions)
+        self._reserved = dict(simulation.reserved)
+
+    def summary(self, pod: Pod) -> SurveySummary:
+        """For the pod alone. What is shared is kept for as long as the simulation is in the same state."""
+        finder = self._simulation.finder
+        self._forget_if_changed()
+        shape = finder.shape(pod)
+        request = shape.request(pod)
+        if not (request.refusal or request.neighbours.selects_namespaces):
+            if (key := (shape.family, finder.identity(pod))) not in self._families:
+                self._families[key] = _Family(self._simulation, shape.without_size(pod))
+            if summary := self._families[key].summary(request):
+                return summary
+        survey = finder.survey(pod)
+        return SurveySummary(survey.schedulable, list(survey.fitting), iter(reasons(request, survey)))
+
+    def _forget_if_changed(self) -> None:
+        simulation, versions = self._simulation, self._simulation.versions
+        due, self._seen = set(simulation.changed[self._seen :]), len(simulation.changed)
+        if self._reserved != simulation.reserved or any(self._versions.get(name) != versions[name] for name in due):
+            self._families.clear()
+            self._versions.update({name: versions[name] for name in due})
+            self._reserved = dict(simulation.reserved)
+
+
+class _Family:
+    def __init__(self, simulation: Simulation, bare: Pod) -> None:
+        self._simulation, finder, nodes = simulation, simulation.finder, simulation.snapshot.nodes
+        self._request = finder.shape(bare).request(bare)
+        self._survey: Survey = finder.survey(bare)
+        refused = self._survey.refused
+        # An error counts only on a node that has the CPU and memory.
+        self._is_usable = bool(nodes) and not any(each.fatal for each in refused.values())
+        self._totals = {
+            name: tuple(nodes[name].allocatable[r].milli if r in nodes[name].allocatable else 0 for r in SIZE_RESOURCES)
+            for name in sorted(nodes)
+            if name not in refused or refused[name].code in _AFTER_RESOURCES
+        }
+        self._sizes = [sorted({totals[at] for totals in self._totals.values()}) for at in range(len(SIZE_RESOURCES))]
+        self._splits: dict[tuple[int, ...], _Split] = {}
+
+    def summary(self, request: PodRequest) -> SurveySummary | None:
+        if not self._is_usable:
+            return None
+        cpu, memory = needs = [request.needs_milli.get(name, 0) for name in SIZE_RESOURCES]
+        if (key := tuple(map(bisect_left, self._sizes, needs))) not in self._splits:
+            self._splits[key] = self._split(needs)
+        split, refused = self._splits[key], self._survey.refused
+        # A pod that asks for none of a resource is not refused for it, even where it is overcommitted.
+        cpu, memory = cpu or -(2**100), memory or -(2**100)
+        roomy = [name for has_cpu, has_memory, name in split.open if has_cpu >= cpu and has_memory >= memory]
+        fitting = [name for name in roomy if name not in refused]
+        late = {name: refused[name] for name in roomy if name in refused} if len(fitting) < len(roomy) else {}
+
+        def in_order() -> Iterator[Reason]:
+            found = split.settled + self._findings(late)
+            for name, nodes in split.too_small.items():
+                found += _short(request, Code.RESOURCE_TOO_SMALL, name, [each for each in nodes if each[0]])
+                found += _short(request, Code.RESOURCE_NOT_OFFERED, name, [each for each in nodes if not each[0]])
+            in_use = (
+                [(max(0, has), name) for has, _, name in split.open if has < cpu],
+                [(max(0, has), name) for has_cpu, has, name in split.open if has < memory and has_cpu >= cpu],
+            )
+            for name, nodes in zip(SIZE_RESOURCES, in_use, strict=True):
+                found += _short(request, Code.RESOURCE_IN_USE, name, nodes)
+            yield from (each.words() for each in sorted(found, key=lambda each: each.order))
+
+        is_unsure = any(each.unsure for each in late.values())
+        return SurveySummary(True if fitting else None if is_unsure else False, fitting, in_order())
+
+    def _split(self, needs: list[int]) -> _Split:
+        cluster, settled = self._simulation.cluster, dict(self._survey.refused)
+        too_small: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        rooms = []
+        for name, totals in self._totals.items():
+            refusal = settled.get(name)
+            if totals[0] < needs[0] or totals[1] < needs[1]:
+                at = totals[0] >= needs[0]
+                too_small[SIZE_RESOURCES[at]].append((totals[at], name))
+            elif refusal and refusal.code == Code.RESOURCE_IN_USE and "/" in str(refusal.subject):
+                continue
+            else:
+                node = cluster.snapshot.nodes[name]
+                rooms.append(_Room(cluster.free_milli(node, "cpu"), cluster.free_milli(node, "memory"), name))
+            settled.pop(name, None)
+        return _Split(too_small, self._findings(settled), rooms)
+
+    def _findings(self, refused: dict[str, Refusal]) -> list[_Finding]:
+        groups: dict[Hashable, dict[str, Refusal]] = defaultdict(dict)
+        for name, refusal in refused.items():
+            groups[refusal.code, refusal.subject][name] = refusal
+
+        def words(refusals: dict[str, Refusal]) -> Reason:
+            return _reason(Group(self._request, refusals), list(refusals))
+
+        return [
+            _Finding((min(map(_order, distinct(each).values())), -len(each), min(each)), cache(partial(words, each)))
+            for each in groups.values()
+        ]
+
+
+def _short(request: PodRequest, code: Code, resource: str, nodes: list[tuple[int, str]]) -> list[_Finding]:
+    """For nodes that each have too little of a resource, given in order of name with what they have."""
+    if not nodes:
+        return []
+    most, closest = max(nodes, key=lambda each: each[0])
+    best = Refusal(code, resource, ratio(most, 1000), ratio(request.needs_milli[resource], 1000))
+
+    def words() -> Reason:
+        total = ratio(sum([has for has, _ in nodes]), 1000)
+        return _reason(Group(request, {closest: best}, total), [name for _, name in nodes])
+
+    return [_Finding((_order(best), -len(nodes), nodes[0][1]), words)]
