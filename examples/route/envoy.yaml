@@ -20,7 +20,13 @@ static_resources:
                   - name: no-destination-from-clients
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
-                      mutations: {request_mutations: [{remove: x-gateway-destination-endpoint}]}
+                      mutations:
+                        request_mutations:
+                          - remove: x-gateway-destination-endpoint
+                          - remove: x-prefiller-host-port
+                          - remove: x-encoder-hosts-ports
+                          - remove: x-data-parallel-host-port
+                          - remove: x-kv-cache-source-host-port
                   - name: picker
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor

@@ -51,8 +51,22 @@ def test_pickers(picker, expected):
 
 def test_a_weighted_pick_takes_a_score_of_0_only_if_all_are():
     plugins = ("kv-cache-utilization-scorer", "weighted-random-picker")
-    assert shares(router_with(*plugins, loads=[{"kv_usage": 0.999999}]), 200) == [1, 0, 0]
+    assert shares(router_with(*plugins, loads=[{"kv_usage": 0.79}]), 200) == [1, 0, 0]
     assert shares(router_with(*plugins)) == pytest.approx([1 / 3] * 3, abs=0.03)
+
+
+@pytest.mark.parametrize("picker", ["max-score", "random", "weighted-random"])
+@pytest.mark.parametrize("load", [{"waiting": 5}, {"kv_usage": 0.8}])
+def test_a_saturated_endpoint_keeps_its_score_and_is_passed_over(picker, load):
+    router = router_with("prefix-cache-scorer", f"{picker}-picker", loads=[load, {"waiting": 4}, load])
+    send(router, blocks("ab"), 0)
+    assert send(router, blocks("ab")).scores == [1, 0, 0]
+    assert {send(router, blocks("ab")).picks[0] for _ in range(100)} == {router.endpoints[1]}
+
+
+def test_where_all_are_saturated_the_score_decides():
+    router = router_with("queue-scorer", loads=[{"waiting": n} for n in (9, 6, 7)])
+    assert shares(router, 20) == [0, 1, 0]
 
 
 def test_active_requests():

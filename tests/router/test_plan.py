@@ -248,7 +248,8 @@ def test_a_pool_with_no_selector_has_no_pods(route):
 
 
 def test_the_fallback_list_is_in_order_of_score(route):
-    plan = json.loads(route(LOADS, "queue-scorer", plugin("max-score-picker", maxNumOfEndpoints=2)).stdout)
+    loads = vllm("a", 4) + vllm("b", 3) + vllm("c", 2)
+    plan = json.loads(route(loads, "queue-scorer", plugin("max-score-picker", maxNumOfEndpoints=2)).stdout)
     assert (plan["pick"], plan["destination"]) == ("ml/c", "127.0.1.3:8000,127.0.1.2:8000")
 
 

@@ -79,7 +79,10 @@ def decide(
     for _, scorer, weight in config.scorers:
         decision.parts.append(part := scorer.scores(candidates, request))
         scores = [total + weight * score for total, score in zip(scores, part, strict=True)]
-    ranks = [config.picker.rank(score, chance) for score in scores]
+    ranks = [
+        (not config.detector.is_saturated(each), config.picker.rank(score, chance))
+        for each, score in zip(candidates, scores, strict=True)
+    ]
     order = sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True)
     decision.picks = [candidates[at].endpoint for at in order[: config.picker.max_num_of_endpoints or 1]]
     decision.eligible, decision.scores = candidates, scores

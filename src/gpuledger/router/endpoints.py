@@ -78,6 +78,8 @@ class Endpoint:
         self.gpu = NO_GPU_LOAD
         # Its port refused the last scrape, which shows a dead server long before its pod turns unready.
         self.refuses = False
+        # The last scrape failed, for whatever cause.
+        self.is_silent = False
         self.in_flight = 0
         self.picks = 0
 

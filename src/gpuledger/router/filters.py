@@ -10,6 +10,7 @@ from msgspec import Meta
 from gpuledger.cluster.meta import EMPTY, CheckedPart
 from gpuledger.cluster.selectors import Requirement
 from gpuledger.cluster.times import parse_duration
+from gpuledger.router.endpoints import NO_LOAD
 from gpuledger.router.plugins import (
     SERVER_LOAD,
     EndpointAttribute,
@@ -140,6 +141,14 @@ class SaturationDetector(Filter, frozen=True):
     def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
         limit = 1 + self.headroom
         return [c for c in candidates if (full := self._fullness(c)) is not None and full < limit] or candidates
+
+    def is_saturated(self, candidate: EndpointState) -> bool:
+        """A server whose page has stopped coming may well be too busy to serve it."""
+        load, limit = candidate.load, 1 + self.headroom
+        if load is NO_LOAD:
+            return candidate.endpoint.is_silent
+        is_queueing = (load.waiting or 0) >= self.queue_depth_threshold * limit
+        return is_queueing or (load.kv_usage or 0) >= self.kv_cache_util_threshold * limit
 
     def _fullness(self, candidate: EndpointState) -> float | None:
         load = candidate.load

@@ -114,6 +114,7 @@ class Poller:
             trouble = str(error)[:200] or type(error).__name__
         for endpoint in () if is_gpu else target.endpoints:
             endpoint.refuses = refuses and target.location.port == endpoint.member.port
+            endpoint.is_silent = bool(trouble)
             endpoint.load = NO_LOAD if endpoint.refuses else endpoint.load
         self.scrapes["gpu" if is_gpu else "model_server", not trouble] += 1
         target.trouble = trouble

@@ -25,6 +25,13 @@ from gpuledger.runtime.logs import log
 Message: TypeAlias = Any
 
 DESTINATION = "x-gateway-destination-endpoint"
+# llm-d's sidecar dials whatever address these name, so a client's own must never reach it.
+SIDECAR_HEADERS = (
+    "x-prefiller-host-port",
+    "x-encoder-hosts-ports",
+    "x-data-parallel-host-port",
+    "x-kv-cache-source-host-port",
+)
 BODY_MODES = {
     "full-duplex": ProcessingMode.FULL_DUPLEX_STREAMED,
     "buffered": ProcessingMode.BUFFERED,
@@ -159,7 +166,7 @@ class Exchange:
         self._held = bytearray()
         if self._request_mode in _BUFFERED:
             reply = _plain("request_headers")
-            reply.request_headers.response.header_mutation.remove_headers.append(DESTINATION)
+            reply.request_headers.response.header_mutation.remove_headers.extend((DESTINATION, *SIDECAR_HEADERS))
             yield reply
 
     def _on_body(self, chunk: Message) -> Iterator[Message]:
@@ -209,6 +216,7 @@ class Exchange:
         if phase != "request_trailers":
             common = getattr(reply, phase).response
             common.clear_route_cache = True
+            common.header_mutation.remove_headers.extend(SIDECAR_HEADERS)
             _set_header(common.header_mutation, DESTINATION, destination)
         self._wire.observe_seconds(time.perf_counter() - started)
         return reply
