@@ -1,6 +1,5 @@
 """The scheduler beside kube-scheduler on a real control plane, and the time to plan a large reclaim."""
 
-import gc
 import os
 import random
 import statistics
@@ -13,13 +12,13 @@ from typing import NamedTuple
 
 import urllib3
 
+from bench import shapes
 from bench.measure import target
-from gpuledger.runtime.memory import collect_from_now_on
 from tests import builders as b
 from tests.control_plane.admin import path_of, wait_for
 from tests.control_plane.processes import ControlPlane
 from tests.needs import fetched
-from tests.scheduler.builders import Planned, books_of, dra_node, gpu_node, pod, pods, queue
+from tests.scheduler.builders import dra_node, gpu_node, pod, pods, queue
 from tests.serving import serving
 
 OURS, THEIRS = "gpuledger", "default-scheduler"
@@ -108,22 +107,14 @@ def reclaim(through_dra: bool, nodes: int = 500) -> float:
             objects += [b.claim(name, f"gpu-{card}", on=node)] * through_dra
             objects.append(pod(name, on=node, queue=f"q{rng.randrange(5)}", limits=limits, **holds))
             objects.append(pod(f"new-{name}", queue=f"q{rng.randrange(5, 10)}", limits=limits, **asks))
-    books = books_of(*objects)
-    # As the running scheduler does.
-    collect_from_now_on()
-    start = time.perf_counter()
-    result = Planned(books)
-    seconds = time.perf_counter() - start
-    gc.unfreeze()
-    assert len(result.evicted) == len(result.nominated) == nodes * 4
-    return seconds
+    return shapes.seconds_to_plan(objects, lambda plan: len(plan.evicted) == len(plan.nominated) == nodes * 4)
 
 
 def main() -> bool:
     met = []
     for through_dra, kind in ((True, "DRA"), (False, "device plugin")):
         what = f"seconds to plan a reclaim with 500 nodes, 4,000 running and 4,000 pending jobs ({kind})"
-        met.append(target(what, reclaim(through_dra), at_most=10))
+        met.append(target(what, reclaim(through_dra), at_most=1.5))
         # They take turns, so that a slow spell of the machine hits both.
         rounds = [[drain(name, through_dra) for name in (THEIRS, OURS)] for _ in range(ROUNDS)]
         theirs, ours = (Drain(*map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True))

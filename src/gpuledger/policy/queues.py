@@ -52,6 +52,14 @@ class Hold(NamedTuple):
     message: str
 
 
+class MinimumRuntime(NamedTuple):
+    """How long a job is safe from eviction, and which field of which queue says so."""
+
+    seconds: float
+    field: str
+    queue: str
+
+
 def _zeros() -> dict[str, Exact]:
     return defaultdict(int)
 
@@ -67,8 +75,9 @@ class QueueState:
     quota: dict[str, Exact] = field(default_factory=dict)
     limit: dict[str, Exact] = field(default_factory=dict)
     weight: dict[str, Exact] = field(default_factory=lambda: dict.fromkeys(RESOURCES, 1))
-    preempt_after_seconds: float = 0
-    reclaim_after_seconds: float = 0
+    # Its own, or else that of its nearest ancestor with one.
+    preempt_after: MinimumRuntime | None = None
+    reclaim_after: MinimumRuntime | None = None
     children: list["QueueState"] = field(default_factory=list)
     # Itself first, then its ancestors.
     path: tuple["QueueState", ...] = ()
@@ -194,16 +203,19 @@ def _state(queue: Queue, parent: QueueState | None) -> QueueState:
             if not (match := re.fullmatch(r"\s*(\w[^=]*)=\s*(\d{1,9}(?:\.\d{1,9})?)\s*", entry, re.A)):
                 raise ValueError(f"its annotation {key} must look like H100=8,L40S=4")
             bounds[_MODEL + match[1].strip().upper()] = exact(match[2])
-    state.preempt_after_seconds = _runtime(spec.preempt_min_runtime, parent.preempt_after_seconds if parent else 0)
-    state.reclaim_after_seconds = _runtime(spec.reclaim_min_runtime, parent.reclaim_after_seconds if parent else 0)
+    state.preempt_after = _runtime(state, "preemptMinRuntime", spec.preempt_min_runtime)
+    state.reclaim_after = _runtime(state, "reclaimMinRuntime", spec.reclaim_min_runtime)
+    if parent:
+        state.preempt_after = state.preempt_after or parent.preempt_after
+        state.reclaim_after = state.reclaim_after or parent.reclaim_after
     return state
 
 
-def _runtime(text: str, inherited: float) -> float:
+def _runtime(queue: QueueState, name: str, text: str) -> MinimumRuntime | None:
     seconds = seconds_of(text)
     if text and seconds is None:
         raise ValueError(f"its minimum runtime {text[:40]!r} is not a duration such as 90s")
-    return inherited if seconds is None else seconds
+    return None if seconds is None else MinimumRuntime(seconds, name, queue.name)
 
 
 def _hold(breach: Breach) -> Hold:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 
 from gpuledger.cluster.quantity import Exact
-from gpuledger.policy.queues import CPU, GPU, MEMORY, RESOURCES, Amounts, QueueState
+from gpuledger.policy.queues import CPU, GPU, MEMORY, RESOURCES, Amounts, MinimumRuntime, QueueState
 from gpuledger.policy.quota import QueuedGang
 from gpuledger.simulation.turns import Turn, saturation
 
@@ -19,8 +19,8 @@ class Preemption:
     def rank(self, victim: QueuedGang, held: Amounts) -> int | None:
         return 0 if victim.queue is self._job.queue and victim.terms.priority < self._job.terms.priority else None
 
-    def shield_seconds(self, victim: QueuedGang) -> float:
-        return victim.queue.preempt_after_seconds
+    def minimum_runtime(self, victim: QueuedGang) -> MinimumRuntime | None:
+        return victim.queue.preempt_after
 
     def holds_after(self, victims: Iterable[QueuedGang]) -> bool:
         return True
@@ -72,8 +72,9 @@ class Reclaim:
             (leaf.used[each] <= leaf.fair_share[each]) + (leaf.used[each] <= leaf.quota_of(each)) for each in contested
         )
 
-    def shield_seconds(self, victim: QueuedGang) -> float:
-        return victim.queue.reclaim_after_seconds
+    def minimum_runtime(self, victim: QueuedGang) -> MinimumRuntime | None:
+        """What a team has set counts against the other teams of its department, and not against other departments."""
+        return victim.queue.reclaim_after and self._sides(victim.queue)[1].reclaim_after
 
     def holds_after(self, victims: Iterable[QueuedGang]) -> bool:
         own = self._job.queue

@@ -220,8 +220,9 @@ class NodeFinder:
         node, version, spec = state.snapshot.nodes[name], state.versions[name], request.pod.spec
         if known := shape.refused.get(version):
             return known
-        if known := shape.short_of_devices.get(version):
-            return (explains and (check_selection(spec, node) or check_taints(spec, node))) or known
+        known = shape.short_of_devices.get(version)
+        if known and not (explains and (check_selection(spec, node) or check_taints(spec, node))):
+            return known
         if not explains and (refusal := request.neighbours.check(node)):
             return refusal
         # A refusal names the devices and pods that are in the way, so only nodes with none can share one.

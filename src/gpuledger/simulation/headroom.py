@@ -4,8 +4,9 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
+from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
-from gpuledger.ledger.fractions import reservations
+from gpuledger.ledger.fractions import is_placeholder, reservations
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.site import Account
 from gpuledger.placement.shares import room_in
@@ -26,6 +27,8 @@ class Headroom(NamedTuple):
     has_two_allocators: bool
     has_only_whole_cards: bool
     free_cards: FreeCards
+    # The model and the size of each line, where its cards are all whole, alike and sound, and nothing is in doubt.
+    sole_kind: tuple[str, Exact] | None
 
     @classmethod
     def of(cls, inventory: Inventory, site: str, account: Account) -> "Headroom":
@@ -41,15 +44,40 @@ class Headroom(NamedTuple):
         )
         is_open = is_dual or is_shared or any(each.shared for each in plugins)
         most = math.inf if is_open or (has_parts and unheld) else math.ceil(unheld)
+        is_whole, kinds = not (is_open or has_parts), {(line.model, line.counts.gpus) for line in account.lines}
+        is_plain = is_whole and len(kinds) == 1 and unheld == counts.free and _is_sound(inventory, site, account)
         return cls(
             counts.free,
             counts.allocated + counts.free,
             most,
             models,
             is_dual,
-            not (is_open or has_parts),
+            is_whole,
             _free_cards(inventory, site, account),
+            kinds.pop() if is_plain else None,
         )
+
+    def after(self, taken: int) -> "Headroom":
+        """For one with a `sole_kind`. A negative number of cards is given back."""
+        free = int(self.free) - taken
+        models = frozenset([self.sole_kind] if free else [])
+        return Headroom(free, self.cards, free, models, False, True, (CARD,) * free, self.sole_kind)
+
+
+def _is_sound(inventory: Inventory, site: str, account: Account) -> bool:
+    """Whether a card that is given back would be free."""
+    snapshot, node = inventory.snapshot, inventory.snapshot.nodes.get(site)
+    entries = [entry for card in inventory.dra_cards(site) for entry in card.entries]
+    return not (
+        node is None
+        or node.state != "Ready"
+        or any((snapshot.gaps, snapshot.taint_rules, account.findings, account.lacks_claim, account.has_unknown_holder))
+        or len(entries) > len(account.lines)
+        or any(e.offer.device.taints or e.pool.counters or e.pool.fault or not e.pool.complete for e in entries)
+        or any(each.overlapping for each in inventory.plugin_cards(site).values())
+        or site in snapshot.fractional_pods_by_node
+        or any(isinstance(each.holder, Pod) and is_placeholder(each.holder) for each in account.holdings)
+    )
 
 
 def _free_cards(inventory: Inventory, site: str, account: Account) -> FreeCards:

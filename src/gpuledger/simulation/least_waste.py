@@ -4,6 +4,7 @@ Only a few nodes from each end of each bucket are scored at a time, so the cost 
 nor with the number of shapes. Every node that could take the pod comes up in the end.
 """
 
+import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -25,6 +26,9 @@ from gpuledger.simulation.state import SimulationState
 # Buckets of cards in use that are looked at in one round.
 _PARTIAL_BUCKETS = 8
 _MOST_INDEXES = 200
+# An empty node is taken only if that saves this much over one of its size that is in use, in thousandths of a card.
+# Else a cluster with room to spare would have a few pods on every node, and no node could be removed.
+_COST_OF_OPENING = 150
 
 
 class LeastWaste:
@@ -114,8 +118,7 @@ class LeastWaste:
             if not drawn:
                 return
             ends, shortlist = [end for _, end in drawn], {found for found, _ in drawn}
-            for *_, (_, _, name) in sorted([self._score(vacancy, node, size) for vacancy, node in shortlist]):
-                yield name
+            yield from self._ranked(shortlist, size)
 
     def _partly_used(self, tier: TierBuckets, gpu: int) -> Iterator[Bucket]:
         if not 0 < gpu < CARD:
@@ -126,10 +129,19 @@ class LeastWaste:
             tier.orders[gpu] = len(tier.partial), keys
         return filter(None, map(tier.partial.__getitem__, tier.orders[gpu][1]))
 
-    def _score(self, vacancy: Vacancy, node: Seniority, size: PodSize) -> tuple[float, int, int, Seniority]:
+    def _ranked(self, shortlist: Iterable[tuple[Vacancy, Seniority]], size: PodSize) -> list[str]:
         """Among equals the fullest node wins. A pod that wants no GPU keeps off GPU nodes if it can."""
-        loss = round(self._loss(vacancy, size)[0], 3)
-        return loss, sum(vacancy.cards) if size.gpu else vacancy.size > 0, vacancy.cpu, node
+        losses = [(self._loss(vacancy, size)[0], vacancy, node) for vacancy, node in shortlist]
+        least_in_use: dict[int, float] = {}
+        for loss, vacancy, _ in losses:
+            if not _is_empty(vacancy.cards, vacancy.size) and loss < least_in_use.get(vacancy.size, math.inf):
+                least_in_use[vacancy.size] = loss
+        scores = []
+        for loss, (cpu, _, cards, _, count, _), node in losses:
+            if _is_empty(cards, count) and least_in_use.get(count, math.inf) <= loss + _COST_OF_OPENING:
+                loss += _COST_OF_OPENING
+            scores.append((round(loss, 3), count > 0 and not size.gpu, sum(cards), cpu, node))
+        return [name for *_, (_, _, name) in sorted(scores)]
 
     def _loss(self, vacancy: Vacancy, size: PodSize) -> tuple[float, int | None]:
         """The worth that the node would lose, and for a share, what is free of the card on which that is least."""

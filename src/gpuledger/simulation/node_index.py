@@ -74,8 +74,8 @@ class Bucket:
 
 class TierBuckets:
     def __init__(self) -> None:
-        # By whole free cards, suitability and size. Every node is in one.
-        self.whole: dict[tuple[int, Suitability, int], Bucket] = defaultdict(Bucket)
+        # By whole free cards, whether a part of another is free, suitability and size. Every node is in one.
+        self.whole: dict[tuple[int, bool, Suitability, int], Bucket] = defaultdict(Bucket)
         # By what is free of a card in use, and suitability. A node is in one for each such card.
         self.partial: dict[tuple[int, Suitability], Bucket] = defaultdict(Bucket)
         # By a share, the keys of `partial` that have room for it, best first, and how many keys there were then.
@@ -84,7 +84,7 @@ class TierBuckets:
     def of(self, vacancy: Vacancy) -> list[Bucket]:
         cards, suitability = vacancy.cards, vacancy.suitability
         partial = [self.partial[free, suitability] for free in set(cards) if free < CARD]
-        return [self.whole[cards.count(CARD), suitability, vacancy.size], *partial]
+        return [self.whole[cards.count(CARD), bool(partial), suitability, vacancy.size], *partial]
 
 
 class NodeIndex:

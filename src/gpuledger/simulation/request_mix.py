@@ -26,8 +26,9 @@ from gpuledger.simulation.state import SimulationState
 _SAMPLE_PODS = 2000
 _MOST_DEMANDS = 32
 _MOST_SIZES = 64
-# Both were tuned on Alibaba's 2023 trace. Past this multiple of what its free cards need, a node's CPU is plenty.
-_PLENTY = 1.4
+# These were tuned on Alibaba's 2023 trace. Past this multiple of what its free cards need, a node's CPU is plenty.
+_PLENTY = 1.25
+_WEIGHT_OF_BALANCE = 0.5
 _EMPTY_NODE_BONUS = 0.005
 
 # A bit for each of the mix's hardware demands that a node meets.
@@ -43,7 +44,7 @@ class PodSize(NamedTuple):
 
     @classmethod
     def of(cls, gpus: float, cpu: float, memory: float) -> "PodSize":
-        return cls(math.ceil(gpus) * CARD if gpus > 1 else math.ceil(round(gpus * CARD, 6)), cpu, memory)
+        return cls(math.ceil(gpus) * CARD if gpus > 1 else math.ceil(gpus * CARD * (1 - 1e-12)), cpu, memory)
 
 
 class _HardwareDemand(NamedTuple):
@@ -130,7 +131,7 @@ class RequestMix:
             served = cpu / self._cpu_per_gpu if cpu > 0 else 0
         if memory < served * self._memory_per_gpu:
             served = memory / self._memory_per_gpu if memory > 0 else 0
-        return worth + total * served / (total + served)
+        return worth + _WEIGHT_OF_BALANCE * total * served / (total + served)
 
     def loss_on_card(self, suitability: Suitability, free: int, gpu: int) -> float:
         """What a share takes of the worth of one card, where CPU and memory are plenty."""

@@ -13,7 +13,7 @@ from gpuledger.simulation.greedy import GangPlacer
 from gpuledger.simulation.requests import Area
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.simulation.turns import Turn
-from gpuledger.simulation.victims import could_be_cleared
+from gpuledger.simulation.victims import lasting_refusal
 
 _NEVER_ENDING = frozenset({"Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "LeaderWorkerSet"})
 
@@ -70,7 +70,7 @@ class Reservations:
                 if (
                     is_open
                     and (pods := ending(simulation.snapshot.pods_by_node[name]))
-                    and could_be_cleared(finder, pod, name)
+                    and not lasting_refusal(finder, pod, name)
                 ):
                     mark = simulation.mark()
                     for each in pods:

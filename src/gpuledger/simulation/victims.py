@@ -7,17 +7,18 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from functools import cached_property, lru_cache, partial
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact, to_milli
-from gpuledger.cluster.times import moment_of
+from gpuledger.cluster.times import moment_of, timestamp
 from gpuledger.ledger.charges import Cards
 from gpuledger.placement.node_filters import check_selection
 from gpuledger.placement.verdicts import Code, Refusal
 from gpuledger.policy.budgets import Budgets
-from gpuledger.policy.queues import CPU, GPU, MEMORY, Amounts, HoldCode, QueueState
+from gpuledger.policy.queues import CPU, GPU, MEMORY, Amounts, HoldCode, MinimumRuntime, QueueState
 from gpuledger.policy.quota import QueueAccounts, QueuedGang
 from gpuledger.simulation.finder import NO_ROOM, NodeFinder, is_of_devices
 from gpuledger.simulation.greedy import GangPlacer
@@ -32,10 +33,11 @@ from gpuledger.workloads.gang import GangKey
 _CURABLE = frozenset(
     {Code.RESOURCE_IN_USE, Code.HOST_PORT, Code.DISK_IN_USE, Code.VOLUME_LIMIT, Code.POD_ANTI_AFFINITY, Code.REPELLED}
     | {Code.TOPOLOGY_SPREAD, Code.DEVICES_IN_USE, Code.CAPACITY_IN_USE, Code.PARTITION_CONFLICT}
-    | {Code.REQUESTS_COMPETE, Code.CONSTRAINT}
+    | {Code.REQUESTS_COMPETE, Code.CONSTRAINT, Code.SHARES_IN_USE}
 )
 # Removals and placements spent on looking for needless victims across nodes, for one claimant.
 _MOST_REVIEW_STEPS = 4000
+_moment = lru_cache(maxsize=4096)(moment_of)
 
 
 class EvictionPolicy(Protocol):
@@ -50,7 +52,7 @@ class EvictionPolicy(Protocol):
     def rank(self, victim: QueuedGang, held: Amounts) -> int | None:
         """None if the job may not lose pods that hold this much. Lower goes first."""
 
-    def shield_seconds(self, victim: QueuedGang) -> float: ...
+    def minimum_runtime(self, victim: QueuedGang) -> MinimumRuntime | None: ...
 
     def holds_after(self, victims: Iterable[QueuedGang]) -> bool:
         """With the victims gone and the claimant placed."""
@@ -79,11 +81,15 @@ class Victims:
         self.untouchable = untouchable
         self.now = now
         self.budgets = Budgets(simulation.snapshot)
-        # What a disruption budget last had against a search.
+        # What a disruption budget or a minimum runtime last had against a search.
         self.obstacle = ""
         self._held: dict[Ref, tuple[Cards, Amounts]] = {}
         self.rankings: dict[Hashable, Ranking] = {}
         self.estimates: dict[Hashable, dict[str, tuple[int, Score | None]]] = defaultdict(dict)
+        # By a policy's key, words for a minimum runtime that kept some victim from it.
+        self.shields: dict[Hashable, str] = {}
+        self.cleared: set[tuple[Hashable, str]] = set()
+        self._starts: dict[QueuedGang, float] = {}
         self._most_room: dict[int, tuple[float, Exact, Exact]] = {}
         self.hopeless: dict[Hashable, set[int]] = defaultdict(set)
 
@@ -96,6 +102,7 @@ class Victims:
             victims = _Search(self, turn, policy).run()
         if victims is None:
             self.simulation.undo(mark)
+            self.obstacle = self.obstacle or self.shields.get(policy.key, "")
         else:
             self.budgets.spend(victims)
         return victims
@@ -128,8 +135,9 @@ class Victims:
         if version not in self._most_room:
             node, pods = simulation.snapshot.nodes[name], simulation.snapshot.pods_by_node[name]
             kept = [pod for pod in pods if not ((job := self.accounts.job_of.get(pod.ref)) and job.terms.preemptible)]
-            refs, room = {pod.ref for pod in pods} - {pod.ref for pod in kept}, simulation.headroom(name)
-            freed = sum([each.share for each in simulation.count(name).holdings if each.holder.ref in refs])
+            simulation.charge_queues()
+            refs, room, held = {pod.ref for pod in kept}, simulation.headroom(name), self.accounts.cards.get(name, {})
+            freed = sum([sum(cards.values()) for ref, cards in held.items() if ref not in refs])
             # Where cards are shared or divided, what is held in part proves nothing.
             cards = room.most_cards + math.ceil(freed) if room.has_only_whole_cards else math.inf
             cpu, memory = (
@@ -139,6 +147,13 @@ class Victims:
             )
             self._most_room[version] = cards, cpu, memory
         return self._most_room[version]
+
+    def started(self, job: QueuedGang) -> float:
+        """When it last had its minimum of pods running."""
+        if job not in self._starts:
+            starts = sorted(map(_started, job.gang.bound)) or [self.now]
+            self._starts[job] = starts[min(job.gang.minimum, len(starts)) - 1]
+        return self._starts[job]
 
     def held_by(self, pod: Pod) -> Amounts:
         ref, accounts = pod.ref, self.accounts
@@ -159,6 +174,8 @@ class _Search:
         self._turn = turn
         self._policy = policy
         self._taken: list[_Loss] = []
+        # Those of the victims that a disruption budget may cover.
+        self._covered: list[Pod] = []
 
     def run(self) -> list[Pod] | None:
         simulation, turn, start = self._simulation, self._turn, self._simulation.mark()
@@ -214,6 +231,7 @@ class _Search:
                 ranking.rescore(name)
                 at = 0
             elif (refusal := self._beyond_help(pod, name) or self._clear(pod, name)) is None:
+                shared.cleared.add((shape.filter_key, name))
                 return None
             elif self._is_underway():
                 # What this search has taken so far may be why, and that may yet be undone.
@@ -233,8 +251,10 @@ class _Search:
             return Refusal(Code.DEVICES_IN_USE)
         if (shape.size.cpu and cpu < shape.size.cpu) or (shape.size.memory and memory < shape.size.memory):
             return NO_ROOM
-        is_excluded = check_selection(pod.spec, simulation.snapshot.nodes[name])
-        return is_excluded or (None if could_be_cleared(self._finder, pod, name) else NO_ROOM)
+        if is_excluded := check_selection(pod.spec, simulation.snapshot.nodes[name]):
+            return is_excluded
+        # A node that has been cleared for such a pod before has the right devices.
+        return None if (shape.filter_key, name) in shared.cleared else lasting_refusal(self._finder, pod, name)
 
     def _is_underway(self) -> bool:
         return bool(self._taken) or any(pod.ref in self._simulation.placed for pod in self._turn.pods)
@@ -287,6 +307,9 @@ class _Search:
         needed = [loss.ref for loss in self._taken]
         nodes = simulation.nodes_of(pods)
         steps = len(pods) + sum(len(loss.pods) for loss in self._taken)
+        # Each lone victim was needed on its own node. Where only a few could be reviewed, gangs are what is worth it.
+        if steps == len(pods) + len(needed) and 10 * steps > _MOST_REVIEW_STEPS:
+            return True
         for ref in needed[: _MOST_REVIEW_STEPS // steps]:
             simulation.undo(start)
             others = [each for each in needed if each != ref]
@@ -296,37 +319,52 @@ class _Search:
         return all(map(self._take, needed)) and simulation.place_at(pods, nodes)
 
     def _losses(self, pods: Collection[Pod]) -> list[_Loss]:
-        return sorted(filter(None, map(self._loss, pods)))
+        ranks: dict[Hashable, int | None] = {}
+        return sorted([loss for pod in pods if (loss := self._loss(pod, ranks))])
 
-    def _loss(self, pod: Pod) -> _Loss | None:
+    def _loss(self, pod: Pod, ranks: dict[Hashable, int | None]) -> _Loss | None:
+        """`ranks` keeps the policy's answers, for as long as nothing changes."""
         simulation, shared, ref = self._simulation, self._shared, pod.ref
         job = None if ref in shared.untouchable else self._accounts.job_of.get(ref)
         if job is None or not job.terms.preemptible or job.gang.problem or ref not in simulation.active[job]:
             return None
-        rank = self._policy.rank(job, shared.held_by(pod))
-        if rank is None:
+        held = shared.held_by(pod)
+        if (key := (job.queue, job.terms.priority, *compress(held, held.values()))) not in ranks:
+            ranks[key] = self._policy.rank(job, held)
+        if (rank := ranks[key]) is None:
             return None
         pods = shared.falling_with(job, pod)
         is_running, gpus = False, 0.0
         for each in pods:
-            its_ref = each.ref
+            its_ref = ref if each is pod else each.ref
             if its_ref in shared.untouchable or not self._accounts.job_of[its_ref].terms.preemptible:
                 return None
             is_running |= its_ref not in simulation.placed
-            gpus += shared.held_by(each)[GPU]
-        age = shared.now - _started(pod.status.start_time or pod.metadata.creation_timestamp)
-        if is_running and age < self._policy.shield_seconds(job) > 0:
+            gpus += (held if each is pod else shared.held_by(each))[GPU]
+        if is_running and self._is_shielded(job, len(pods)):
             return None
-        return _Loss(rank, is_running, job.terms.priority, len(pods) > 1, gpus, age, ref, pods)
+        return _Loss(rank, is_running, job.terms.priority, len(pods) > 1, gpus, shared.now - _started(pod), ref, pods)
+
+    def _is_shielded(self, job: QueuedGang, falling: int) -> bool:
+        """A minimum runtime shields a job's minimum, and not its elastic pods."""
+        shared, rule = self._shared, self._policy.minimum_runtime(job)
+        if rule is None or falling < len(self._simulation.active[job]) or not rule.seconds:
+            return False
+        if is_young := shared.now < (until := shared.started(job) + rule.seconds):
+            words = f"the {rule.field} of queue {rule.queue} shields {job.gang.key} until {timestamp(until)}"
+            shared.shields.setdefault(self._policy.key, words)
+        return is_young
 
     def _take(self, ref: Ref) -> bool:
         """The policy is asked before each removal."""
         simulation, pod = self._simulation, self._simulation.snapshot.pods.get(ref)
         simulation.charge_queues()
-        loss = self._loss(pod) if pod else None
+        loss = self._loss(pod, {}) if pod else None
         if loss is None:
             return False
-        if refusal := self._shared.budgets.refusal([each for taken in (*self._taken, loss) for each in taken.pods]):
+        budgets, count = self._shared.budgets, len(self._covered)
+        covered = [each for each in loss.pods if budgets.covering(each)]
+        if refusal := budgets.refusal(loss.pods) or (covered and budgets.refusal([*self._covered, *covered])):
             self._shared.obstacle = refusal
             return False
         for each in loss.pods:
@@ -336,15 +374,17 @@ class _Search:
         if len(loss.pods) > 1 or self._accounts.job_of[ref].queue.path[-1] is self._turn.job.queue.path[-1]:
             simulation.charge_queues()
         self._taken.append(loss)
+        self._covered += covered
         simulation.on_undo(self._taken.pop)
+        simulation.on_undo(partial(self._covered.__delitem__, slice(count, None)))
         return True
 
 
-def could_be_cleared(finder: NodeFinder, pod: Pod, name: str) -> bool:
+def lasting_refusal(finder: NodeFinder, pod: Pod, name: str) -> Refusal | None:
+    """Why the node would refuse the pod whichever pods left it."""
     verdict = finder.verdict(shape := finder.shape(pod), shape.request(pod), name)
-    return not isinstance(verdict, Refusal) or verdict.code in _CURABLE
+    return verdict if isinstance(verdict, Refusal) and verdict.code not in _CURABLE else None
 
 
-@lru_cache(maxsize=4096)
-def _started(timestamp: str) -> float:
-    return moment_of(timestamp) or 0
+def _started(pod: Pod) -> float:
+    return _moment(pod.status.start_time or pod.metadata.creation_timestamp) or 0
