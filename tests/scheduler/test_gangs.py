@@ -75,7 +75,7 @@ def test_a_plain_jobs_pods_start_one_by_one():
         (pods("p", 1, group="g"), "Its PodGroup ml/g was not found"),
         (of_set("a", 1), "Its JobSet ml/set was not found"),
         (job_of("many"), "must be a whole number"),
-        ([pod("p", notes={"gpu-fraction": "0.5"})], "gpu-fraction is not supported"),
+        ([pod("p", notes={"gpu-fraction": "1.5"})], "gpu-fraction"),
         ([pod_group("g", subGroups=[{"name": "a"}, {"name": "a"}]), pod("p", group="g")], "need names, and different"),
         ([*gang("g", 1, minimum=2), pod("gated", group="g", schedulingGates=[{"name": "wait"}])], "gate wait"),
     ],

@@ -1,10 +1,14 @@
-"""Queues, other projects' PodGroups, and priority classes."""
+"""Queues, node pools, other projects' PodGroups, and priority classes."""
 
 from collections.abc import Mapping
 from typing import ClassVar
 
+from msgspec import field
+
 from gpuledger.cluster.meta import EMPTY, Object, Part
 from gpuledger.cluster.quantity import Exact, parse_quantity
+
+POOL_LABEL = "kai.scheduler/node-pool"
 
 
 def exact(number: float | str) -> Exact:
@@ -121,6 +125,54 @@ class Topology(Object, frozen=True, kw_only=True):
     spec: TopologySpec = TopologySpec()
 
 
+class UsageParams(Part, frozen=True):
+    window_type: str = "sliding"
+    window_size: str = "168h"
+    half_life_period: str = ""
+    tumbling_window_start_time: str = ""
+
+
+class UsageConfig(Part, frozen=True):
+    usage_params: UsageParams = UsageParams()
+
+
+class ShardRuntimes(Part, frozen=True):
+    preempt_min_runtime: str = ""
+    reclaim_min_runtime: str = ""
+
+
+class ShardPart(Part, frozen=True):
+    """An action or a plugin."""
+
+    enabled: bool = True
+    priority: int | None = None
+    arguments: Mapping[str, str] = EMPTY
+
+
+class ShardSpec(Part, frozen=True):
+    partition_label_value: str = ""
+    k_value: float | str = 1
+    usage: UsageConfig | None = field(default=None, name="usageDBConfig")
+    min_runtime: ShardRuntimes = ShardRuntimes()
+    placement_strategy: Mapping[str, str] = EMPTY
+    actions: Mapping[str, ShardPart] = EMPTY
+    plugins: Mapping[str, ShardPart] = EMPTY
+    args: Mapping[str, str] = EMPTY
+    queue_depth_per_action: Mapping[str, int] = EMPTY
+
+    def __post_init__(self) -> None:
+        exact(self.k_value)
+
+
+class SchedulingShard(Object, frozen=True, kw_only=True):
+    """The settings of one node pool."""
+
+    VERSIONS: ClassVar[tuple[str, ...]] = ("kai.scheduler/v1",)
+    NAMESPACED: ClassVar[bool] = False
+
+    spec: ShardSpec = ShardSpec()
+
+
 class PriorityClass(Object, frozen=True, kw_only=True):
     VERSIONS: ClassVar[tuple[str, ...]] = ("scheduling.k8s.io/v1",)
     NAMESPACED: ClassVar[bool] = False
@@ -137,4 +189,5 @@ ANNOTATIONS = (
     *("kai.scheduler/", "gpu-fraction", "gpu-fraction-", "gpu-memory", "gpuledger/model-", *GROUP_ANNOTATIONS),
     *("volcano.sh/task-spec", "leaderworkerset.sigs.k8s.io/size"),
 )
-CONFIG_MAPS: tuple[str, ...] = ()
+USAGE_CONFIG_MAP = "gpuledger-schedule-usage"
+CONFIG_MAPS: tuple[str, ...] = (USAGE_CONFIG_MAP,)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, TypeAlias
@@ -16,11 +16,13 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.times import seconds_of
 from gpuledger.ledger.charges import Cards
 from gpuledger.ledger.wording import number, plural
+from gpuledger.policy.node_pools import PoolSettings, pool_of, pool_words, settings_by_pool
 
 GPU, CPU, MEMORY = RESOURCES = ("gpu", "cpu", "memory")
 # What a Queue's figures are counted in: cards, millicores, and megabytes.
 UNITS = {GPU: 1, CPU: 1, MEMORY: 10**6}
 _MODEL = "model "
+_NO_SHARD = PoolSettings()
 
 # Cards, millicores and bytes; and cards again under each model that some queue names.
 Amounts: TypeAlias = Mapping[str, Exact]
@@ -53,11 +55,10 @@ class Hold(NamedTuple):
 
 
 class MinimumRuntime(NamedTuple):
-    """How long a job is safe from eviction, and which field of which queue says so."""
+    """How long a job is safe from eviction, and which field of which object says so."""
 
     seconds: float
-    field: str
-    queue: str
+    source: str
 
 
 def _zeros() -> dict[str, Exact]:
@@ -71,6 +72,7 @@ class QueueState:
     name: str
     priority: int = 100
     created: str = ""
+    pool: str = ""
     # What is absent has no bound.
     quota: dict[str, Exact] = field(default_factory=dict)
     limit: dict[str, Exact] = field(default_factory=dict)
@@ -86,6 +88,8 @@ class QueueState:
     kept: dict[str, Exact] = field(default_factory=_zeros)
     asked: dict[str, Exact] = field(default_factory=_zeros)
     fair_share: dict[str, Exact] = field(default_factory=_zeros)
+    # The part of its pool's capacity that it has held, where past usage counts.
+    past_usage: Mapping[str, Exact] = field(default_factory=dict)
     # Among its own preemptible jobs.
     lowest_priority: float = math.inf
 
@@ -131,6 +135,7 @@ class Queues:
         objects = snapshot.table(Queue)
         self._unread = snapshot.lacks("Queue")
         self._faults: dict[str, str] = {}
+        self.pools = settings_by_pool(snapshot)
         self.by_name: dict[str, QueueState] = {}
         self.roots: list[QueueState] = []
         below = defaultdict(list)
@@ -139,7 +144,7 @@ class Queues:
         todo: list[tuple[Queue, QueueState | None]] = [(queue, None) for queue in below[""]]
         for queue, parent in todo:
             try:
-                state = self.by_name[queue.metadata.name] = _state(queue, parent)
+                state = self.by_name[queue.metadata.name] = _state(queue, parent, self.settings)
             except ValueError as error:
                 self._faults[queue.metadata.name] = f"cannot be used: {error}"
                 continue
@@ -151,16 +156,25 @@ class Queues:
         if not (objects or self._unread):
             self._only = QueueState("")
             self._only.path = (self._only,)
+            self._only.preempt_after = _default_runtimes(self.settings(""))[0]
             self.roots.append(self._only)
         bounded = {each for state in self.by_name.values() for each in (*state.quota, *state.limit)}
         self.models = sorted(bounded - set(RESOURCES))
 
     @property
     def warnings(self) -> list[str]:
-        return [f"Queue {name} {fault}" for name, fault in sorted(self._faults.items())]
+        of_shards = [warning for each in self.pools.values() for warning in each.warnings]
+        return [f"Queue {name} {fault}" for name, fault in sorted(self._faults.items())] + of_shards
 
-    def leaf(self, name: str) -> QueueState | Hold:
+    def settings(self, pool: str) -> PoolSettings:
+        return self.pools.get(pool, _NO_SHARD)
+
+    def leaf(self, name: str, pool: str = "") -> QueueState | Hold:
+        """A job that names no node pool is in that of its queue."""
         state = self._only or self.by_name.get(name)
+        if state and state.name and pool not in ("", state.pool):
+            words = f"It is for {pool_words(pool)}, and its queue {name} is in {pool_words(state.pool)}."
+            return Hold(HoldCode.NO_QUEUE, words)
         if state and not state.children:
             return state
         fault = self._faults.get(name) or ("could not be read" if self._unread else "does not exist")
@@ -189,9 +203,13 @@ def total(many: Iterable[Amounts]) -> dict[str, Exact]:
     return summed
 
 
-def _state(queue: Queue, parent: QueueState | None) -> QueueState:
+def _state(queue: Queue, parent: QueueState | None, settings_of: Callable[[str], PoolSettings]) -> QueueState:
     spec, metadata = queue.spec, queue.metadata
-    state = QueueState(metadata.name, spec.priority, metadata.creation_timestamp)
+    if parent and pool_of(queue) not in ("", parent.pool):
+        raise ValueError(f"its parent is in {pool_words(parent.pool)}")
+    state = QueueState(
+        metadata.name, spec.priority, metadata.creation_timestamp, parent.pool if parent else pool_of(queue)
+    )
     state.path = (state, *(parent.path if parent else ()))
     for resource, unit in UNITS.items():
         stated = getattr(spec.resources, resource)
@@ -203,19 +221,25 @@ def _state(queue: Queue, parent: QueueState | None) -> QueueState:
             if not (match := re.fullmatch(r"\s*(\w[^=]*)=\s*(\d{1,9}(?:\.\d{1,9})?)\s*", entry, re.A)):
                 raise ValueError(f"its annotation {key} must look like H100=8,L40S=4")
             bounds[_MODEL + match[1].strip().upper()] = exact(match[2])
-    state.preempt_after = _runtime(state, "preemptMinRuntime", spec.preempt_min_runtime)
-    state.reclaim_after = _runtime(state, "reclaimMinRuntime", spec.reclaim_min_runtime)
-    if parent:
-        state.preempt_after = state.preempt_after or parent.preempt_after
-        state.reclaim_after = state.reclaim_after or parent.reclaim_after
+    above = (parent.preempt_after, parent.reclaim_after) if parent else _default_runtimes(settings_of(state.pool))
+    state.preempt_after = _runtime(state, "preemptMinRuntime", spec.preempt_min_runtime) or above[0]
+    state.reclaim_after = _runtime(state, "reclaimMinRuntime", spec.reclaim_min_runtime) or above[1]
     return state
+
+
+def _default_runtimes(pool: PoolSettings) -> tuple[MinimumRuntime | None, ...]:
+    stated = {"preemptMinRuntime": pool.preempt_min_runtime, "reclaimMinRuntime": pool.reclaim_min_runtime}
+    return tuple(
+        MinimumRuntime(seconds, f"the {name} of SchedulingShard {pool.shard}") if seconds else None
+        for name, seconds in stated.items()
+    )
 
 
 def _runtime(queue: QueueState, name: str, text: str) -> MinimumRuntime | None:
     seconds = seconds_of(text)
     if text and seconds is None:
         raise ValueError(f"its minimum runtime {text[:40]!r} is not a duration such as 90s")
-    return None if seconds is None else MinimumRuntime(seconds, name, queue.name)
+    return None if seconds is None else MinimumRuntime(seconds, f"the {name} of queue {queue.name}")
 
 
 def _hold(breach: Breach) -> Hold:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpuledger.cluster.pods import PodGroup
 from gpuledger.cluster.scheduling import (
+    POOL_LABEL,
     KaiGroupSpec,
     KaiPodGroup,
     PriorityClass,
@@ -13,6 +14,7 @@ from gpuledger.cluster.scheduling import (
 )
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.times import seconds_of
+from gpuledger.policy.node_pools import pool_of
 from gpuledger.workloads.gang import Gang
 
 QUEUE_LABEL = "kai.scheduler/queue"
@@ -32,6 +34,8 @@ class Terms(NamedTuple):
     staleness_grace_seconds: float | None
     marks_unschedulable: bool
     created: str
+    # The node pool that it names, or "".
+    pool: str
 
 
 def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
@@ -45,14 +49,18 @@ def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
     if not queue and isinstance(group, VolcanoPodGroup) and group.spec.queue in snapshot.table(Queue):
         queue = group.spec.queue
     of_group = group.spec.priority_class_name if isinstance(group, KaiPodGroup | VolcanoPodGroup | PodGroup) else ""
-    classes = snapshot.table(PriorityClass)
+    classes, kinds = snapshot.table(PriorityClass), [workload.kind for workload, _ in gang.owners]
     of_class = _first_class(classes, (of_group, labels.get("priorityClassName", ""), pod.spec.priority_class_name))
     if isinstance(group, PodGroup) and of_group and group.spec.priority is not None:
         priority = group.spec.priority
     elif of_class is None and pod.spec.priority_class_name and pod.spec.priority is not None:
         priority = pod.spec.priority
+    elif of_class is None and "Notebook" in kinds:
+        # Someone is working in it, so it is safe from eviction even where KAI's classes are not installed.
+        of_class = classes.get("build")
+        priority = of_class.value if of_class else _NOT_PREEMPTIBLE_FROM
     else:
-        serves = any(workload.kind == "Deployment" for workload, _ in gang.owners)
+        serves = "Deployment" in kinds
         defaults = (name for name, each in classes.items() if each.global_default)
         of_class = of_class or _first_class(classes, ("inference" if serves else "train", *defaults))
         priority = of_class.value if of_class else _DEFAULT_PRIORITY
@@ -66,6 +74,7 @@ def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
         seconds_of(spec.staleness_grace_period or notes.get("kai.scheduler/staleness-grace-period", "")),
         spec.mark_unschedulable,
         (group and group.metadata.creation_timestamp) or pod.metadata.creation_timestamp,
+        (group and pool_of(group)) or labels.get(POOL_LABEL, ""),
     )
 
 

@@ -28,7 +28,7 @@ _PARTIAL_BUCKETS = 8
 _MOST_INDEXES = 200
 # An empty node is taken only if that saves this much over one of its size that is in use, in thousandths of a card.
 # Else a cluster with room to spare would have a few pods on every node, and no node could be removed.
-_COST_OF_OPENING = 150
+_COST_OF_OPENING, _COST_OF_OPENING_FOR_CPU = 60, 150
 
 
 class LeastWaste:
@@ -136,26 +136,26 @@ class LeastWaste:
         for loss, vacancy, _ in losses:
             if not _is_empty(vacancy.cards, vacancy.size) and loss < least_in_use.get(vacancy.size, math.inf):
                 least_in_use[vacancy.size] = loss
-        scores = []
+        scores, cost = [], _COST_OF_OPENING if size.gpu else _COST_OF_OPENING_FOR_CPU
         for loss, (cpu, _, cards, _, count, _), node in losses:
-            if _is_empty(cards, count) and least_in_use.get(count, math.inf) <= loss + _COST_OF_OPENING:
-                loss += _COST_OF_OPENING
+            if _is_empty(cards, count) and least_in_use.get(count, math.inf) <= loss + cost:
+                loss += cost
             scores.append((round(loss, 3), count > 0 and not size.gpu, sum(cards), cpu, node))
         return [name for *_, (_, _, name) in sorted(scores)]
 
     def _loss(self, vacancy: Vacancy, size: PodSize) -> tuple[float, int | None]:
         """The worth that the node would lose, and for a share, what is free of the card on which that is least."""
-        cpu, memory, cards, suitability, count, before = vacancy
+        cpu, memory, cards, suitability, _, before = vacancy
         gpu, cpu_left, memory_left, worth = size.gpu, cpu - size.cpu, memory - size.memory, self._mix.worth
         if not 0 < gpu < CARD or not cards or cards[-1] < gpu:
             left = cards[: max(0, len(cards) - gpu // CARD)]
-            return before - worth(suitability, left, cpu_left, memory_left, not gpu and _is_empty(cards, count)), None
+            return before - worth(suitability, left, cpu_left, memory_left), None
         best = None
         for at in range(bisect_left(cards, gpu), len(cards)):
             if not at or cards[at] != cards[at - 1]:
                 rest = (cards[at] - gpu,) if cards[at] > gpu else ()
                 left = tuple(sorted(cards[:at] + rest + cards[at + 1 :]))
-                loss = before - worth(suitability, left, cpu_left, memory_left, False)
+                loss = before - worth(suitability, left, cpu_left, memory_left)
                 if best is None or loss < best[0] - 1e-6:
                     best = loss, cards[at]
         return best or (0, None)
@@ -170,7 +170,7 @@ class LeastWaste:
             room, suitability, is_new = state.headroom(name), self._mix.suitability(name), name in state.added
             cpu, memory = (state.cluster.free_milli(node, each) for each in ("cpu", "memory"))
             cards, size = room.free_cards, round(room.cards)
-            worth = self._mix.worth(suitability, cards, cpu, memory, _is_empty(cards, size))
+            worth = self._mix.worth(suitability, cards, cpu, memory)
             vacancy = Vacancy(cpu, memory, cards, suitability, size, worth)
             seniority = is_new, "" if is_new else node.metadata.creation_timestamp, name
             found = self._by_version[version] = IndexedNode((0, 0), vacancy, seniority)

@@ -1,8 +1,8 @@
 """The mix of requests that a cluster has seen, and how much of a node's free capacity such requests could use.
 
-Placing each pod where that falls least is fragmentation gradient descent (Weng et al., USENIX ATC 2023). Three terms
-are added to it: CPU and memory count before they run out, scarce models are kept for the pods that need them, and an
-empty node is worth a little more. All of it only orders nodes, so it is done in floats.
+Placing each pod where that falls least is fragmentation gradient descent (Weng et al., USENIX ATC 2023). Two terms are
+added to it: CPU and memory count before they run out, and scarce models are kept for the pods that need them. All of
+it only orders nodes, so it is done in floats.
 """
 
 import math
@@ -26,10 +26,11 @@ from gpuledger.simulation.state import SimulationState
 _SAMPLE_PODS = 2000
 _MOST_DEMANDS = 32
 _MOST_SIZES = 64
-# These were tuned on Alibaba's 2023 trace. Past this multiple of what its free cards need, a node's CPU is plenty.
-_PLENTY = 1.25
+# These were tuned on Alibaba's 2023 trace. A free card is given this multiple of the mix's mean CPU and memory, and
+# past `_PLENTY` times that, more of them adds nothing.
+_MARGIN = 1.3
+_PLENTY = 1.4
 _WEIGHT_OF_BALANCE = 0.5
-_EMPTY_NODE_BONUS = 0.005
 
 # A bit for each of the mix's hardware demands that a node meets.
 Suitability: TypeAlias = int
@@ -80,7 +81,7 @@ class RequestMix:
 
     def __init__(self, state: SimulationState, scheduler_name: str) -> None:
         self._state = state
-        self._seen: dict[tuple[_HardwareDemand, int], _Seen] = defaultdict(_Seen)
+        self._seen: dict[tuple[_HardwareDemand, int, int], _Seen] = defaultdict(_Seen)
         pods = [pod for pod in state.snapshot.pods.values() if pod.spec.scheduler_name == scheduler_name]
         pods = [pod for pod in pods if not pod.finished and pod.may_use_devices()]
         if len(pods) > _SAMPLE_PODS:
@@ -90,19 +91,19 @@ class RequestMix:
             self._observe(pod)
 
         gpus: dict[_HardwareDemand, int] = defaultdict(int)
-        for (demand, gpu), seen in self._seen.items():
+        for (demand, gpu, _), seen in self._seen.items():
             gpus[demand] += gpu * seen.pods
         self._demands = sorted(gpus, key=lambda each: (-gpus[each], repr(each)))[:_MOST_DEMANDS]
         bits = {demand: 1 << at for at, demand in enumerate(self._demands)}
-        common = [(seen, gpu, bits[demand]) for (demand, gpu), seen in self._seen.items() if demand in bits]
-        common = sorted(common, key=lambda each: (-each[0].pods, *each[1:]))[:_MOST_SIZES]
+        common = [(seen, gpu, bits[demand]) for (demand, gpu, _), seen in self._seen.items() if demand in bits]
+        common = sorted(common, key=lambda each: (-each[0].pods, *each[1:], each[0].cpu))[:_MOST_SIZES]
         count, all_gpus = sum(seen.pods for seen, _, _ in common), sum(gpus.values()) or 1
         self._sizes = [
             (PodSize(gpu, seen.cpu / seen.pods, seen.memory / seen.pods), bit, seen.pods / count)
             for seen, gpu, bit in common
         ]
-        self._cpu_per_gpu = sum(seen.cpu for seen in self._seen.values()) / all_gpus
-        self._memory_per_gpu = sum(seen.memory for seen in self._seen.values()) / all_gpus
+        self._cpu_per_gpu = _MARGIN * sum(seen.cpu for seen in self._seen.values()) / all_gpus
+        self._memory_per_gpu = _MARGIN * sum(seen.memory for seen in self._seen.values()) / all_gpus
         self._suitability: dict[str, Suitability] = {}
         self._usable: dict[tuple[Suitability, FreeCards], _Usable] = {}
         self._pressures = self._pressure_of([gpus[each] / all_gpus for each in self._demands])
@@ -113,19 +114,17 @@ class RequestMix:
             self._suitability[name] = sum(self._meets(name, each) << at for at, each in enumerate(self._demands))
         return self._suitability[name]
 
-    def worth(self, suitability: Suitability, cards: FreeCards, cpu: float, memory: float, is_empty: bool) -> float:
+    def worth(self, suitability: Suitability, cards: FreeCards, cpu: float, memory: float) -> float:
         """Of a node with this much free, in thousandths of a card."""
         usable = self._usable.get((suitability, cards)) or self._usable_of(suitability, cards)
         total, parts, most_cpu, most_memory, worth = usable
-        if is_empty:
-            worth += _EMPTY_NODE_BONUS * CARD * len(cards)
         if not total:
             return worth
         if cpu >= most_cpu and memory >= most_memory:
             worth += total
         else:
             worth += sum([part for its_cpu, its_memory, part in parts if its_cpu <= cpu and its_memory <= memory])
-        # The cards that its CPU and memory could serve, at the mix's mean.
+        # The cards that its CPU and memory could serve.
         served = _PLENTY * total
         if cpu < served * self._cpu_per_gpu:
             served = cpu / self._cpu_per_gpu if cpu > 0 else 0
@@ -135,7 +134,7 @@ class RequestMix:
 
     def loss_on_card(self, suitability: Suitability, free: int, gpu: int) -> float:
         """What a share takes of the worth of one card, where CPU and memory are plenty."""
-        before, after = (self.worth(suitability, (each,), math.inf, math.inf, False) for each in (free, free - gpu))
+        before, after = (self.worth(suitability, (each,), math.inf, math.inf) for each in (free, free - gpu))
         return before - after
 
     def _usable_of(self, suitability: Suitability, cards: FreeCards) -> _Usable:
@@ -180,7 +179,8 @@ class RequestMix:
                 if ask.device_class_name in classes
             ),
         )
-        seen = self._seen[demand, size.gpu]
+        # Pods whose CPU is within a factor of about 1.4 are taken together.
+        seen = self._seen[demand, size.gpu, int(2 * math.log2(size.cpu + 1))]
         seen.pods += 1
         seen.cpu += size.cpu
         seen.memory += size.memory

@@ -351,7 +351,7 @@ class _Search:
         if rule is None or falling < len(self._simulation.active[job]) or not rule.seconds:
             return False
         if is_young := shared.now < (until := shared.started(job) + rule.seconds):
-            words = f"the {rule.field} of queue {rule.queue} shields {job.gang.key} until {timestamp(until)}"
+            words = f"{rule.source} shields {job.gang.key} until {timestamp(until)}"
             shared.shields.setdefault(self._policy.key, words)
         return is_young
 
