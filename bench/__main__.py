@@ -3,7 +3,19 @@
 import importlib
 import sys
 
-BENCHMARKS = ("dumps", "live", "placement", "events", "scheduler", "nodes", "replicas", "router", "training")
+BENCHMARKS = (
+    "dumps",
+    "live",
+    "placement",
+    "events",
+    "scheduler",
+    "shapes",
+    "packing",
+    "nodes",
+    "replicas",
+    "router",
+    "training",
+)
 
 if __name__ == "__main__":
     results = [importlib.import_module(f"bench.{name}").main() for name in sys.argv[1:] or BENCHMARKS]

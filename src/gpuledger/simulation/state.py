@@ -20,6 +20,7 @@ from gpuledger.ledger.books import Books
 from gpuledger.ledger.charges import cards_by_pod, sites_of
 from gpuledger.ledger.demand import Demand
 from gpuledger.ledger.site import Account, SiteCounter
+from gpuledger.ledger.whole_cards import whole_cards_held
 from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.pod_request import PodRequest
 from gpuledger.placement.verdicts import Code, Placement, Refusal
@@ -163,7 +164,7 @@ class SimulationState:
         self.cluster.place(pod, placement)
         bound = self.snapshot.pods[ref]
         self._set(self.placed, ref, (request, placement))
-        self._note(bound, sites_of(self.snapshot, bound))
+        self._note_holder(bound, self._whole_cards(bound), sites_of(self.snapshot, bound))
         if job is None:
             return None
         self._set(self.active[job], ref, bound)
@@ -199,6 +200,7 @@ class SimulationState:
         snapshot, ref = self.snapshot, pod.ref
         sites = sites_of(snapshot, pod)
         lasting = [link.claim for link in claims_of(snapshot, pod) if link.claim and self._outlasts(link.claim, pod)]
+        cards = None if lasting else self._whole_cards(pod)
         self.cluster.remove(pod)
         for claim in lasting:
             others = tuple(each for each in claim.status.reserved_for if each.name != ref.name)
@@ -207,7 +209,7 @@ class SimulationState:
         if job := self.job_of(pod):
             self._set(self.active[job], ref, None)
             self.charge(job, job.accounts.sizes[ref], -1)
-        self._note(pod, sites, opens=True)
+        self._note_holder(pod, cards and -cards, sites, opens=True)
 
     def release(self, claim: ResourceClaim) -> None:
         self.cluster.put(replace(claim, status=ClaimStatus()))
@@ -268,6 +270,26 @@ class SimulationState:
     def _forget_node(self, name: str) -> None:
         self.node_changes += 1
         self._first_headroom.pop(name, None)
+
+    def _whole_cards(self, pod: Pod) -> int | None:
+        """What a bound pod holds, where its coming or going changes nothing else in its node's count."""
+        room = self._headroom.get(site := pod.spec.node_name)
+        is_plain = room and room.sole_kind and self.counts_bound and site not in self._uncharged
+        return whole_cards_held(self.cluster.inventory, pod) if is_plain and not pod.asks_for_fraction else None
+
+    def _note_holder(self, pod: Pod, taken: int | None, sites: Iterable[str], *, opens: bool = False) -> None:
+        """With the number of whole cards that it has `taken`, its node is not counted again."""
+        room = self._headroom.get(site := pod.spec.node_name)
+        self._note(pod, sites, opens=opens)
+        if taken and room and room.sole_kind and 0 <= room.free - taken <= room.cards:
+            self._set(self._headroom, site, room.after(taken))
+            self._set(self._uncharged, site, None)
+            for accounts in self.accounts.values():
+                before = accounts.cards.get(site, {})
+                others = dict(before)
+                others.pop(pod.ref, None)
+                self.on_undo(partial(accounts.recharge, site, before))
+                accounts.recharge(site, others | ({pod.ref: {room.sole_kind[0]: taken}} if taken > 0 else {}))
 
     def _note(self, pod: Pod | None, sites: Iterable[str], *, opens: bool = False) -> None:
         moves_cards = pod is None or pod.may_use_devices()
