@@ -4,7 +4,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY src src
 RUN python -m venv /opt/gpuledger \
-    && /opt/gpuledger/bin/pip install --no-cache-dir --constraint constraints.txt '.[router]'
+    && /opt/gpuledger/bin/pip install --no-cache-dir --constraint constraints.txt '.[router,aws,externalgrpc]'
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/gpuledger /opt/gpuledger

@@ -89,6 +89,8 @@ crds:
   trainer: false
   # InferencePool and InferenceObjective.
   inference: false
+  # ProvisioningRequest.
+  provisioning: false
 
 monitoring:
   # The first two need the Prometheus operator.
