@@ -8,6 +8,7 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: models
+                stream_idle_timeout: 900s
                 route_config:
                   virtual_hosts:
                     - name: models
@@ -31,7 +32,8 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
                       grpc_service: {envoy_grpc: {cluster_name: picker}}
-                      message_timeout: 30s
+                      # With flow control, a request may wait this long for a model to start.
+                      message_timeout: 900s
                       processing_mode:
                         request_header_mode: SEND
                         request_body_mode: FULL_DUPLEX_STREAMED

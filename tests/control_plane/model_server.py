@@ -26,6 +26,8 @@ class ModelServer(StandIn):
             setattr(self, name, value)
         # The headers and the body of each request.
         self.received = []
+        # The bodies that it was asked to render. A token is a byte of the prompt.
+        self.rendered, self.can_render = [], True
         # While it is cleared, a streamed answer stops after its first chunk.
         self.flowing = threading.Event()
         self.flowing.set()
@@ -71,12 +73,20 @@ class ModelServer(StandIn):
 
     def post(self, exchange):
         body = exchange.body()
+        if exchange.path.endswith("/render"):
+            self.rendered.append(request := json.loads(body))
+            tokens = [{"token_ids": list(request["prompt"].encode())}]
+            exchange.answer(json.dumps(tokens).encode(), 200 if self.can_render else 500)
+            return
         self.received.append((exchange.headers, body))
         self.finish()
         if b'"stream": true' in body:
             exchange.answer(self._events(), headers={"x-served-by": self.address, "Content-Type": "text/event-stream"})
         else:
-            answer = json.dumps({"object": "text_completion", "model": self.model, "choices": [{"text": "ok"}]})
+            usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.output_tokens}
+            answer = json.dumps(
+                {"object": "text_completion", "model": self.model, "usage": usage, "choices": [{"text": "ok"}]}
+            )
             exchange.answer(answer.encode(), headers={"x-served-by": self.address, "Content-Type": "application/json"})
 
     def _events(self):

@@ -17,7 +17,18 @@ from tests.control_plane.envoy import Envoy
 from tests.control_plane.exporter import Exporter, Gpu
 from tests.control_plane.model_server import ModelServer
 from tests.control_plane.relay import relay, status
-from tests.router.builders import config, figure, gpu_scorer, objective, plugin, pool, routing, server_pod
+from tests.router.builders import (
+    config,
+    figure,
+    gpu_scorer,
+    objective,
+    plugin,
+    pool,
+    profiles,
+    rewrite,
+    routing,
+    server_pod,
+)
 
 CRDS = [
     yaml.safe_load(path.read_text()) for path in sorted(Path(__file__).parents[2].glob("chart/files/crds/inference*"))
@@ -156,6 +167,35 @@ def test_a_pool_from_nothing_to_one_pod_and_back(role, admin):
         admin.delete(pool())
         wait_for(lambda: router.ask("/readyz").status == 503, "the pool to go")
         assert envoy.complete().status == 503
+
+
+def test_stages_and_rewrites(role, admin):
+    handler = plugin("disagg-profile-handler", deciders={"prefill": "always-disagg-pd-decider"})
+    stages = profiles(decode=["decode-filter"], prefill=["prefill-filter"])
+    settings = config(handler, "always-disagg-pd-decider", "decode-filter", "prefill-filter", **stages)
+    with (
+        ModelServer("127.0.7.1", model="llama-v2") as decode,
+        ModelServer("127.0.7.2", decode.port) as prefill,
+        ModelServer() as stranger,
+    ):
+        roles = {"decode": decode, "prefill": prefill}
+        pods = [server_pod(name, each.host, labels={"llm-d.ai/role": name}) for name, each in roles.items()]
+        admin.create(
+            node(), *pods, pool(ports=[decode.port]), canary := rewrite("canary", (["llama"], {"llama-v2": 1}))
+        )
+        with (
+            routing(*role, "--pool=ml/llama", "--config-text", settings) as router,
+            Envoy(router.grpc_port, response_body_mode="FULL_DUPLEX_STREAMED") as duplex,
+            Envoy(router.grpc_port, request_body_mode="BUFFERED", response_body_mode="STREAMED") as buffered,
+        ):
+            for envoy in (duplex, buffered):
+                assert envoy.complete(headers={"x-prefiller-host-port": stranger.address}).json()["model"] == "llama"
+                headers, body = decode.received.pop()
+                assert headers.get_all("x-prefiller-host-port") == [prefill.address]
+                assert json.loads(body) == {"model": "llama-v2", "prompt": "Hello", "stream": False}
+            assert figure(router, "llm_d_epp_disagg_decision_total", decision_type="prefill-decode") == 2
+            admin.delete(canary)
+            wait_for(lambda: duplex.complete().json()["model"] == "llama-v2", "the rewrite to end")
 
 
 def test_once_with_a_selector_and_a_plugins_gpu(role, admin, run):

@@ -4,6 +4,10 @@ import json
 import re
 from contextlib import contextmanager
 
+from gpuledger.cluster.meta import Ref
+from gpuledger.router.config import parse_config_text
+from gpuledger.router.endpoints import PoolMember, PoolMembers
+from gpuledger.router.state import Router
 from tests.builders import pod, resource
 from tests.control_plane.stand_in import series
 from tests.serving import serving
@@ -19,6 +23,21 @@ def pool(name="llama", ports=(8000,), labels=LABELS, namespace="ml"):
 def objective(name, priority, of="llama"):
     spec = {"priority": priority, "poolRef": {"name": of}}
     return resource("llm-d.ai/v1alpha2", "InferenceObjective", name, "ml", spec=spec)
+
+
+def rewrite(name, *rules, of="llama", created=None):
+    """A rule is the models that it matches, and its targets with their weights."""
+    listed = [
+        {
+            "matches": [{"model": {"value": model}} for model in models],
+            "targets": [{"modelRewrite": model, "weight": weight} for model, weight in targets.items()],
+        }
+        for models, targets in rules
+    ]
+    spec = {"poolRef": {"name": of}, "rules": listed}
+    found = resource("llm-d.ai/v1alpha2", "InferenceModelRewrite", name, "ml", spec=spec)
+    found["metadata"] |= {"creationTimestamp": created} if created else {}
+    return found
 
 
 def server_pod(name, ip="127.0.1.1", on="n1", limits=None, *, node_ip="127.0.2.1", ready=True, labels=None, **fields):
@@ -41,6 +60,25 @@ def config(*plugins, **sections):
     return json.dumps(
         {"apiVersion": "llm-d.ai/v1alpha1", "kind": "EndpointPickerConfig", "plugins": plugins, **sections}
     )
+
+
+def queueing(*plugins, **section):
+    """A config with flow control."""
+    return config(*plugins, featureGates=["flowControl"], flowControl=section)
+
+
+def profiles(**steps):
+    """The section, from each profile's plugins by name."""
+    listed = [{"name": name, "plugins": [{"pluginRef": each} for each in refs]} for name, refs in steps.items()]
+    return {"schedulingProfiles": listed}
+
+
+def router_of(text, *labels, **options):
+    """A router in this process, with a pod for each set of labels."""
+    router = Router(parse_config_text(text, ""), seed=1, **options)
+    pods = [PoolMember(Ref("ml", f"p{n}"), f"127.0.1.{n + 1}", 8000, labels=each) for n, each in enumerate(labels)]
+    router.follow(PoolMembers(pods))
+    return router
 
 
 def gpu_scorer(kind="linear_lower_is_better", **normalization):
@@ -79,7 +117,8 @@ def ports_of(server):
 def figure(server, name, **labels):
     """The sum of a router's series that have these labels."""
     samples = [each for family in server.metrics().values() for each in family]
-    return sum(s.value for s in samples if s.name == f"gpuledger_router_{name}" and labels.items() <= s.labels.items())
+    name = name if name.startswith("llm_d_") else f"gpuledger_router_{name}"
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 @contextmanager

@@ -1,13 +1,18 @@
 """A config that would not work is refused by name, before anything else is read."""
 
+from pathlib import Path
+
 import pytest
 
 from gpuledger.errors import InputError
 from gpuledger.router.config import parse_config_text
 from gpuledger.router.pages import Timing
-from tests.router.builders import config, gpu_filter, gpu_scorer, plugin
+from gpuledger.router.plugin_types import TYPES
+from tests.router.builders import config, gpu_filter, gpu_scorer, plugin, queueing
 
-SOURCE = "dcgm-data-source"
+ROOT = Path(__file__).parents[2]
+SOURCE, HANDLER = "dcgm-data-source", "disagg-profile-handler"
+PRECISE = "precise-prefix-cache-producer", "prefix-cache-scorer"
 
 
 def profile(*names):
@@ -25,17 +30,33 @@ def feed(source, *extractors):
         (config().replace("v1alpha1", "v9"), "apiVersion: invalid enum value 'llm-d.ai/v9'"),
         (config("queue-scorr"), "no plugin type queue-scorr; did you mean queue-scorer?"),
         (
-            config("token-producer", "pd-profile-handler"),
-            "no plugin type token-producer, pd-profile-handler; the types",
+            config("latency-scorer", "file-discovery", dataLayer={"discovery": {"pluginRef": "file-discovery"}}),
+            "no plugin type latency-scorer, file-discovery; the types",
         ),
         (config("queue-scorer", "queue-scorer"), "two plugins are named queue-scorer"),
         (config(plugin("queue-scorer", depth=3)), "plugin queue-scorer: the field depth"),
         (config(schedulingProfile=[profile("x")]), "the field schedulingProfile is unknown"),
         (config(schedulingProfiles=[profile("ghost")]), "no plugin is named ghost"),
-        (config(schedulingProfiles=[profile("prefill"), profile("decode")]), "2: prefill, decode"),
+        (config(schedulingProfiles=[profile("prefill"), profile("decode")]), "2 scheduling profiles, prefill, decode"),
+        (config(schedulingProfiles=[profile("a"), profile("a")]), "have the same name"),
+        (config("single-profile-handler", "header-profile-handler"), "only one profile handler"),
+        (config(HANDLER), "plugin disagg-profile-handler: there is no scheduling profile decode"),
+        (config(plugin(HANDLER, deciderPluginName="a", deciders={"encode": "b"})), "not both"),
+        (config(plugin(HANDLER, deciderPluginName="a", stageOrder="prefill-first")), "takes no decider"),
+        (config(plugin("prefix-cache-affinity-filter", ttftSource="latencyPredictor")), "'latencyPredictor'"),
+        (config(plugin("session-affinity-scorer", encodedEndpointHeaderConfig={"header": "a\nb"})), "header"),
+        (config("token-producer", *PRECISE), "needs real tokens"),
+        (config(plugin("token-producer", vllm={"url": "render:8000"})), "must start with http"),
+        (config(plugin(PRECISE[0], kvEventsConfig={"discoverPods": False})), "no event would come"),
+        (config(plugin(PRECISE[0], indexerConfig={"kvBlockIndexConfig": {"redisConfig": {"a": 1}}})), "redisConfig"),
         (config("random-picker", "max-score-picker"), "only one picker"),
-        (config(featureGates=["flowControl"]), "feature gate flowControl"),
-        (config(flowControl={"maxBytes": "1Gi"}), "flowControl.maxBytes"),
+        (config(featureGates=["flowCtl"]), "feature gate flowCtl"),
+        (queueing(maxBytes="lots"), "flowControl: 'lots'"),
+        (queueing(defaultRequestTTL="-1s"), "not a length of time"),
+        (queueing(enableEviction=True), "enableEviction is not supported"),
+        (queueing(priorityBands=[{"priority": 1}, {"priority": 1}]), "the same priority"),
+        (queueing("queue-scorer", defaultPriorityBand={"fairnessPolicyRef": "queue-scorer"}), "not a fairness policy"),
+        (config(featureGates=["flowControl"], dataLayer={"injectDefaults": False}), "needs a concurrency-detector"),
         (config("queue-scorer", saturationDetector={"pluginRef": "queue-scorer"}), "not a utilization-detector"),
         (config(plugin(SOURCE, scheme="ftp")), "plugin dcgm-data-source: scheme: invalid enum value 'ftp'"),
         (config(plugin(SOURCE, path="metrics")), "path 'metrics' must start with a slash"),
@@ -87,8 +108,36 @@ def test_defaults_and_the_older_layout():
     parser: {pluginRef: passthrough-parser}
     """
     read = parse_config_text(text, "")
-    assert [(name, weight) for name, _, weight in read.scorers] == [("queue-scorer", 0.5)]
-    assert (type(read.picker).__name__, read.filters, read.prefix) == ("WeightedRandomPicker", [], None)
+    filters, scorers, picker = read.profiles["default"]
+    assert [(name, weight) for name, _, weight in scorers] == [("queue-scorer", 0.5)]
+    assert (type(picker).__name__, filters, read.flow_control, read.warnings) == ("WeightedRandomPicker", [], None, [])
     assert (read.metrics_source.port, read.metrics_source.insecure_skip_verify) == (8002, False)
     assert Timing().period_seconds(read.metrics_source) == pytest.approx(60.05)
     assert (read.detector.kv_cache_util_threshold, read.reads_bodies) == (0.5, False)
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        (config("queue-scorer", "decode-filter", schedulingProfiles=[profile("queue-scorer")]), "decode-filter has no"),
+        (config("edf-ordering-policy"), "edf-ordering-policy has no effect"),
+        (config("concurrency-detector", "queue-scorer", schedulingProfiles=[profile("queue-scorer")]), "concurrency-"),
+        (config("disagg-headers-handler"), "disagg-headers-handler has no effect"),
+        (config("queue-scorer", "token-producer"), "token-producer has no effect"),
+        (config(flowControl={"maxRequests": 5}), "without `featureGates: [flowControl]`"),
+        (config(HANDLER, schedulingProfiles=[{"name": "decode"}, {"name": "prefill"}]), "for the profile prefill"),
+    ],
+)
+def test_what_is_written_and_has_no_effect_is_named(text, words):
+    (warning,) = parse_config_text(text, "").warnings
+    assert words in warning
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/route/[!e]*.yaml")), ids=lambda path: path.name)
+def test_all_of_each_example_is_in_use(path):
+    assert parse_config_text(path.read_text(), "").warnings == []
+
+
+def test_the_manual_lists_every_type():
+    manual = (ROOT / "docs/route-plugins.md").read_text()
+    assert [name for name in TYPES if f"`{name}`" not in manual] == []

@@ -201,7 +201,7 @@ def test_many_at_once_each_get_their_own_body_back(envoys, servers, router):
 
 
 def test_health(router):
-    names = ("liveness", "readiness", "envoy.service.ext_proc.v3.ExternalProcessor", "")
+    names = ("liveness", "readiness", "inference-extension", "envoy.service.ext_proc.v3.ExternalProcessor", "")
     assert all(health(router.health_port, name) for name in names)
     assert [router.ask(path).status for path in ("/healthz", "/readyz")] == [200, 200]
 

@@ -9,7 +9,19 @@ import pytest
 
 from tests.builders import A100, GPU, claim, gpu, gpus, mig, node, nvidia_class, resource_slice, taint
 from tests.control_plane.stand_in import series
-from tests.router.builders import config, dcgm, gpu_filter, gpu_scorer, of_pod, plugin, pool, server_pod, vllm
+from tests.router.builders import (
+    config,
+    dcgm,
+    gpu_filter,
+    gpu_scorer,
+    of_pod,
+    plugin,
+    pool,
+    profiles,
+    rewrite,
+    server_pod,
+    vllm,
+)
 
 NOW = "2026-01-15T08:30:00Z"
 SOURCE = "dcgm-data-source"
@@ -294,3 +306,39 @@ def test_without_the_extra_a_plan_works_and_serving_says_what_to_install(save):
     assert "would go to ml/a" in bare("--pool=ml/llama", "-f", save([pool(), *pods("a")])).stdout
     served = bare("--endpoint=127.0.0.1:1")
     assert (served.returncode, "pip install '.[router]'" in served.stderr) == (2, True)
+
+
+def test_a_saturated_pod_is_eligible_and_not_picked(route):
+    page = vllm("a", 0, kv=0.8) + vllm("b", 4, kv=0.7) + vllm("c", 5)
+    result = route(page, "queue-scorer")
+    assert (column(result), column(result, "saturated")) == ([1, 0.2, 0], [True, False, True])
+    assert json.loads(result.stdout)["pick"] == "ml/b"
+
+
+def test_a_plan_shows_both_stages(route):
+    roles = [server_pod(r, f"127.0.1.{n}", labels={"llm-d.ai/role": r}) for n, r in ((1, "decode"), (2, "prefill"))]
+    handler = plugin("disagg-profile-handler", deciderPluginName="always-disagg-pd-decider")
+    plugins = (handler, "always-disagg-pd-decider", "decode-filter", "prefill-filter")
+    stages = profiles(decode=["decode-filter"], prefill=["prefill-filter"])
+    result = route("", *plugins, objects=[pool(), *roles], output="table", **stages)
+    assert "picked for prefill" in result.stdout
+    assert "A request would go to ml/decode." in result.stdout
+
+
+@pytest.mark.parametrize("asked, target", [("chat", "old"), ("code", "exact"), ("else", "any")])
+def test_an_exact_rewrite_beats_one_for_all_and_then_the_oldest_wins(asked, target, route):
+    rewrites = [
+        rewrite("a", (["chat", "code"], {"exact": 1}), created="2026-01-02T00:00:00Z"),
+        rewrite(
+            "b", ([], {"any": 1}), (["chat"], {"old": 1}), (["chat"], {"later": 1}), created="2026-01-01T00:00:00Z"
+        ),
+        rewrite("c", (["else"], {"another pool's": 1}), of="mistral"),
+    ]
+    result = route("", objects=[pool(), *pods("a"), *rewrites], words=["--model", asked])
+    assert json.loads(result.stdout)["targetModel"] == target
+
+
+def test_llama_cpp(route):
+    page = of_pod("a", "llamacpp:requests_deferred", 3) + of_pod("a", "llamacpp:requests_processing", 4)
+    result = route(page, objects=[pool(), *pods("a")])
+    assert [column(result, name) for name in ("waiting", "running", "kvCacheUsage")] == [[3], [4], [None]]

@@ -1,6 +1,7 @@
 """Messages in orders and shapes that the Envoy of the other tests does not send."""
 
 import json
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -10,16 +11,19 @@ from hypothesis import strategies as st
 
 from gpuledger.router.config import parse_config_text
 from gpuledger.router.endpoints import PoolMembers, listed_member
-from gpuledger.router.protocol import BODY_MODES, DESTINATION, Exchange, Messages
+from gpuledger.router.protocol import BODY_MODES, Exchange, Messages
+from gpuledger.router.replies import DESTINATION
+from gpuledger.router.request_metrics import MAX_LABEL_SETS
+from gpuledger.router.rewrites import Split
 from gpuledger.router.state import Router
-from tests.router.builders import config, plugin
+from tests.router.builders import config, plugin, router_of
 
 ADDRESSES = ["127.0.1.1:8000", "127.0.1.1:8001", "[fd00::1]:8000"]
 BODY = b'{"model": "llama"}'
 
 
 def wire_with(addresses=ADDRESSES, limit=2**20, **options):
-    router = Router(parse_config_text(config(plugin("random-picker", maxNumOfEndpoints=3)), ""))
+    router = Router(parse_config_text(config(plugin("random-picker", maxNumOfEndpoints=3)), ""), seed=1)
     router.follow(PoolMembers([listed_member(each) for each in addresses]))
     return Messages(router, limit, **options)
 
@@ -161,3 +165,58 @@ def test_unfinished_bodies_cannot_take_all_memory():
     for each in exchanges:
         each.close()
     assert outcome(talk(wire, headers(), chunk(BODY))[0]) == ADDRESSES
+
+
+def rewriting(models=("v2",), weights=None):
+    wire = wire_with()
+    wire.router.follow(wire.router.roster._replace(splits={"llama": Split("canary", models, weights)}))
+    return wire
+
+
+def streamed(replies, phase):
+    return b"".join(getattr(each, phase).response.body_mutation.streamed_response.body for each in replies)
+
+
+def test_a_rewrite_splits_by_weight_and_leaves_every_other_value_as_it_was():
+    body, wire = b'{"prompt": "\\u00e9", "model": "llama", "seed": 1.0e400}', rewriting(("v1", "v2"), (3, 1))
+    bodies = Counter(streamed(talk(wire, headers(), chunk(body)), "request_body") for _ in range(1000))
+    expected = b'{"prompt":"\\u00e9","model":"v%d","seed":1.0e400}'
+    assert bodies == {expected % 1: pytest.approx(750, abs=45), expected % 2: pytest.approx(250, abs=45)}
+
+
+def test_a_header_rewrites_only_what_no_rule_does():
+    first = headers(x_llm_d_model_name_rewrite="asked")
+    for model, target in (("llama", "v2"), ("other", "asked")):
+        replies = talk(rewriting(), first, chunk(json.dumps({"model": model}).encode()))
+        assert json.loads(streamed(replies, "request_body")) == {"model": target}
+
+
+@given(cuts=st.lists(st.integers(0, 90)), trailers=st.booleans())
+def test_a_response_names_the_clients_model_however_it_is_cut(cuts, trailers):
+    body = b'data: {"model":"v2","text":"\\"model\\":\\"v2\\""}\n\ndata: {"model": "v2", "a": "v2"}\n\n"mod'
+    edges = pairwise([0, *sorted(cuts), None])
+    response = [chunk(body[start:end], end is None and not trailers, "response_body") for start, end in edges]
+    ending = [ProcessingRequest(response_trailers={})] if trailers else []
+    replies = talk(rewriting(), headers(), chunk(BODY), headers(phase="response_headers"), *response, *ending)
+    assert streamed(replies, "response_body") == body.replace(b'"v2",', b'"llama",')
+
+
+def test_a_prompt_counts_until_the_first_chunk_or_else_to_the_end():
+    router = router_of(config("token-load-scorer"), {})
+    exchange, (endpoint,) = Exchange(Messages(router, 2**20)), router.endpoints
+    for message in (headers(), chunk(b'{"model": "llama", "prompt": "%s"}' % (b"x" * 398))):
+        exchange.answer(message)
+    exchange.answer(headers(phase="response_headers"))
+    assert endpoint.in_flight_tokens == 100
+    exchange.answer(chunk(b"token", False, "response_body"))
+    assert (endpoint.in_flight, endpoint.in_flight_tokens) == (1, 0)
+
+
+def test_clients_cannot_fill_the_metrics_page():
+    wire = wire_with()
+    wire.router.unserved.trust(["llama"])
+    for name in (*map(str, range(2 * MAX_LABEL_SETS)), "llama"):
+        talk(wire, headers(x_llm_d_inference_fairness_id=name), chunk(json.dumps({"model": name}).encode()))
+    (family,) = wire.meter.total.collect()
+    totals = {each.labels["model_name"]: each.value for each in family.samples if each.name.endswith("_total")}
+    assert (len(totals), totals["(other)"], totals["llama"]) == (MAX_LABEL_SETS + 2, MAX_LABEL_SETS, 1)

@@ -7,7 +7,7 @@ read:
     resources: [inferencepools]
     verbs: [list, watch]
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
-    resources: [inferenceobjectives]
+    resources: [inferenceobjectives, inferencemodelrewrites]
     verbs: [list, watch]
   # The rest says which GPUs are a pod's, and is read only if the config has a dcgm-data-source.
   - apiGroups: [""]

@@ -53,6 +53,8 @@ def command(options: Options, **values: Any) -> None:
                 return
             plan = _plan_from_scrapes(options, flags, config, timing)
         except ModuleNotFoundError as error:
+            if error.name == "zmq":
+                raise InputError("KV-cache events need an extra; in a clone, run pip install '.[kv-events]'") from error
             if (error.name or "").partition(".")[0] not in _EXTRA_MODULES:
                 raise
             raise InputError("serving and scraping need an extra; in a clone, run pip install '.[router]'") from error
@@ -87,7 +89,7 @@ def _plan_from_pages(options: Options, flags: Flags, config: "Config", timing: "
     samples, troubles = read_samples(config, options.metrics, options.prometheus_server(), now := options.clock())
     endpoints = endpoints_from(books, roster, config, samples, now, timing)
     troubles += [gap.message for gap in books.gaps]
-    return plan_of(pool.ref, config, endpoints, next(iter(flags.models), ""), now, troubles)
+    return plan_of(pool.ref, config, roster, endpoints, next(iter(flags.models), ""), now, troubles)
 
 
 def _plan_from_scrapes(options: Options, flags: Flags, config: "Config", timing: "Timing") -> "RoutePlan":
@@ -102,15 +104,14 @@ def _plan_from_scrapes(options: Options, flags: Flags, config: "Config", timing:
 
 
 def _setup(options: Options, flags: Flags, config: "Config", timing: "Timing") -> "Setup":
-    from gpuledger.router.endpoints import PoolMembers, listed_member
+    from gpuledger.router.endpoints import listed_pool
     from gpuledger.router.running import Setup
     from gpuledger.router.state import Router
     from gpuledger.router.watch import Watch, read_pool
 
     pool, catalog, with_gpus = pool_of(options, flags), load_catalog(options.catalog), bool(config.gpu_sources)
     if flags.endpoints:
-        members = {member.address: member for member in map(listed_member, flags.endpoints)}
-        watch = Watch(PoolMembers(list(members.values())), None, catalog, with_gpus=False)
+        watch = Watch(listed_pool(flags.endpoints), None, catalog, with_gpus=False)
     else:
         from gpuledger.connect.watching import Informer
 
@@ -132,6 +133,8 @@ def _serve(options: Options, flags: Flags, config: "Config", timing: "Timing") -
         raise InputError(f"--host {host!r} is not an IP address")
     if flags.cert_path and not flags.secure_serving:
         raise InputError("--cert-path does not go with --secure-serving=false")
+    if flags.metrics_endpoint_auth and not flags.token_file:
+        raise InputError("--metrics-endpoint-auth needs --token-file; the API server is not asked about tokens")
     service = RouterService(
         listener=Listener.parse(joined(host, flags.metrics_port), flags.token_file, None, None),
         grpc_port=flags.grpc_port,
@@ -145,6 +148,6 @@ def _serve(options: Options, flags: Flags, config: "Config", timing: "Timing") -
     )
     start_logging()
     setup = _setup(options, flags, config, timing)
-    for gap in setup.watch.gaps:
-        log.warning(gap)
+    for warning in (*setup.watch.gaps, *config.warnings, *flags.warnings):
+        log.warning(warning)
     serve(setup, service)

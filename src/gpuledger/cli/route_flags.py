@@ -48,6 +48,18 @@ class Flags:
     drain_timeout: float
     max_body_size: int
     body_mode: str
+    metrics_endpoint_auth: bool
+    tracing: bool
+    ha_enable_leader_election: bool
+
+    @property
+    def warnings(self) -> list[str]:
+        """For what llm-d's chart may ask of a picker, and this one does not do."""
+        notes = {
+            "--tracing has no effect: no traces are exported": self.tracing,
+            "--ha-enable-leader-election has no effect: every replica serves": self.ha_enable_leader_election,
+        }
+        return [words for words, applies in notes.items() if applies]
 
 
 def _priorities(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
@@ -91,7 +103,7 @@ route_options = together(
         metavar="NAME=PRIORITY",
         multiple=True,
         callback=_priorities,
-        help="As an InferenceObjective. Below 0, its requests are shed by a saturated pool. Repeatable.",
+        help="As an InferenceObjective. Below 0, its requests are the first to be shed. Repeatable.",
     ),
     time_flag("--refresh-metrics-interval", default="50ms", help="How often to scrape."),
     time_flag("--metrics-staleness-threshold", default="2s", help="How long an overdue reading counts."),
@@ -116,10 +128,17 @@ route_options = together(
         show_default=True,
         help="For a proxy that does not say how it sends bodies. Envoy does.",
     ),
+    switch("--metrics-endpoint-auth", default=False, hidden=True),
+    switch("--tracing", default=False, hidden=True),
+    switch("--ha-enable-leader-election", default=False, hidden=True),
+    switch("--enable-pprof", **_IGNORED),
+    switch("--enable-grpc-stream-metrics", **_IGNORED),
+    switch("--zap-devel", **_IGNORED),
     switch("--allow-experimental-plugins", **_IGNORED),
     switch("--enable-cert-reload", **_IGNORED),
     click.option("--pool-group", type=click.Choice(["inference.networking.k8s.io"]), **_IGNORED),
-    click.option("--zap-encoder", "--v", **_IGNORED),
+    click.option("--zap-encoder", "--zap-log-level", "--v", "-v", **_IGNORED),
+    click.option("--refresh-prometheus-metrics-interval", **_IGNORED),
 )
 
 

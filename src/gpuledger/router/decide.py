@@ -2,39 +2,61 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from random import Random
 
 from msgspec import Struct
 
-from gpuledger.router.config import Config
+from gpuledger.router.config import Config, RoutingProfile
+from gpuledger.router.detectors import SaturationDetector
 from gpuledger.router.endpoints import NO_LOAD, Endpoint
+from gpuledger.router.filters import stage_of
 from gpuledger.router.gpu_load import FAILED_GPU
-from gpuledger.router.plugins import EndpointState, InferenceRequest
-from gpuledger.router.prefix import Blocks, PrefixIndex
+from gpuledger.router.plugins import Cycle, EndpointState
+from gpuledger.router.profiles import DisaggregationHandler
 
 
 class Denial(Enum):
-    """The HTTP status, and the reason as llm-d's clients know it. In lower case, the name is a metric's label."""
+    """The HTTP status, the reason as llm-d's clients know it, and words.
 
-    BAD_REQUEST = 400, ""
-    TOO_LARGE = 413, ""
-    SHED = 429, "rejected-saturated"
-    FILTERED = 429, ""
-    FAILED = 500, ""
-    NO_ENDPOINT = 503, "rejected-no-endpoints"
-    OVERLOADED = 503, ""
+    In lower case, the name is a metric's label.
+    """
+
+    BAD_REQUEST = 400, "", "the request cannot be read"
+    UNKNOWN_PROFILE = 400, "", "the request does not name a scheduling profile that the endpoint picker has"
+    TOO_LARGE = 413, "", "the body is too large"
+    SHED = 429, "rejected-saturated", "the pool is saturated, and this request's priority is below 0"
+    FULL = 429, "rejected-saturated", "the pool is saturated, and too many requests are waiting"
+    EXPIRED = 429, "rejected-ttl-expired", "the pool is saturated, and this request has waited too long"
+    FILTERED = 429, "", "every model server was filtered out"
+    FAILED = 500, "", "the endpoint picker failed"
+    NO_ENDPOINT = 503, "rejected-no-endpoints", "no model server is ready for this request"
+    OVERLOADED = 503, "", "the endpoint picker is holding too many unfinished bodies"
+    SHUTTING_DOWN = 503, "rejected-shutting-down", "the endpoint picker is shutting down"
 
 
 class Routing(Struct):
+    """What one profile made of the candidates. A request's is that of the profile that gives its destination."""
+
     # The first is the pick, and the rest are its fallbacks.
     picks: list[Endpoint] = []
     refusal: Denial | None = None
     left_out: dict[Endpoint, str] = {}
     eligible: list[EndpointState] = []
     scores: list[float] = []
-    # For each of the config's scorers, its score of each eligible endpoint before weighting.
+    # For each of the profile's scorers, its score of each eligible endpoint before weighting.
     parts: list[list[float]] = []
-    blocks: Blocks | None = None
+    profile: str = ""
+    cycle: Cycle | None = None
+    # What the request adds to the load of each endpoint that works on it, the destination first.
+    shares: "list[LoadShare]" = []
+    # What it took to decide.
+    seconds: float = 0
+
+
+class LoadShare(Struct, gc=False):
+    endpoint: Endpoint
+    # Counted until the answer begins, and until it ends.
+    prompt_tokens: int = 0
+    output_tokens: int = 0
 
 
 def candidate_of(endpoint: Endpoint, now: float) -> EndpointState:
@@ -43,50 +65,38 @@ def candidate_of(endpoint: Endpoint, now: float) -> EndpointState:
     return EndpointState(endpoint, load, now - load.read_at, gpu_utilization)
 
 
-def decide(
-    config: Config,
-    endpoints: Sequence[Endpoint],
-    request: InferenceRequest,
-    index: PrefixIndex | None,
-    now: float,
-    chance: Random,
-) -> Routing:
-    decision, candidates = Routing(), []
-    for endpoint in endpoints:
+def decide(config: Config, cycle: Cycle) -> Routing:
+    request, now, left_out, candidates = cycle.request, cycle.now, {}, []
+    for endpoint in cycle.endpoints:
         if trouble := trouble_of(endpoint, now, request.subset):
-            decision.left_out[endpoint] = trouble
+            left_out[endpoint] = trouble
         else:
             candidates.append(candidate_of(endpoint, now))
-    if not candidates:
-        decision.refusal = Denial.NO_ENDPOINT
-        return decision
-    if request.priority < 0 and config.load_reader and config.detector.saturation(candidates) >= 1:
-        decision.refusal = Denial.SHED
-        return decision
+    for screener in config.screeners:
+        candidates = _narrowed(candidates, screener.screen(candidates, cycle), "not of the chosen revision", left_out)
+    if not can_serve(config, candidates):
+        return Routing(refusal=Denial.NO_ENDPOINT, left_out=left_out)
+    if request.priority < 0 and _is_shed(config, candidates, cycle):
+        return Routing(refusal=Denial.SHED, left_out=left_out)
+    runs: dict[str, Routing] = {}
 
-    # Envoy may reach what we cannot, so this never leaves none.
-    listening = [each for each in candidates if not each.endpoint.refuses] or candidates
-    candidates = _narrowed(candidates, listening, "it refuses connections", decision)
-    for name, plugin in config.filters:
-        if not (candidates := _narrowed(candidates, plugin.keep(candidates), f"filtered by {name}", decision)):
-            decision.refusal = Denial.FILTERED
-            return decision
+    def run(name: str) -> list[Endpoint]:
+        runs[name] = _run(config.profiles[name], config.detector, candidates, cycle)
+        cycle.picks[name] = runs[name].picks
+        return runs[name].picks
 
-    if index and request.prompt:
-        decision.blocks = index.blocks_of(request, endpoints)
-        index.match(decision.blocks, candidates)
-    scores = [0.0] * len(candidates)
-    for _, scorer, weight in config.scorers:
-        decision.parts.append(part := scorer.scores(candidates, request))
-        scores = [total + weight * score for total, score in zip(scores, part, strict=True)]
-    ranks = [
-        (not config.detector.is_saturated(each), config.picker.rank(score, chance))
-        for each, score in zip(candidates, scores, strict=True)
-    ]
-    order = sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True)
-    decision.picks = [candidates[at].endpoint for at in order[: config.picker.max_num_of_endpoints or 1]]
-    decision.eligible, decision.scores = candidates, scores
-    return decision
+    name = config.handler.schedule(cycle, list(config.profiles), run)
+    routing = runs.get(name) or Routing(refusal=Denial.UNKNOWN_PROFILE)
+    routing.profile, routing.cycle, cycle.destinations = name, cycle, routing.picks
+    routing.left_out |= left_out
+    return routing
+
+
+def can_serve(config: Config, candidates: Sequence[EndpointState]) -> bool:
+    """Servers that only read prompts can answer nothing by themselves."""
+    if isinstance(config.handler, DisaggregationHandler):
+        return any(stage_of(each) == "decode" for each in candidates)
+    return bool(candidates)
 
 
 def trouble_of(endpoint: Endpoint, now: float, subset: frozenset[str] | None = None) -> str:
@@ -97,10 +107,48 @@ def trouble_of(endpoint: Endpoint, now: float, subset: frozenset[str] | None = N
     return endpoint.member.trouble
 
 
+def _is_shed(config: Config, candidates: Sequence[EndpointState], cycle: Cycle) -> bool:
+    """With flow control, a request has already waited for room."""
+    can_tell = config.load_reader or not config.detector.needs
+    if can_tell and not config.flow_control and config.detector.saturation(candidates) >= 1:
+        return True
+    return any(each.sheds(candidates, cycle) for each in config.admitters)
+
+
+def _run(
+    profile: RoutingProfile, detector: SaturationDetector, candidates: list[EndpointState], cycle: Cycle
+) -> Routing:
+    routing, is_saturated = Routing(), detector.is_saturated
+    # Envoy may reach what we cannot, so this never leaves none.
+    listening = [each for each in candidates if not each.endpoint.refuses] or candidates
+    candidates = _narrowed(candidates, listening, "it refuses connections", routing.left_out)
+    for name, plugin in profile.filters:
+        kept = plugin.keep(candidates, cycle)
+        if plugin.IS_PREFERENCE and all(map(is_saturated, kept)) and not all(map(is_saturated, candidates)):
+            continue
+        if not (candidates := _narrowed(candidates, kept, f"filtered by {name}", routing.left_out)):
+            routing.refusal = Denial.FILTERED
+            return routing
+
+    scores = [0.0] * len(candidates)
+    for _, scorer, weight in profile.scorers:
+        routing.parts.append(part := scorer.scores(candidates, cycle))
+        scores = [total + weight * score for total, score in zip(scores, part, strict=True)]
+    rank, chance = profile.picker.rank, cycle.context.chance
+    ranks = [rank(score, chance) for score in scores]
+    order = sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True)
+    count = profile.picker.max_num_of_endpoints or 1
+    if count > 1 or is_saturated(candidates[order[0]]):
+        order.sort(key=lambda at: is_saturated(candidates[at]))
+    routing.picks = [candidates[at].endpoint for at in order[:count]]
+    routing.eligible, routing.scores = candidates, scores
+    return routing
+
+
 def _narrowed(
-    before: list[EndpointState], after: list[EndpointState], why: str, decision: Routing
+    before: list[EndpointState], after: list[EndpointState], why: str, left_out: dict[Endpoint, str]
 ) -> list[EndpointState]:
     if len(after) < len(before):
         kept = {each.endpoint for each in after}
-        decision.left_out |= {each.endpoint: why for each in before if each.endpoint not in kept}
+        left_out |= {each.endpoint: why for each in before if each.endpoint not in kept}
     return after

@@ -1,27 +1,28 @@
-"""Filters, and the detector of a saturated pool."""
+"""Filters that go by an endpoint's labels and readings."""
 
 import operator
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
 from gpuledger.cluster.meta import EMPTY, CheckedPart
 from gpuledger.cluster.selectors import Requirement
-from gpuledger.cluster.times import parse_duration
-from gpuledger.router.endpoints import NO_LOAD
 from gpuledger.router.plugins import (
     SERVER_LOAD,
+    Amount,
+    Cycle,
     EndpointAttribute,
     EndpointState,
     Filter,
+    InFlightProducer,
     Name,
     Number,
-    Positive,
+    PluginReference,
     attribute_of,
 )
 
+_ROLE_LABEL = "llm-d.ai/role"
 _COMPARISONS = {
     "LessThan": operator.lt,
     "LessThanOrEqual": operator.le,
@@ -57,7 +58,7 @@ class AttributeFilter(Filter, frozen=True):
     def needs(self) -> EndpointAttribute:
         return attribute_of(self.attribute, self.producer)
 
-    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
         attribute, threshold = self.needs, self.algorithm.threshold
         holds, passes = _COMPARISONS[threshold.operator], self.on_missing == "Pass"
         kept = [
@@ -80,7 +81,7 @@ class SelectorFilter(Filter, frozen=True):
     match_labels: Mapping[str, str] = EMPTY
     match_expressions: tuple[Expression, ...] = ()
 
-    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
         wanted = [Requirement(key, "In", (value,)) for key, value in self.match_labels.items()]
         wanted += [Requirement(each.key, each.operator, each.values) for each in self.match_expressions]
         return [c for c in candidates if all(each.matches(c.labels) for each in wanted)]
@@ -95,7 +96,7 @@ class LabelFilter(Filter, frozen=True):
         if not (self.valid_values or self.allows_no_label):
             raise ValueError("with neither validValues nor allowsNoLabel, it would keep no endpoint")
 
-    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
         wanted = (*self.valid_values, *([None] if self.allows_no_label else []))
         return [each for each in candidates if each.labels.get(self.label) in wanted]
 
@@ -104,8 +105,8 @@ class _RoleFilter(Filter, frozen=True):
     # None stands for a pod with no role.
     ROLES: ClassVar[tuple[str | None, ...]]
 
-    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
-        return [each for each in candidates if each.labels.get("llm-d.ai/role") in self.ROLES]
+    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+        return [each for each in candidates if each.labels.get(_ROLE_LABEL) in self.ROLES]
 
 
 class DecodeFilter(_RoleFilter, frozen=True):
@@ -120,41 +121,41 @@ class EncodeFilter(_RoleFilter, frozen=True):
     ROLES = ("encode", "encode-prefill", "encode-prefill-decode")
 
 
-class SaturationDetector(Filter, frozen=True):
-    queue_depth_threshold: Positive = 5
-    kv_cache_util_threshold: Annotated[float, Meta(gt=0, le=1)] = 0.8
-    metrics_staleness_threshold: str = "200ms"
-    # How far past the thresholds an endpoint may go before this, as a filter, drops it.
-    headroom: Annotated[float, Meta(ge=0, le=1000)] = 0
+def stage_of(candidate: EndpointState) -> str:
+    """The last stage of a request that it can do."""
+    role = candidate.labels.get(_ROLE_LABEL)
+    return "prefill" if role in ("prefill", "encode-prefill") else "encode" if role == "encode" else "decode"
 
-    def __post_init__(self) -> None:
-        parse_duration(self.metrics_staleness_threshold)
+
+class LoadCap(CheckedPart, frozen=True):
+    metric: Literal["active-requests", "running-requests", "waiting-queue", "kv-cache-utilization"]
+    max_value: Amount
+
+    def holds(self, candidate: EndpointState) -> bool:
+        """It does not for a figure that is unknown."""
+        load = candidate.load
+        figures = {
+            "running-requests": load.running,
+            "waiting-queue": load.waiting,
+            "kv-cache-utilization": load.kv_usage,
+        }
+        value = figures.get(self.metric, candidate.endpoint.in_flight)
+        return value is not None and value <= self.max_value
+
+
+class UtilizationFilter(Filter, frozen=True):
+    conditions: Annotated[tuple[LoadCap, ...], Meta(min_length=1)]
+    fallback_on_empty: bool = False
+    in_flight_load_producer_name: str = ""
 
     @property
-    def needs(self) -> EndpointAttribute:
-        return SERVER_LOAD
+    def needs(self) -> EndpointAttribute | None:
+        return SERVER_LOAD if any(each.metric != "active-requests" for each in self.conditions) else None
 
-    def saturation(self, candidates: Sequence[EndpointState]) -> float:
-        """From 1 up, the pool is saturated. An endpoint with no fresh reading counts as just that."""
-        return fmean(1 if (fullness := self._fullness(each)) is None else fullness for each in candidates)
+    @property
+    def references(self) -> Sequence[PluginReference]:
+        return [PluginReference(self.in_flight_load_producer_name, InFlightProducer)]
 
-    def keep(self, candidates: list[EndpointState]) -> list[EndpointState]:
-        limit = 1 + self.headroom
-        return [c for c in candidates if (full := self._fullness(c)) is not None and full < limit] or candidates
-
-    def is_saturated(self, candidate: EndpointState) -> bool:
-        """A server whose page has stopped coming may well be too busy to serve it."""
-        load, limit = candidate.load, 1 + self.headroom
-        if load is NO_LOAD:
-            return candidate.endpoint.is_silent
-        is_queueing = (load.waiting or 0) >= self.queue_depth_threshold * limit
-        return is_queueing or (load.kv_usage or 0) >= self.kv_cache_util_threshold * limit
-
-    def _fullness(self, candidate: EndpointState) -> float | None:
-        load = candidate.load
-        is_stale = candidate.load_age_seconds > parse_duration(self.metrics_staleness_threshold)
-        if is_stale or (load.waiting is None and load.kv_usage is None):
-            return None
-        return max(
-            (load.waiting or 0) / self.queue_depth_threshold, (load.kv_usage or 0) / self.kv_cache_util_threshold
-        )
+    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+        kept = [each for each in candidates if all(cap.holds(each) for cap in self.conditions)]
+        return kept or (candidates if self.fallback_on_empty else [])

@@ -1,9 +1,10 @@
-"""The router's `/metrics` page. The only label that a client can choose is bounded in `state.Unserved`."""
+"""The router's `/metrics` page. Labels that a client chooses are bounded in `state.Unserved` and `RequestMeter`."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client import Histogram, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -12,7 +13,9 @@ from gpuledger.router.decide import candidate_of, trouble_of
 from gpuledger.router.endpoints import NO_GPU_LOAD, NO_LOAD, Endpoint
 from gpuledger.router.gpu_load import FAILED_GPU
 from gpuledger.router.polling import Poller
-from gpuledger.router.state import Router
+from gpuledger.router.pool_metrics import PoolCollector
+from gpuledger.router.protocol import Messages
+from gpuledger.router.request_metrics import PREFIX
 from gpuledger.router.watch import Watch
 from gpuledger.telemetry import series
 
@@ -24,16 +27,35 @@ _Rows = Mapping[tuple[str, ...], float | None]
 
 
 class RouterMetrics(Collector):
-    def __init__(self, pool: Ref, router: Router, poller: Poller, watch: Watch) -> None:
-        self._pool, self._router, self._poller, self._watch = pool, router, poller, watch
-        self._registry = CollectorRegistry()
+    def __init__(
+        self,
+        pool: Ref,
+        wire: Messages,
+        poller: Poller,
+        watch: Watch,
+        batches: Sequence[Counter[str]],
+        renders: Mapping[bool, int],
+    ) -> None:
+        """`batches` are each subscriber's counts of KV-cache events, and `renders` the calls for tokens."""
+        self._pool, self._router, self._poller, self._watch = pool, wire.router, poller, watch
+        self._batches, self._renders, self._meter = batches, renders, wire.meter
+        self._registry = wire.meter.registry
+        self._registry.register(PoolCollector(wire))
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         about = "From a whole request to its destination: parsing, hashing, filters and scorers."
         picks = Histogram(f"{_PREFIX}pick_seconds", about, _POOL_LABELS, registry=self._registry, buckets=_PICK_BUCKETS)
-        self.observe_pick = picks.labels(*pool).observe
+        self._picks = picks.labels(*pool)
+        self._schedules = Histogram(
+            f"{PREFIX}scheduler_e2e_duration_seconds", about, registry=self._registry, buckets=_PICK_BUCKETS
+        )
+
+    def observe_pick(self, seconds: float) -> None:
+        self._picks.observe(seconds)
+        self._schedules.observe(seconds)
 
     def page(self) -> bytes:
+        self._meter.forget_unused()
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -49,6 +71,10 @@ class RouterMetrics(Collector):
         )
         scrapes: _Rows = {(kind, "ok" if ok else "error"): n for (kind, ok), n in self._poller.scrapes.items()}
         yield family("scrapes_total", "Pages asked for.", ["source", "outcome"], scrapes)
+        renders: _Rows = {("ok" if ok else "error",): n for ok, n in self._renders.items()}
+        yield family("renders_total", "Calls for a request's tokens.", ["outcome"], renders)
+        batches: _Rows = {(key,): sum(each[key] for each in self._batches) for one in self._batches for key in one}
+        yield family("kv_event_batches_total", "Of KV-cache events, by what became of them.", ["outcome"], batches)
 
         states = [_state(each, now, scraped=router.config.load_reader is not None) for each in router.endpoints]
         by_state: _Rows = {(state,): states.count(state) for state in ("ready", "stale", "failed_gpu", "unready")}

@@ -26,7 +26,17 @@ class Location(NamedTuple):
         return f"{self.scheme}://{self.address}{self.path}"
 
 
+class EndpointChanges(Plugin, frozen=True):
+    """The source that tells plugins of endpoints that come and go. Here every plugin is told."""
+
+
+class GpuExtractor(Plugin, frozen=True):
+    ROLE = "a dcgm-extractor, which a dcgm-data-source needs"
+
+
 class Source(Plugin, frozen=True):
+    ROLE = "a data source"
+
     scheme: Literal["http", "https"] = "http"
     path: str = "/metrics"
     insecure_skip_verify: bool = True

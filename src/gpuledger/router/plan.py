@@ -12,8 +12,9 @@ from gpuledger.router.decide import candidate_of, decide
 from gpuledger.router.endpoints import NO_GPU_LOAD, NO_LOAD, Endpoint, Load, PoolMember, PoolMembers
 from gpuledger.router.gpu_load import Gpus
 from gpuledger.router.pages import GpuSource, Timing
-from gpuledger.router.plugins import InferenceRequest
+from gpuledger.router.plugins import Cycle, InferenceRequest
 from gpuledger.router.server_load import LoadReader
+from gpuledger.router.state import new_context
 from gpuledger.telemetry.metrics import pod_named
 from gpuledger.telemetry.scanner import Sample
 from gpuledger.views.result import Result, View
@@ -33,6 +34,10 @@ class EndpointRow(View, frozen=True, kw_only=True):
     running: float | None
     kv_cache_usage: float | None
     in_flight: int
+    # If so, it is picked only where all are.
+    saturated: bool
+    # `answer` for the destination, `prefill` where reading the prompt is a stage of its own, or "".
+    picked_for: str
 
 
 class RoutePlan(Result, frozen=True, kw_only=True):
@@ -42,18 +47,31 @@ class RoutePlan(Result, frozen=True, kw_only=True):
     pick: str | None
     # The value of the destination header.
     destination: str | None
+    # What the model would be rewritten to. Of a split, one draw.
+    target_model: str | None
 
 
 def plan_of(
-    pool: Ref, config: Config, endpoints: Sequence[Endpoint], model: str, now: float, troubles: Sequence[str]
+    pool: Ref,
+    config: Config,
+    roster: PoolMembers,
+    endpoints: Sequence[Endpoint],
+    model: str,
+    now: float,
+    troubles: Sequence[str],
 ) -> RoutePlan:
     # The same input gives the same plan, ties and random pickers included.
-    decision = decide(config, endpoints, InferenceRequest(model), None, now, Random(0))
+    split = roster.split_for(model) if model else None
+    target = split.draw(Random(0)) if split else None
+    decision = decide(
+        config, cycle := Cycle(InferenceRequest(target or model), endpoints, now, new_context(config, Random(0)))
+    )
+    scorers = config.profiles[decision.profile].scorers if decision.parts else ()
     places = {each.endpoint: at for at, each in enumerate(decision.eligible)}
     rows = []
     for endpoint in endpoints:
         at, seen = places.get(endpoint), candidate_of(endpoint, now)
-        parts = zip(config.scorers, decision.parts, strict=False)
+        parts = zip(scorers, decision.parts, strict=False)
         row = EndpointRow(
             pod=str(endpoint.member.pod),
             address=endpoint.address,
@@ -66,6 +84,8 @@ def plan_of(
             running=seen.load.running,
             kv_cache_usage=seen.load.kv_usage,
             in_flight=endpoint.in_flight,
+            saturated=config.detector.is_saturated(seen),
+            picked_for="answer" if endpoint in decision.picks[:1] else "prefill" if endpoint is cycle.prefill else "",
         )
         rows.append(row)
     unread = {
@@ -79,11 +99,12 @@ def plan_of(
     ]
     return RoutePlan(
         complete=not troubles,
-        warnings=[*troubles, *warnings],
+        warnings=[*troubles, *config.warnings, *warnings],
         pool=str(pool) if pool.name else None,
         endpoints=rows,
         pick=str(decision.picks[0].member.pod) if decision.picks else None,
-        destination=",".join(each.address for each in decision.picks) or None,
+        destination=",".join(config.handler.addresses(decision.picks)) or None,
+        target_model=target,
     )
 
 

@@ -115,7 +115,9 @@ class Poller:
         for endpoint in () if is_gpu else target.endpoints:
             endpoint.refuses = refuses and target.location.port == endpoint.member.port
             endpoint.is_silent = bool(trouble)
-            endpoint.load = NO_LOAD if endpoint.refuses else endpoint.load
+            if endpoint.refuses:
+                endpoint.load = NO_LOAD
+                self._router.note_outage(endpoint)
         self.scrapes["gpu" if is_gpu else "model_server", not trouble] += 1
         target.trouble = trouble
         if bool(trouble) != bool(target.logged_trouble):
@@ -128,7 +130,7 @@ class Poller:
                 load = reader.read(partial(find, page), endpoint.member.labels, time.time(), lifetime)
                 if load.models != endpoint.load.models:
                     self._router.unserved.trust(load.models)
-                endpoint.load = load
+                endpoint.load, endpoint.given = load, 0
 
     async def _read_gpus(self, target: _Target, source: GpuSource, page: bytes) -> None:
         now, endpoints = time.time(), target.endpoints

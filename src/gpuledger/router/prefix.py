@@ -4,13 +4,22 @@ from bisect import bisect_left, bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gpuledger.router.endpoints import Endpoint
-from gpuledger.router.plugins import Count, EndpointState, InferenceRequest, Plugin, Positive
+from gpuledger.router.plugins import (
+    TOKEN_BYTES,
+    CacheIndex,
+    Count,
+    InferenceRequest,
+    Lookup,
+    Positive,
+    PrefixMatch,
+    PrefixSource,
+)
 
-_TOKEN_BYTES = 4
 _LEAST_BLOCK_TOKENS = 64
 # Whatever a server says of its cache. This many take about 30 MB.
 _MAX_TUNED_BLOCKS = 250_000
@@ -20,12 +29,17 @@ _STEPS = [1] * 32 + [2**power for power in range(20) for _ in range(32)]
 _ENDS = list(accumulate(_STEPS))
 
 
-class PrefixProducer(Plugin, frozen=True):
+class PrefixProducer(PrefixSource, frozen=True):
     auto_tune: bool = True
     block_size_tokens: Count = 16
     max_prefix_tokens_to_match: Count = 131072
     max_prefix_blocks_to_match: Count = 2048
     lru_capacity_per_server: Positive = 31250
+    # The former name of blockSizeTokens.
+    block_size: Count = 0
+
+    def new_index(self) -> CacheIndex:
+        return PrefixIndex(self)
 
 
 class Blocks(NamedTuple):
@@ -42,30 +56,36 @@ class _Cache:
     blocks: int = 0
 
 
-class PrefixIndex:
+class PrefixIndex(CacheIndex):
     def __init__(self, settings: PrefixProducer) -> None:
         self._settings = settings
         self._caches: dict[Endpoint, _Cache] = defaultdict(_Cache)
 
-    def blocks_of(self, request: InferenceRequest, endpoints: Sequence[Endpoint]) -> Blocks:
+    @property
+    def blocks(self) -> int:
+        return sum(cache.blocks for cache in self._caches.values())
+
+    def look_up(self, request: InferenceRequest, endpoints: Sequence[Endpoint], now: float) -> Lookup:
+        hashes, ends, tokens_each = blocks = self._blocks_of(request, endpoints)
+        matches = {}
+        for endpoint, cache in self._caches.items() if hashes else ():
+            if hashes[0] in cache.sizes:
+                count = ends[_leading(hashes, cache.sizes) - 1]
+                matches[endpoint] = PrefixMatch(count / ends[-1], count * tokens_each, count * tokens_each)
+        return Lookup(matches, partial(self._record, blocks))
+
+    def _blocks_of(self, request: InferenceRequest, endpoints: Sequence[Endpoint]) -> Blocks:
         settings, prompt = self._settings, request.prompt
-        told = max(each.load.block_tokens for each in endpoints) if settings.auto_tune else 0
-        tokens = max(_LEAST_BLOCK_TOKENS, told or settings.block_size_tokens)
+        told = max([each.load.block_tokens for each in endpoints]) if settings.auto_tune else 0
+        tokens = max(_LEAST_BLOCK_TOKENS, told or settings.block_size or settings.block_size_tokens)
         most = settings.max_prefix_tokens_to_match // tokens or settings.max_prefix_blocks_to_match
-        size, last = tokens * _TOKEN_BYTES, hash((request.model, request.cache_salt))
+        size, last = tokens * TOKEN_BYTES, hash((request.model, request.cache_salt))
         ends = _ENDS[: bisect_right(_ENDS, min(len(prompt) // size, most))]
         # Python's own hash will do, since the index never leaves the process.
         hashes = [last := hash((last, prompt[start * size : end * size])) for start, end in pairwise((0, *ends))]
         return Blocks(hashes, ends, tokens)
 
-    def match(self, blocks: Blocks, candidates: Sequence[EndpointState]) -> None:
-        hashes, ends, tokens_each = blocks
-        for each in candidates if hashes else ():
-            if (cache := self._caches.get(each.endpoint)) and hashes[0] in cache.sizes:
-                count = ends[_leading(hashes, cache.sizes) - 1]
-                each.matched_share, each.matched_tokens = count / ends[-1], count * tokens_each
-
-    def record(self, blocks: Blocks, endpoint: Endpoint) -> None:
+    def _record(self, blocks: Blocks, endpoint: Endpoint) -> None:
         cache = self._caches[endpoint]
         sizes = cache.sizes
         # Last block first, so that a prompt is forgotten from its end, and what is held is always a prefix.

@@ -1,6 +1,7 @@
-"""Scorers and pickers."""
+"""Scorers that go by an endpoint's labels and load, and pickers."""
 
 import math
+import re
 from collections.abc import Sequence
 from random import Random
 from typing import Literal
@@ -10,17 +11,23 @@ from gpuledger.router.endpoints import Load
 from gpuledger.router.plugins import (
     SERVER_LOAD,
     Count,
+    Cycle,
     EndpointAttribute,
     EndpointState,
-    InferenceRequest,
+    Filter,
+    InFlightProducer,
     Name,
     Number,
     Picker,
+    PluginReference,
     Positive,
     Scorer,
     Share,
     attribute_of,
 )
+
+_RANGE = re.compile(r"(\d{1,12})-(\d{1,12})", re.A)
+_OUT_OF_RANGE_SCORE = 0.3
 
 
 def _spread(values: Sequence[float | None], *, lower_is_better: bool = True) -> list[float]:
@@ -67,7 +74,7 @@ class AttributeScorer(Scorer, frozen=True):
     def needs(self) -> EndpointAttribute:
         return attribute_of(self.attribute_key, self.producer)
 
-    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
         attribute, lower_is_better = self.needs, self.algorithm.type == "linear_lower_is_better"
         values = [each.value_of(attribute) for each in candidates]
         if (fixed := self.algorithm.normalization.fixed_range) is None:
@@ -83,30 +90,30 @@ class _LoadScorer(Scorer, frozen=True):
 
 
 class QueueScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
         return _spread([each.load.waiting for each in candidates])
 
 
 class RunningScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
         return _spread([each.load.running for each in candidates])
 
 
 class KvCacheScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
         return [0 if (used := each.load.kv_usage) is None else 1 - used for each in candidates]
 
 
 class LoadAwareScorer(_LoadScorer, frozen=True):
     threshold: Positive = 128
 
-    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
         return [0 if (n := c.load.waiting) is None else max(0, 1 - n / self.threshold) / 2 for c in candidates]
 
 
 class LoraScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
-        return [self._score(each.load, request.model) for each in candidates]
+    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+        return [self._score(each.load, cycle.request.model) for each in candidates]
 
     @staticmethod
     def _score(load: Load, model: str) -> float:
@@ -124,20 +131,44 @@ class ActiveRequestScorer(Scorer, frozen=True):
     # Accepted and not needed: a request is counted for exactly as long as its stream is open.
     request_timeout: str = ""
 
-    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
+    @property
+    def references(self) -> Sequence[PluginReference]:
+        return [PluginReference(self.in_flight_load_producer_name, InFlightProducer)]
+
+    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
         counts = [each.endpoint.in_flight for each in candidates]
         most = max(counts)
         return [1 if n <= self.idle_threshold else self.max_busy_score * (most - n) / most for n in counts]
 
 
-class PrefixScorer(Scorer, frozen=True):
-    match_length_weight: Share = 0
-    match_length_scale_tokens: Positive = 8192
-    prefix_match_info_producer_name: str = ""
+class ContextLengthScorer(Scorer, Filter, frozen=True):
+    """Goes by a pod's label, such as `0-2048`, for the lengths of prompt that it is meant for."""
 
-    def scores(self, candidates: Sequence[EndpointState], request: InferenceRequest) -> list[float]:
-        weight, scale = self.match_length_weight, self.match_length_scale_tokens
-        return [(1 - weight) * c.matched_share + weight * min(1, c.matched_tokens / scale) ** 2 for c in candidates]
+    COUNTS_TOKENS = True
+
+    label: Name = "llm-d.ai/context-length-range"
+    enable_filtering: bool = False
+
+    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+        if not self.enable_filtering:
+            return candidates
+        scores = self.scores(candidates, cycle)
+        return [each for each, score in zip(candidates, scores, strict=True) if score > _OUT_OF_RANGE_SCORE]
+
+    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+        return [self._score(each.labels.get(self.label), cycle.request.tokens) for each in candidates]
+
+    @staticmethod
+    def _score(label: str | None, tokens: int) -> float:
+        """llm-d's figures: a narrow range with much room left is best, and outside a range the nearest."""
+        if label is None:
+            return 0.5
+        if not (bounds := _RANGE.fullmatch(label)) or (low := int(bounds[1])) > (high := int(bounds[2])):
+            return 0
+        if (distance := max(low - tokens, tokens - high)) > 0:
+            return _OUT_OF_RANGE_SCORE / (1 + distance / 1000)
+        fit = 0.7 / (1 + (high - low) / 10_000) + 0.3 * (high - tokens) / (high - low) if high > low else 1
+        return _OUT_OF_RANGE_SCORE + (1 - _OUT_OF_RANGE_SCORE) * fit
 
 
 class MaxScorePicker(Picker, frozen=True):

@@ -65,6 +65,8 @@ class EngineConfig(CheckedPart, frozen=True):
 
 
 class CoreExtractor(Plugin, frozen=True):
+    ROLE = "a core-metrics-extractor, which a metrics-data-source needs"
+
     engine_label_key: str = _ENGINE_LABEL
     default_engine: str = "vllm"
     engine_configs: tuple[EngineConfig, ...] = ()

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 # gRPC's own lines would not be ours in form, and it writes one for every failed handshake. It reads this on import.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -20,16 +21,24 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from gpuledger.errors import InputError
 from gpuledger.router.certificates import pair_in, self_signed
 from gpuledger.router.endpoints import joined
+from gpuledger.router.flow_control import FlowController
+from gpuledger.router.kv_index import PreciseIndex
 from gpuledger.router.metrics import RouterMetrics
 from gpuledger.router.polling import Poller
 from gpuledger.router.protocol import BODY_MODES, Exchange, Messages
+from gpuledger.router.rendering import Renderer
+from gpuledger.router.replies import Message
 from gpuledger.router.running import Setup
 from gpuledger.runtime.listener import Listener
 from gpuledger.runtime.logs import log
 from gpuledger.runtime.memory import collect_from_now_on
 
+if TYPE_CHECKING:
+    from gpuledger.router.kv_events import EventSubscriber
+
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _CHECK_SECONDS = 0.1
+_DISPATCH_SECONDS = 0.01
 # New streams are still taken for this long after SIGTERM, while the gateway learns that we are going.
 _LINGER_SECONDS = 5
 _OPTIONS = {
@@ -73,7 +82,9 @@ def serve(setup: Setup, service: RouterService) -> None:
 class _Server:
     def __init__(self, setup: Setup, service: RouterService) -> None:
         self._setup, self._service = setup, service
-        self._wire = Messages(setup.router, service.max_body_bytes, BODY_MODES[service.body_mode])
+        self._wire = Messages(setup.router, service.max_body_bytes, BODY_MODES[service.body_mode], setup.pool.name)
+        # The requests whose picks are still to come.
+        self._waiters, self._has_waiters = 0, asyncio.Event()
         self._signals: list[int] = []
         # Streams with nothing to write, which wait for Envoy's next message.
         self._waiting: dict[asyncio.Task[Any] | None, Exchange] = {}
@@ -101,8 +112,14 @@ class _Server:
             await prober.start()
             stack.push_async_callback(prober.stop, None)
 
-            poller = await stack.enter_async_context(setup.polling())
-            application = self._application(poller)
+            subscribers, renders = self._subscribers(stack), self._renders(stack)
+            poller = await stack.enter_async_context(setup.polling([each.follow for each in subscribers]))
+            batches = [each.batches for each in subscribers]
+            application = self._application(
+                poller, RouterMetrics(setup.pool, self._wire, poller, setup.watch, batches, renders)
+            )
+            if self._wire.flow_control:
+                stack.callback(asyncio.create_task(self._keep_dispatching(self._wire.flow_control)).cancel)
             collect_from_now_on()
             await processor.start()
             stack.push_async_callback(processor.stop, None)
@@ -125,16 +142,21 @@ class _Server:
     async def _process(self, _: object, context: Any) -> None:
         exchange, task = Exchange(self._wire), asyncio.current_task()
         self._last_stream_at = time.monotonic()
+        # A read that began while the request waited.
+        reading: asyncio.Future[Message] | None = None
         try:
             while not exchange.refused:
                 self._waiting[task] = exchange
                 try:
-                    message = await context.read()
+                    message, reading = await (reading or context.read()), None
                 finally:
                     del self._waiting[task]
                 if message is grpc.aio.EOF:
                     break
-                for reply in exchange.answer(message):
+                answers = exchange.answer(message)
+                if exchange.must_wait:
+                    answers = await self._finish_pick(exchange, reading := asyncio.ensure_future(context.read()))
+                for reply in answers:
                     await context.write(reply)
         except asyncio.CancelledError:
             # Returning ends the stream with OK, which tells Envoy to go on without us.
@@ -143,6 +165,48 @@ class _Server:
         finally:
             # A request's normal end comes as a cancellation too.
             exchange.close()
+            if reading:
+                reading.cancel()
+
+    async def _finish_pick(self, exchange: Exchange, reading: asyncio.Future[Message]) -> list[Message]:
+        """The stream is read meanwhile, since its end is the only sign that a client has left."""
+        picking = asyncio.create_task(exchange.finish_pick())
+        self._waiters += 1
+        self._has_waiters.set()
+        try:
+            await asyncio.wait([picking, reading], return_when=asyncio.FIRST_COMPLETED)
+            return [] if reading.done() and reading.result() is grpc.aio.EOF else await picking
+        finally:
+            self._waiters -= 1
+            picking.cancel()
+
+    async def _keep_dispatching(self, flow_control: FlowController) -> None:
+        """A request's end makes room at once. This is for new readings, new endpoints and deadlines."""
+        while await self._has_waiters.wait():
+            await asyncio.sleep(_DISPATCH_SECONDS)
+            flow_control.dispatch(time.time())
+            if not self._waiters:
+                self._has_waiters.clear()
+
+    def _subscribers(self, stack: AsyncExitStack) -> list["EventSubscriber"]:
+        subscribers = []
+        for index in self._setup.router.indexes:
+            if isinstance(index, PreciseIndex):
+                from gpuledger.router.kv_events import EventSubscriber
+
+                subscribers.append(subscriber := EventSubscriber(index))
+                stack.push_async_callback(subscriber.close)
+        return subscribers
+
+    def _renders(self, stack: AsyncExitStack) -> Mapping[bool, int]:
+        """Starts the renderer, if the config has one, and returns its counts."""
+        router = self._setup.router
+        if not ((tokens := router.config.tokens) and tokens.server):
+            return {}
+        renderer = Renderer(router, tokens.server, tokens.model_name)
+        stack.push_async_callback(renderer.close)
+        self._wire.tokenize = renderer.tokenized
+        return renderer.calls
 
     async def _drain(self, processor: Any) -> None:
         """A second signal cuts it short."""
@@ -156,6 +220,9 @@ class _Server:
         log.info("taking no more requests")
         stopping = asyncio.create_task(processor.stop(seconds - linger))
         while not stopping.done():
+            # What still waits gets an answer that its client can retry on, before the streams are cut.
+            if self._wire.flow_control and time.monotonic() > began + seconds / 2:
+                self._wire.flow_control.refuse_all()
             if len(self._signals) > 1:
                 await processor.stop(None)
             for task, exchange in self._waiting.items():
@@ -166,7 +233,7 @@ class _Server:
 
     async def _publish_health(self, *, ready: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for name in ("", "readiness", SERVICE):
+        for name in ("", "readiness", "inference-extension", SERVICE):
             await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
 
     def _processor(self) -> Any:
@@ -207,9 +274,8 @@ class _Server:
             raise InputError(f"cannot listen on {address}; is the port in use?") from error
         return joined(host, bound)
 
-    def _application(self, poller: Poller) -> web.Application:
+    def _application(self, poller: Poller, metrics: RouterMetrics) -> web.Application:
         setup = self._setup
-        metrics = RouterMetrics(setup.pool, setup.router, poller, setup.watch)
         self._wire.observe_seconds = metrics.observe_pick
 
         async def page(_: web.Request) -> web.Response:

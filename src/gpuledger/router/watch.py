@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.devices import DeviceClass, ResourceSlice
-from gpuledger.cluster.inference import InferenceObjective, InferencePool
+from gpuledger.cluster.inference import KINDS as POOL_KINDS
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
@@ -30,7 +30,7 @@ def read_pool(lister: "Lister", pool: EndpointPool, *, with_gpus: bool) -> "Clus
     from gpuledger.connect.live import read_kinds
 
     kinds: list[type[Object]] = [Pod]
-    kinds += [InferencePool, InferenceObjective] if pool.selector is None else []
+    kinds += POOL_KINDS if pool.selector is None else ()
     kinds += [ResourceClaim, ResourceSlice, DeviceClass, Node] if with_gpus else []
     reading = read_kinds(lister, kinds, scopes={kind: pool.ref.namespace for kind in kinds if kind.NAMESPACED})
     if missing := _missing_list(reading.snapshot):

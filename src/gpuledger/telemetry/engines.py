@@ -77,7 +77,14 @@ TRTLLM = Engine(
     block_size=("trtllm_kv_cache_tokens_per_block",),
     block_count=("trtllm_kv_cache_max_blocks",),
 )
-ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TRTLLM)}
+# With `--metrics`. Only its older releases say how full the cache is.
+LLAMA_CPP = Engine(
+    "llamacpp",
+    waiting=_spellings("llamacpp:requests_deferred"),
+    running=_spellings("llamacpp:requests_processing"),
+    kv_usage=_spellings("llamacpp:kv_cache_usage_ratio"),
+)
+ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TRTLLM, LLAMA_CPP)}
 
 # Triton tells its measures apart by a label, so its names are written `name{label=value}`.
 _REQUESTS, _BLOCKS = "nv_trt_llm_request_metrics", "nv_trt_llm_kv_cache_block_metrics"
