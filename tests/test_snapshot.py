@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given, settings
 
 import gpuledger
@@ -166,6 +167,24 @@ def test_with_controllers_it_replays_their_plans(command, example, words, run, s
     words = *words.split(), "--now=2026-01-15T12:00:00Z", "-o", "json"
     before, after = (json.loads(run(command, "-f", file, *words).stdout) for file in (f"examples/{example}", saved))
     assert after == before
+
+
+def test_with_controllers_it_replays_train_jobs_without_their_secrets(run, save):
+    example = Path(__file__).parent.parent / "examples/train.yaml"
+    objects = list(yaml.safe_load_all(example.read_text()))
+    job = next(each for each in objects if each["kind"] == "TrainJob")
+    secrets = {"image": "hush", "command": ["sh", "hush"], "args": ["918273"], "env": [{"name": "A", "value": "918273"}]}
+    job["spec"]["trainer"] |= secrets
+    for name, spec in (
+        ("unknown", {"future": {"token": "hush"}}),
+        ("tune", {"trainer": {"command": ["tune", "run", "hush"]}}),
+        ("data", {"initializer": {"model": {"storageUri": "s3://key:hush@bucket"}}}),
+    ):
+        objects.append(job | {"metadata": job["metadata"] | {"name": name}, "spec": job["spec"] | spec})
+    text = run("snapshot", "--controllers", "-f", save(objects)).stdout
+    before, after = (json.loads(run("train", "-f", save(each), "-o", "json").stdout) for each in (objects, text))
+    assert ("hush" in text, "918273" in text, len(before["rejected"]) > 1) == (False, False, True)
+    assert after | {"objects": len(after["objects"])} == before | {"objects": len(before["objects"])}
 
 
 def test_with_controllers_it_keeps_engine_flags_and_no_secret(run, save):

@@ -1,10 +1,12 @@
 """A stand-in for Cluster API's controllers and a cloud. Its nodes are Ready before their GPUs appear."""
 
 import itertools
+import math
 import time
 from contextlib import contextmanager
 
 from tests import builders as b
+from tests.control_plane.clouds import remove_node, show_gpus
 from tests.control_plane.looping import Looping
 from tests.nodes import builders as n
 
@@ -45,6 +47,8 @@ def installed(admin, definitions=None):
 class Machines(Looping):
     """`hardware` is by group name. Machines of a group that it lacks never join."""
 
+    flags = ()
+
     def __init__(self, admin, hardware, *, gpu_delay=0.5, version=n.V1BETA2, management=None):
         self._admin = admin
         self._management = management or admin
@@ -55,11 +59,23 @@ class Machines(Looping):
         # While set, surplus Machines are left alone.
         self.keeps_surplus = False
         # The names of all Machines, which are also those of their nodes, in order.
-        self.created, self.deleted = [], []
+        self.created, self.deleted, self.deleted_in_use = [], [], []
+        # As a cloud's. Beyond its stock a Machine fails.
+        self.stock, self.duds = {}, {}
         # A Machine whose name is added fails, whatever runs there, and is replaced.
         self.lost = []
         self._booting = {}
         self._numbers = itertools.count()
+
+    def add_group(self, name, hardware, *, size=0, **bounds):
+        self.hardware[name] = hardware
+        self._management.create(n.node_group(name, hardware, replicas=size, version=self._version, **bounds))
+
+    def name_of(self, group):
+        return f"{n.NAMESPACE}/{group}"
+
+    def size(self, name):
+        return self._management.get(n.node_group(name, version=self._version))["spec"]["replicas"]
 
     def _list(self, kind):
         return self._management.list(kind, api_version=self._version)
@@ -81,20 +97,19 @@ class Machines(Looping):
         for group in (*sets, *pools):
             if not group["metadata"].get("ownerReferences"):
                 self._reconcile(group["metadata"]["name"], group, machines)
-        for name, (hardware, joined_at) in list(self._booting.items()):
-            if time.monotonic() >= joined_at + self.gpu_delay:
-                node, *slices = n.host(name, hardware)
-                self._admin.patch(node, {"metadata": {"labels": node["metadata"]["labels"]}})
-                self._admin.patch(node, {"status": node["status"]}, "/status")
-                self._admin.create(*slices)
-                del self._booting[name]
+        show_gpus(self._admin, self._booting, self.gpu_delay)
 
     def _reconcile(self, group, owner, machines):
         own = [each for each in machines if each["metadata"]["ownerReferences"][0]["uid"] == owner["metadata"]["uid"]]
         surplus = len(own) - owner["spec"]["replicas"]
-        for _ in range(-surplus):
-            name, hardware = f"{group}-{next(self._numbers)}", self.hardware.get(group)
-            machine = n.machine(name, owner, joined=bool(hardware))
+        sound = sum(each.get("status", {}).get("phase") != "Failed" for each in own)
+        for number in range(-surplus):
+            name, hardware, status = f"{group}-{next(self._numbers)}", self.hardware.get(group), {}
+            if sound + number >= self.stock.get(group, math.inf):
+                hardware, status = None, {"phase": "Failed"}
+            elif self.duds.get(group):
+                hardware, self.duds[group] = None, self.duds[group] - 1
+            machine = n.machine(name, owner, joined=bool(hardware), **status)
             del machine["metadata"]["creationTimestamp"]
             if self._version == n.V1BETA1 and hardware:
                 machine["status"]["nodeRef"]["kind"] = "Node"
@@ -111,10 +126,8 @@ class Machines(Looping):
     def _delete(self, machine):
         name = machine["metadata"]["name"]
         self._booting.pop(name, None)
-        self._admin.delete(b.node(name))
-        for obj in (*self._admin.list("ResourceSlice"), *self._admin.list("Pod")):
-            if obj["spec"].get("nodeName") == name:
-                self._admin.delete(obj)
+        if remove_node(self._admin, name):
+            self.deleted_in_use.append(name)
         self._management.delete(machine)
         self.deleted.append(name)
 

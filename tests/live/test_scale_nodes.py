@@ -34,10 +34,9 @@ def capi(admin):
 
 
 @contextmanager
-def autoscaler(plane, *flags):
-    with serving(
-        "--kubeconfig", as_installed(plane, "scale-nodes"), "--apply", *QUICK, *flags, command="scale-nodes"
-    ) as one:
+def autoscaler(plane, *flags, **options):
+    kubeconfig = as_installed(plane, "scale-nodes")
+    with serving("--kubeconfig", kubeconfig, "--apply", *QUICK, *flags, command="scale-nodes", **options) as one:
         try:
             yield one
         finally:

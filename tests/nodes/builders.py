@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gpuledger.catalog.catalog import Catalog
+from gpuledger.cluster.cloud_groups import instance_key
 from gpuledger.cluster.decode import convert
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.ledger.books import Books
@@ -19,6 +20,8 @@ SAFE = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 DELETE = f"{CAPI}/delete-machine"
 TAINT = "gpuledger/to-be-deleted"
 DAY = 86400
+PROVISIONING = "autoscaling.x-k8s.io/v1"
+CONSUMES = "autoscaling.x-k8s.io/consume-provisioning-request"
 
 
 def ago(seconds):
@@ -155,3 +158,29 @@ def config_map(name, **data):
 def books_of(objects):
     typed = (convert(each, kind=each["kind"], api_version=each["apiVersion"], place="") for each in objects)
     return Books(Snapshot(typed), Catalog(), follow=True)
+
+
+def provisioning_request(name, count, limits=None, *, buys=True, conditions=(), parameters=None, age=60, **spec):
+    """With its PodTemplate. A condition is a type, a status, a reason and an age."""
+    pod = b.pod(name, None, limits, **spec)
+    template = b.resource("v1", "PodTemplate", name, "ml", template={"metadata": {}, "spec": pod["spec"]})
+    asked = {
+        "provisioningClassName": f"{'best-effort-atomic-scale-up' if buys else 'check-capacity'}.autoscaling.x-k8s.io",
+        "podSets": [{"podTemplateRef": {"name": name}, "count": count}],
+        "parameters": parameters or {},
+    }
+    request = b.resource(PROVISIONING, "ProvisioningRequest", name, "ml", {"creationTimestamp": ago(age)}, spec=asked)
+    keys = ("type", "status", "reason", "lastTransitionTime")
+    told = [dict(zip(keys, (*each[:3], ago(each[3])), strict=True)) for each in conditions]
+    return [template, request | ({"status": {"conditions": told}} if told else {})]
+
+
+def cloud_group(name, hardware, instances=0, *, size=None, least=0, most=10, labels=None, zones=(), **status):
+    """As a snapshot has it. Its instances are those of the nodes `name-0`, `name-1` and so on."""
+    amounts = b.texts({"cpu": hardware.cpu, "memory": "512Gi"} | hardware.units)
+    template = {"allocatable": amounts, "labels": labels or {}}
+    template |= {"draDriver": hardware.driver, "cards": len(hardware.devices)} if hardware.driver else {}
+    spec = {"size": instances if size is None else size, "minSize": least, "maxSize": most, "template": template}
+    ids = [f"cloud:///{name}-{at}" for at in range(instances)]
+    status = {"instances": [{"providerID": each, "key": instance_key(each)} for each in ids]} | status
+    return b.resource("gpuledger/v1", "CloudGroup", name, spec=spec | {"zones": list(zones)}, status=status)

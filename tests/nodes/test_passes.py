@@ -125,7 +125,7 @@ def test_no_other_group_is_grown_while_a_new_node_is_being_partitioned():
 
 def test_the_last_node_seen_is_the_template_until_the_group_changes(plan):
     (group,) = Passes()(*fleet("a", dra(count=2), 1, described=False)).groups
-    text = encode(group.to_remember, group.made_from)
+    text = encode(group.to_remember, group.provided.made_from)
     model = b.template("t", b.ask(1, where=f"device.attributes['{b.NVIDIA}'].productName == '{b.H100}'"))
 
     def row(stored, **options):
@@ -159,8 +159,8 @@ def test_replicas_that_get_no_machine_stop_counting_and_are_not_asked_for_again(
     assert [each.group.name for each in passes(*cluster, at=900).purchases] == ["fleet/b"]
 
 
-def test_a_drain_begins_after_the_waiting_times_and_one_at_a_time():
-    passes, idle = Passes(), fleet("a", plugin(), 2)
+def test_a_drain_begins_after_the_waiting_times():
+    passes, idle = Passes(max_scale_down_parallelism=1), fleet("a", plugin(), 2)
     assert steps(passes(*idle)) == steps(passes(*idle, at=599)) == []
     assert steps(passes(*idle, at=600)) == ["taint"]
     for name, seconds in (("added_at", 600), ("failed_at", 180)):
@@ -220,7 +220,7 @@ CALLED_OFF, FAILED = ("release", False), ("release", True)
 def test_any_process_takes_the_next_step_from_the_taint_and_the_mark(cluster, step):
     decision = Passes()(*cluster)
     assert (steps(decision), decision.purchases) == ([step], [])
-    assert decision.steps[0].machine.ref.name == "a-1"
+    assert decision.steps[0].instance.name == "a-1"
 
 
 def test_a_taint_in_a_group_that_is_no_longer_managed_is_taken_off_in_time():

@@ -8,6 +8,12 @@ read:
   resources: [awsmachinetemplates, azuremachinetemplates, gcpmachinetemplates, openstackmachinetemplates,
     vspheremachinetemplates, metal3machinetemplates, kubevirtmachinetemplates, dockermachinetemplates]
   verbs: [get]
+- apiGroups: [autoscaling.x-k8s.io]
+  resources: [provisioningrequests]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [podtemplates]
+  verbs: [list, watch]
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [list, watch]
@@ -25,6 +31,12 @@ write:
 - apiGroups: [cluster.x-k8s.io]
   resources: [machinedeployments/scale, machinesets/scale, machinepools/scale, machines]
   verbs: [get, patch]
+- apiGroups: [autoscaling.x-k8s.io]
+  resources: [provisioningrequests]
+  verbs: [get]
+- apiGroups: [autoscaling.x-k8s.io]
+  resources: [provisioningrequests/status]
+  verbs: [patch]
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, patch]
@@ -36,7 +48,16 @@ write:
   resources: [configmaps]
   resourceNames: [gpuledger-node-templates, gpuledger-scale-nodes-status]
   verbs: [patch]
+- namespace: kube-system
+  apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [cluster-autoscaler-status]
+  verbs: [patch]
 # Kubernetes cannot confine `create` to names.
+- namespace: kube-system
+  apiGroups: [""]
+  resources: [configmaps]
+  verbs: [create]
 - namespace: LEASE
   apiGroups: [""]
   resources: [configmaps]

@@ -1,4 +1,4 @@
-"""What Karpenter, EKS and AKS write on a node about its accelerators."""
+"""What Karpenter, EKS and AKS write on a node about its accelerators and place, and what EC2 calls them."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,29 @@ PUBLIC_LABELS = (
     *("cloud.google.com/gke-accelerator", "cloud.google.com/gke-gpu-", "cloud.google.com/gke-max-shared-clients"),
     *("k8s.amazonaws.com/accelerator", "kubernetes.azure.com/accelerator", "accelerator"),
 )
+AWS_GPU_LABEL = "k8s.amazonaws.com/accelerator"
+ZONE_LABEL = "topology.kubernetes.io/zone"
+AWS_DISK_ZONE_LABEL = "topology.ebs.csi.aws.com/zone"
+ZONE_LABELS = (ZONE_LABEL, AWS_DISK_ZONE_LABEL, "failure-domain.beta.kubernetes.io/zone")
+# How the labels begin that differ between groups, or nodes, of the same hardware and purpose.
+INCIDENTAL_LABELS = (
+    *("kubernetes.io/hostname", "topology.", "failure-domain.", "kops.k8s.io/instancegroup", "lifecycle"),
+    *("alpha.eksctl.io/", "eks.amazonaws.com/nodegroup", "eks.amazonaws.com/sourceLaunchTemplate", "nodegroup-name"),
+    *("k8s.amazonaws.com/eniConfig", "k8s.io/cloud-provider-aws", "nvidia.com/gfd.timestamp", "nvidia.com/gpu.clique"),
+)
+# By manufacturer, as instance types and as instance requirements spell it: the resource of its device plugin.
+_EC2_RESOURCES = {
+    "nvidia": "nvidia.com/gpu",
+    "amd": "amd.com/gpu",
+    "habana": "habana.ai/gaudi",
+    **dict.fromkeys(("aws", "amazon-web-services"), "aws.amazon.com/neuron"),
+}
+NEURON_CORE = "aws.amazon.com/neuroncore"
+
+
+def ec2_resource(manufacturer: str) -> str:
+    """Empty for one whose cards no plugin that we know would offer."""
+    return _EC2_RESOURCES.get(manufacturer.lower(), "")
 
 
 class CloudLabels(NamedTuple):

@@ -9,7 +9,7 @@ from gpuledger.api import connect
 from gpuledger.cli.control import Control, control_options
 from gpuledger.cli.flags import profile_options
 from gpuledger.cli.options import Options, field_names, shared_options
-from gpuledger.cli.scale_nodes_flags import node_options, settings_of
+from gpuledger.cli.scale_nodes_flags import node_options, provider_of, settings_of
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paint, paragraph
 from gpuledger.errors import InputError
@@ -18,6 +18,7 @@ from gpuledger.ledger.wording import listing, number, plural
 if TYPE_CHECKING:
     from gpuledger.nodes.controller import NodeAutoscaler
     from gpuledger.nodes.plan import NodeDecision, NodePlan
+    from gpuledger.nodes.provider import Provider
     from gpuledger.runtime.control import Loop
 
 _MOST_NODES = 30
@@ -30,19 +31,21 @@ _HEADINGS = {
 }
 
 
-@click.command("scale-nodes", short_help="Grow and shrink Cluster API node groups.")
+@click.command("scale-nodes", short_help="Grow and shrink node groups.")
 @node_options
 @profile_options
 @shared_options
 @control_options(lease="gpuledger-scale-nodes", port=9479, interval="10s", interval_flag="--scan-interval")
-def command(options: Options, control: Control, cloud_config: str | None, namespace: str, **flags: Any) -> None:
+def command(options: Options, control: Control, namespace: str, **flags: Any) -> None:
     """Buy nodes for Pending pods, and remove those whose pods fit elsewhere, for GPUs of any vendor.
 
     With -f or --once it shows one plan. On a live cluster it advises, and only --apply writes.
     """
     from gpuledger.nodes.plan import GroupRow
 
-    settings = settings_of(flags)
+    choice = provider_of(flags)
+    settings = settings_of(flags, choice)
+    rules = settings.rules
 
     def show(decision: "NodeDecision") -> None:
         plan = decision.plan
@@ -51,22 +54,31 @@ def command(options: Options, control: Control, cloud_config: str | None, namesp
     if control.reads_files(options):
         from gpuledger.nodes.decide import decide_from_files
 
-        if cloud_config:
+        if choice.cloud_config and not choice.is_cloud:
             raise InputError("--cloud-config names a live cluster; with -f, give its objects in one more file")
-        show(decide_from_files(options.books(), settings, options.clock()))
+        books = options.books()
+        cloud = choice.cloud(rules.options).read(books.snapshot.nodes).cloud if choice.is_cloud else None
+        show(decide_from_files(books, settings, options.clock(), cloud))
         return
 
     from gpuledger.nodes.controller import NodeAutoscaler, cluster_api, kinds_to_follow
 
-    management = connect(cloud_config, None, options.request_timeout) if cloud_config else None
-    rules = settings.rules
+    is_separate = choice.cloud_config is not None and not choice.is_cloud
+    management = connect(choice.cloud_config, None, options.request_timeout) if is_separate else None
     namespaces = {name.partition("/")[0] for name in rules.names} or {each.namespace for each in rules.discovery}
 
-    def make(loop: "Loop") -> "NodeAutoscaler":
-        provider = cluster_api(loop, management, namespaces.pop() if len(namespaces) == 1 else "")
-        return NodeAutoscaler(loop, provider, settings, own_namespace=control.lease_namespace, namespace=namespace)
+    def provider_for(loop: "Loop") -> "Provider":
+        if not choice.is_cloud:
+            return cluster_api(loop, management, namespaces.pop() if len(namespaces) == 1 else "")
+        cloud = choice.cloud(rules.options, loop.permit)
+        cloud.max_age_seconds = control.interval / 2
+        return cloud
 
-    control.run(options, kinds_to_follow(has_management_cluster=management is not None), make, show)
+    def make(loop: "Loop") -> "NodeAutoscaler":
+        own_namespace = control.lease_namespace
+        return NodeAutoscaler(loop, provider_for(loop), settings, own_namespace=own_namespace, namespace=namespace)
+
+    control.run(options, kinds_to_follow(settings, with_cluster_api=not (is_separate or choice.is_cloud)), make, show)
 
 
 def _table(plan: "NodePlan", wide: bool) -> str:
@@ -88,8 +100,16 @@ def _table(plan: "NodePlan", wide: bool) -> str:
         head = f"{_HEADINGS[outcome]} {listing(names, most=len(names) if wide else 3)}"
         text = reason if reason.endswith(".") else f"{reason}."
         blocks.append(f"{paint(paragraph(head), bold=True)}\n{paragraph(text, '  ')}")
+    for request in plan.provisioning_requests:
+        head = f"ProvisioningRequest {request.request}: {request.condition}={request.status}, {request.reason}"
+        blocks.append(f"{paint(paragraph(head), bold=True)}\n{paragraph(request.message, '  ')}")
+    removals: dict[tuple[str, str], list[str]] = defaultdict(list)
     for each in plan.removals:
-        blocks.append(paragraph(f"Next step in removing {each.node or each.machine}: {each.step} ({each.reason})."))
+        removals[each.step, each.reason].append(each.node or each.machine or f"replicas of {each.group}")
+    for (step, reason), names in removals.items():
+        blocks.append(
+            paragraph(f"Next step in removing {listing(names, most=len(names) if wide else 3)}: {step} ({reason}).")
+        )
     if plan.scale_down_paused and plan.unneeded:
         blocks.append(paragraph(f"No drain begins now: {plan.scale_down_paused}."))
     return "\n\n".join(blocks)

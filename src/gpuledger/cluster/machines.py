@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from msgspec import field
 
+from gpuledger.cluster import provisioning
+from gpuledger.cluster.cloud_groups import CloudGroup
 from gpuledger.cluster.controllers import Count
 from gpuledger.cluster.meta import EMPTY, Metadata, Object, Part, Ref
 from gpuledger.cluster.quantity import Quantity
@@ -142,9 +144,10 @@ def as_machine_type(data: dict[str, Any], kind: str, api_version: str) -> dict[s
 
 
 SERVED_KINDS: tuple[type[Object], ...] = (MachineDeployment, MachineSet, MachinePool, Machine)
-KINDS: tuple[type[Object], ...] = (*SERVED_KINDS, MachineType)
+KINDS: tuple[type[Object], ...] = (*SERVED_KINDS, MachineType, CloudGroup, *provisioning.KINDS)
 ANNOTATIONS = (
     *(CAPI_PREFIX, CAPACITY_PREFIX, AUTOSCALER_PREFIX, f"delay-deletion.{AUTOSCALER_PREFIX}"),
     *(DEVICES_ANNOTATION, MIRROR_ANNOTATION, "machinedeployment.clusters.x-k8s.io/revision"),
+    *provisioning.ANNOTATIONS,
 )
 CONFIG_MAPS = (TEMPLATES_CONFIG_MAP, STATUS_CONFIG_MAP, PRIORITIES_CONFIG_MAP)

@@ -60,3 +60,9 @@ class ClusterTrainingRuntime(Runtime, frozen=True):
 
 RUNTIME_KINDS: tuple[type[Runtime], ...] = (TrainingRuntime, ClusterTrainingRuntime)
 KINDS: tuple[type[Object], ...] = (TrainJob, *RUNTIME_KINDS)
+# For a snapshot: those that a plan depends on, beside the scheduler's.
+ANNOTATIONS = (
+    *("gpuledger/runtime-patches", "scheduling.volcano.sh/queue-name"),
+    *("alpha.jobset.sigs.k8s.io/exclusive-topology", "batch.kubernetes.io/job-completion-index"),
+)
+CONFIG_MAPS: tuple[str, ...] = ()

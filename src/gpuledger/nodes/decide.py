@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from gpuledger.cluster.machines import PRIORITIES_CONFIG_MAP, STATUS_CONFIG_MAP
+from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing, plural
@@ -10,6 +11,7 @@ from gpuledger.nodes.expanders import Expanders
 from gpuledger.nodes.limits import Limits
 from gpuledger.nodes.memory import RECORD_KEY, NodeMemory, Record
 from gpuledger.nodes.plan import GroupRow, NodeDecision, NodePlan, NodeStateRow, PodRow, RemovalRow, RemovalStep
+from gpuledger.nodes.provisioning import Provisioning
 from gpuledger.nodes.removal import Removals
 from gpuledger.nodes.scale_down import ScaleDown
 from gpuledger.nodes.scale_up import ScaleUp
@@ -20,14 +22,15 @@ from gpuledger.policy.node_groups import NodeGroup, config_map_named
 from gpuledger.policy.node_templates import DRAIN_TAINT
 
 
-def decide_from_files(books: Books, settings: NodeSettings, now: float) -> NodeDecision:
+def decide_from_files(books: Books, settings: NodeSettings, now: float, cloud: Snapshot | None = None) -> NodeDecision:
     status, record, warnings = config_map_named(books.snapshot, STATUS_CONFIG_MAP), Record(), []
     try:
         if status and RECORD_KEY in status.data:
             record = replace(Record.decode(status.data[RECORD_KEY]), backoffs={})
     except ValueError as error:
         warnings.append(f"{STATUS_CONFIG_MAP} cannot be read: {error}")
-    sources = OutsideSources(priorities=config_map_named(books.snapshot, PRIORITIES_CONFIG_MAP), backs_off=False)
+    priorities = config_map_named(books.snapshot, PRIORITIES_CONFIG_MAP)
+    sources = OutsideSources(cloud=cloud, priorities=priorities, backs_off=False)
     decision = decide(books, sources, settings, NodeMemory(record), now)
     decision.plan.warnings.extend(warnings)
     return decision
@@ -40,23 +43,24 @@ def decide(
     memory = replace(memory, record=memory.record.copy(), simulated_at=dict(memory.simulated_at))
     snapshot = books.snapshot
     situation = Situation(books, sources, settings, memory.record, now)
-    limits, expanders = Limits(situation), Expanders(settings.expanders, sources.priorities, situation.groups)
+    limits, expanders = Limits(situation), Expanders(situation, sources.priorities)
+    provisioning = Provisioning(situation)
     warnings = [*limits.warnings, *expanders.warnings]
     with situation.simulation.trial():
         utilizations = situation.utilizations()
         down = ScaleDown(situation, limits, utilizations)
         leaving = _open_nodes(situation, down)
         up = ScaleUp(situation, limits, expanders, leaving)
-        up.run(waiting_pods(situation))
+        up.run(waiting_pods(situation, provisioning.booked), provisioning)
         # No pod is evicted for a node that is not there yet, or that is itself being drained.
         closed = {
             name for name, m in situation.members.items() if m.state == "starting" or tainted_at(m.node) is not None
         }
         down.simulate({*leaving, *up.coming, *closed}, up.expected, memory)
 
-    removals = Removals(situation, down, memory)
+    removals = Removals(situation, down, memory, up.expected)
     pause = removals.pause(is_buying=bool(up.purchases))
-    steps = removals.steps(may_begin=not pause)
+    steps = removals.steps(may_begin=not pause, growing={each.group for each in up.purchases})
     # A point in time and not a countdown, so that advice is not printed anew in every pass.
     reasons = down.reasons | {
         name: f"unneeded; it may go from {timestamp(removals.due_at(name))}" for name in down.unneeded
@@ -72,20 +76,28 @@ def decide(
         for name, member in sorted(situation.members.items())
     ]
     if not situation.groups:
-        warnings.append("no MachineDeployment, MachineSet or MachinePool with a maximum size was found")
+        kinds = "MachineDeployment, MachineSet or MachinePool with a maximum size"
+        warnings.append(f"no {'node group' if sources.cloud else kinds} was found")
+    # The others are those of ProvisioningRequests.
+    notes = {ref: note for ref, note in up.notes.items() if ref in snapshot.pods}
     plan = NodePlan(
         complete=situation.complete,
         warnings=situation.warnings + warnings,
         groups=[_group_row(situation, up, group) for group in situation.groups],
         unneeded=sorted(down.unneeded),
         nodes=nodes,
-        pods=[PodRow(str(ref), *note) for ref, note in sorted(up.notes.items())],
+        pods=[PodRow(str(ref), *note) for ref, note in sorted(notes.items())],
+        provisioning_requests=provisioning.rows(),
         removals=list(map(_removal_row, steps)),
         scale_down_paused=pause or None,
     )
-    unhelped = [(snapshot.pods[ref], why) for ref, (outcome, why) in up.notes.items() if outcome == "unhelped"]
-    scalables = [family.group for family in situation.families]
-    return NodeDecision(plan, memory, situation.groups, scalables, up.purchases, steps, unhelped)
+    return NodeDecision(
+        *(plan, memory, situation.groups, [each.object for each in situation.provided], up.purchases, steps),
+        unhelped=[(snapshot.pods[ref], why) for ref, (outcome, why) in notes.items() if outcome == "unhelped"],
+        conditions=provisioning.changes(),
+        members=situation.members,
+        unhealthy=situation.unhealthy,
+    )
 
 
 def _open_nodes(situation: Situation, down: ScaleDown) -> set[str]:
@@ -126,5 +138,5 @@ def _group_row(situation: Situation, up: ScaleUp, group: NodeGroup) -> GroupRow:
 
 
 def _removal_row(step: RemovalStep) -> RemovalRow:
-    node, machine = (str(each.ref) if each else None for each in (step.node, step.machine))
-    return RemovalRow(node, machine, step.action, step.reason)
+    node, machine = step.node.metadata.name if step.node else None, step.instance.full_name if step.instance else None
+    return RemovalRow(node, machine, step.action, step.reason, step.group.name if step.group else None)

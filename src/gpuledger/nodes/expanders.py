@@ -1,5 +1,6 @@
 """Which of several groups to grow."""
 
+import hashlib
 import re
 from collections.abc import Callable, Sequence
 
@@ -7,6 +8,7 @@ import yaml
 
 from gpuledger.cluster.machines import PRIORITIES_CONFIG_MAP
 from gpuledger.cluster.settings import ConfigMap
+from gpuledger.nodes.situation import Situation
 from gpuledger.policy.node_groups import NodeGroup
 from gpuledger.simulation.estimator import Expansion
 
@@ -14,7 +16,8 @@ _MAX_CHARACTERS = 65_536
 
 
 class Expanders:
-    def __init__(self, names: Sequence[str], priorities: ConfigMap | None, groups: Sequence[NodeGroup]) -> None:
+    def __init__(self, situation: Situation, priorities: ConfigMap | None) -> None:
+        names, groups = situation.settings.expanders, situation.groups
         self.warnings: list[str] = []
         self._ranks: dict[NodeGroup, int] = {}
         if "priority" in names:
@@ -27,6 +30,8 @@ class Expanders:
             "priority": lambda option: self.rank(option.groups[0]),
             "most-pods": lambda option: -option.pod_count,
             "least-nodes": lambda option: option.nodes.total(),
+            # Drawn from the time of the pass, so that `--now` replays it.
+            "random": lambda option: hashlib.sha256(f"{int(situation.now)}/{option.groups[0].name}".encode()).digest(),
         }
         # What the chain leaves open is not left to chance, so that a plan can be replayed.
         self._keys = [keys[name] for name in (*names, "least-waste", "most-pods", "least-nodes")]
@@ -34,6 +39,10 @@ class Expanders:
     def rank(self, group: NodeGroup) -> tuple[bool, int]:
         """Lower is better. A group that no pattern matches comes last."""
         return group not in self._ranks, -self._ranks.get(group, 0)
+
+    def standing(self, group: NodeGroup) -> object:
+        """Equal for groups that the chain has no lasting preference between."""
+        return self.rank(group)
 
     def key(self, option: Expansion) -> tuple[object, ...]:
         """Lower is better."""
@@ -62,6 +71,6 @@ def _ranks(config: ConfigMap | None, groups: Sequence[NodeGroup]) -> dict[NodeGr
             except (re.error, TypeError, OverflowError) as error:
                 raise ValueError(f"an entry under {level} is not a regular expression") from error
             for group in groups:
-                if search(f"{group.object.kind}/{group.name}"):
+                if search(group.name if group.is_cloud else f"{group.object.kind}/{group.name}"):
                     ranks[group] = max(ranks.get(group, int(level)), int(level))
     return ranks

@@ -1,7 +1,7 @@
 """Bounds on the whole cluster: nodes, cards, cores and memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Literal, NamedTuple
 
 from gpuledger.catalog.vendor import names_model
@@ -9,7 +9,8 @@ from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.quantity import Exact, ratio
 from gpuledger.nodes.settings import Range
 from gpuledger.nodes.situation import Situation, is_leaving
-from gpuledger.policy.node_groups import ACCELERATOR_LABEL, NodeGroup
+from gpuledger.policy.cluster_api import ACCELERATOR_LABEL
+from gpuledger.policy.node_groups import NodeGroup
 from gpuledger.policy.node_templates import Cards, cards_in
 
 
@@ -93,8 +94,9 @@ def _limits(situation: Situation) -> Iterator[_Limit]:
     settings = situation.settings
     if most := settings.max_nodes_total:
         yield _Limit(f"--max-nodes-total {most}", Range(0, most), lambda node, _: int(node is not None), "nodes")
+    labels = {ACCELERATOR_LABEL, *(group.provided.gpu_label for group in situation.groups)}
     for kind, bounds in settings.gpu_totals:
-        yield _Limit(f"--gpu-total {kind}:{bounds.least}:{bounds.most}", bounds, _cards_of(kind), "cards")
+        yield _Limit(f"--gpu-total {kind}:{bounds.least}:{bounds.most}", bounds, _cards_of(kind, labels), "cards")
     for flag, resource, unit, stated in (
         ("--cores-total", "cpu", 1, settings.cores_total),
         ("--memory-total", "memory", 2**30, settings.memory_total),
@@ -111,9 +113,9 @@ def _amount_of(resource: str, unit: int) -> Callable[[Node | None, tuple[Cards, 
     return measure
 
 
-def _cards_of(kind: str) -> Callable[[Node | None, tuple[Cards, ...]], Exact]:
+def _cards_of(kind: str, labels: Collection[str]) -> Callable[[Node | None, tuple[Cards, ...]], Exact]:
     def measure(node: Node | None, cards: tuple[Cards, ...]) -> Exact:
-        takes_all = kind == "*" or (node is not None and node.metadata.labels.get(ACCELERATOR_LABEL) == kind)
+        takes_all = kind == "*" or (node is not None and kind in map(node.metadata.labels.get, labels))
         return sum(
             each.gpus for each in cards if takes_all or kind.lower() == each.vendor or names_model(kind, each.model)
         )

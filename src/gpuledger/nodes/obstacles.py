@@ -56,6 +56,8 @@ class Obstacles:
         """Why a group whose node would suit one pod was not grown."""
         if why := self._situation.why_not_grow(group):
             return why
+        if group.spans_zones and bundle.needs_one_zone:
+            return "the pods must be in one zone, and it launches in several"
         supply = self._supply
         (room, bound), times_limited = supply.room_for(group), supply.times_limited
         with supply.simulation.trial():

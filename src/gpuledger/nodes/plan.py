@@ -1,18 +1,22 @@
 """The plan as it is shown, and the writes that would carry it out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gpuledger.cluster.machines import Machine, Scalable
+from gpuledger.cluster.controllers import DetailedCondition
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.provisioning import ProvisioningRequest
 from gpuledger.cluster.quantity import Exact
 from gpuledger.nodes.memory import NodeMemory
-from gpuledger.policy.node_groups import NodeGroup, State
+from gpuledger.policy.node_groups import Member, NodeGroup, State
+from gpuledger.policy.provided_groups import Instance
 from gpuledger.views.result import Result, View
 
 Outcome: TypeAlias = Literal["buy", "coming", "fits", "waits", "unhelped"]
-Action: TypeAlias = Literal["taint", "evict", "wait", "mark", "lower", "release"]
+Action: TypeAlias = Literal["taint", "evict", "wait", "mark", "lower", "cancel", "release"]
 
 
 class GroupRow(View, frozen=True):
@@ -49,6 +53,16 @@ class RemovalRow(View, frozen=True):
     machine: str | None
     step: Action
     reason: str
+    group: str | None
+
+
+class RequestRow(View, frozen=True):
+    request: str
+    # The condition that it has, or is to get.
+    condition: str
+    status: bool
+    reason: str
+    message: str
 
 
 class NodePlan(Result, frozen=True, kw_only=True):
@@ -56,6 +70,7 @@ class NodePlan(Result, frozen=True, kw_only=True):
     unneeded: list[str]
     nodes: list[NodeStateRow]
     pods: list[PodRow]
+    provisioning_requests: list[RequestRow]
     removals: list[RemovalRow]
     # Why no unneeded node is removed for now, if something holds them all back.
     scale_down_paused: str | None
@@ -73,12 +88,14 @@ class RemovalStep(NamedTuple):
 
     action: Action
     group: NodeGroup | None
-    machine: Machine | None
+    instance: Instance | None
     node: Node | None
     reason: str
     pods: tuple[Pod, ...] = ()
     # For a release: whether the removal failed, as opposed to being no longer wanted.
     failed: bool = False
+    # For a cancellation: how many replicas.
+    replicas: int = 0
 
 
 @dataclass
@@ -87,10 +104,15 @@ class NodeDecision:
     memory: NodeMemory
     groups: list[NodeGroup]
     # Everything that could be a group, managed or not.
-    scalables: list[Scalable]
+    group_objects: Sequence[Object]
     purchases: list[Purchase]
     steps: list[RemovalStep]
     unhelped: list[tuple[Pod, str]]
+    conditions: list[tuple[ProvisioningRequest, DetailedCondition]]
+    # By node, those in no group too.
+    members: dict[str, Member]
+    # Why all scaling is halted, if too many nodes are unready.
+    unhealthy: str
 
     def to_data(self) -> dict[str, Any]:
         return self.plan.to_data()

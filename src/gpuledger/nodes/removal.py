@@ -1,33 +1,37 @@
-"""The next step of each removal: taint, evict, mark the Machine, lower the replicas.
+"""The next step of each removal: taint, evict, mark the Machine if it is Cluster API's, and lower the size.
 
 How far a removal has come is read from the taint and the mark alone, so any process can finish it or call it off.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 
-from gpuledger.cluster.machines import AUTOSCALER_PREFIX, Machine
-from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.machines import AUTOSCALER_PREFIX
 from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.blockers import occupants
 from gpuledger.nodes.memory import NodeMemory
 from gpuledger.nodes.plan import Action, RemovalStep
 from gpuledger.nodes.scale_down import ScaleDown, why_not_shrink
-from gpuledger.nodes.situation import Mark, Situation, mark_of, tainted_at
+from gpuledger.nodes.situation import Situation, is_lowered_for, mark_of, tainted_at
 from gpuledger.policy.node_groups import Member, NodeGroup
+from gpuledger.policy.provided_groups import Host
 
 # How long a pod may take to go beyond its grace period.
 _SLACK_SECONDS = 30
+_DELAY_PREFIX = f"delay-deletion.{AUTOSCALER_PREFIX}"
+_GIVEN_BACK = "the purchase that it came with has failed in part, and no pod needs it"
 
 
 class Removals:
-    def __init__(self, situation: Situation, verdicts: ScaleDown, memory: NodeMemory) -> None:
-        """Make it once the cluster is as it really is again."""
+    def __init__(self, situation: Situation, verdicts: ScaleDown, memory: NodeMemory, needed: Collection[str]) -> None:
+        """Make it once the cluster is as it really is again. `needed` has the nodes that pods await."""
         self._situation = situation
         self._settings = settings = situation.settings
         self._now = situation.now
         self._verdicts = verdicts
         self._memory = memory
+        self._needed = needed
         self._eviction_seconds = settings.node_delete_delay_after_taint + settings.max_pod_eviction_time
         self._most_seconds = self._eviction_seconds + _SLACK_SECONDS
         self._most_seconds += settings.max_graceful_termination_sec + settings.node_deletion_delay_timeout
@@ -45,57 +49,117 @@ class Removals:
         return f"it waits until {timestamp(until)} after {event}" if self._now < until else ""
 
     def due_at(self, name: str) -> float:
-        options, is_ready = self._situation.group_of[name].options, self._situation.members[name].state == "ready"
-        wait = options.scale_down_unneeded_time if is_ready else options.scale_down_unready_time
-        return self._memory.unneeded_since[name] + wait
+        group, member = self._situation.group_of[name], self._situation.members[name]
+        wait = group.options.scale_down_unready_time if member.state == "unready" else None
+        wait = group.options.scale_down_unneeded_time if wait is None else wait
+        return self._memory.unneeded_since[name] + (0 if self._is_given_back(name) else wait)
 
-    def steps(self, *, may_begin: bool) -> list[RemovalStep]:
+    def steps(self, *, may_begin: bool, growing: Collection[NodeGroup]) -> list[RemovalStep]:
         emptied_at, self._memory.emptied_at = self._memory.emptied_at, {}
-        steps = [
-            self._go_on(group, member, emptied_at.get(member.name, self._now))
-            for group in self._situation.groups
-            for member in group.staying
-            if mark_of(member.machine) or tainted_at(member.node) is not None
-        ]
-        # There is one at most, unless two processes have run at once.
-        active = [step for step in steps if step.action not in ("wait", "release")]
-        for step in active[1:]:
-            steps[steps.index(step)] = step._replace(action="wait", reason="another removal is under way", pods=())
-        steps += self._strays()
-        return steps or list(filter(None, [self._give_up_machine() or (self._begin() if may_begin else None)]))
+        steps, is_under_way = list[RemovalStep](), False
+        for group in self._situation.groups:
+            replicas, unwanted = self._without_nodes(group)
+            begun = [each for each in group.staying if mark_of(each.instance) or tainted_at(each.node) is not None]
+            is_under_way |= any(each.node and not is_lowered_for(group, each) for each in begun)
+            own = [self._go_on(group, each, emptied_at.get(each.name, self._now), unwanted) for each in begun]
+            own += self._give_up(group, replicas, unwanted)
+            steps += self._in_order(group, own, is_growing=group in growing)
+        # The pods of a drain that is under way may need the room that later passes see as free.
+        begun_now = [] if is_under_way else self._begin(may_begin=may_begin)
+        return [*steps, *begun_now, *self._strays()]
 
-    def _begin(self) -> RemovalStep | None:
-        situation, moving = self._situation, self._verdicts.moving
-        due = [name for name in self._verdicts.unneeded if self.due_at(name) <= self._now]
-        if not due:
-            return None
-        name = min(due, key=lambda name: bool(moving[name]))
-        member = situation.members[name]
-        why = f"its {plural(len(moving[name]), 'pod')} can run elsewhere" if moving[name] else "it is empty"
-        return RemovalStep("taint", situation.group_of[name], member.machine, member.node, why)
-
-    def _give_up_machine(self) -> RemovalStep | None:
-        """One that never joined. A Machine that names a Node may have pods, even if we cannot see that Node."""
+    def _is_given_back(self, name: str) -> bool:
         situation = self._situation
-        for group in situation.groups if self._settings.scale_down_enabled and not situation.no_shrinking else ():
-            late = next((member for member in group.staying if self._is_lost(member)), None)
-            is_rested = self._now >= situation.record.failed_at + self._settings.scale_down_delay_after_failure
-            if late and is_rested and group.size > group.min_size and not why_not_shrink(group):
-                return RemovalStep("mark", group, late.machine, None, f"it did not come up: {late.lack}")
-        return None
+        group, member = situation.group_of[name], situation.members[name]
+        return situation.is_half_bought(group, member) and not self._verdicts.moving[name]
 
-    def _is_lost(self, member: Member) -> bool:
-        machine = member.machine
-        return bool(machine and not (member.node or machine.status.node_ref.name) and member.state == "unready")
+    def _begin(self, *, may_begin: bool) -> list[RemovalStep]:
+        """Any of the unneeded nodes may go together, since their pods and budgets were checked together."""
+        situation, moving, steps, drains = self._situation, self._verdicts.moving, list[RemovalStep](), 0
+        for name in sorted(self._verdicts.unneeded, key=lambda name: bool(moving[name])):
+            group, member, is_given_back = situation.group_of[name], situation.members[name], self._is_given_back(name)
+            is_due = (may_begin or is_given_back) and self.due_at(name) <= self._now
+            if is_due and len(group.staying) <= group.size and not situation.why_busy(group):
+                drains += bool(moving[name])
+                if drains > self._settings.max_drain_parallelism:
+                    break
+                why = f"its {plural(len(moving[name]), 'pod')} can run elsewhere" if moving[name] else "it is empty"
+                why = _GIVEN_BACK if is_given_back else why
+                steps.append(RemovalStep("taint", group, member.instance, member.node, why))
+        return steps[: self._settings.max_scale_down_parallelism]
 
-    def _go_on(self, group: NodeGroup, member: Member, emptied_at: float) -> RemovalStep:
+    def _without_nodes(self, group: NodeGroup) -> tuple[int, dict[str, str]]:
+        """How many replicas with no instance are unwanted; and by name, why each instance that never joined is.
+
+        An instance that names a Node may have pods, even if we cannot see that Node.
+        """
+        situation = self._situation
+        unjoined = [
+            member
+            for member in group.staying
+            if not member.node
+            and member.instance
+            and not member.instance.node_name
+            and situation.belongs_here(group, member.instance)
+        ]
+        unwanted = {each.name: f"it did not come up: {each.lack}" for each in unjoined if each.state == "unready"}
+        replicas = group.unfilled if group in situation.overdue else 0
+        if situation.is_half_bought(group):
+            coming = group.coming(unfilled=group not in situation.overdue)
+            spare = sum(name not in self._needed and name not in situation.members for name in coming)
+            unfilled = min(spare, group.unfilled - replicas)
+            new = [each for each in unjoined if each.state == "starting" and situation.is_half_bought(group, each)]
+            new.sort(key=lambda each: mark_of(each.instance) is None)
+            unwanted |= {each.name: _GIVEN_BACK for each in new[: spare - unfilled]}
+            replicas += unfilled
+        return replicas if group.is_cloud and situation.belongs_here(group) else 0, unwanted
+
+    def _give_up(self, group: NodeGroup, replicas: int, unwanted: dict[str, str]) -> Iterator[RemovalStep]:
+        situation, settings = self._situation, self._settings
+        is_rested = self._now >= situation.record.failed_at + settings.scale_down_delay_after_failure
+        if not (replicas or unwanted) or situation.no_shrinking or not is_rested or why_not_shrink(group):
+            return
+        if replicas := min(replicas, max(0, group.size - group.min_size)):
+            failure = situation.overdue.get(group)
+            why = failure.cause if failure else "their purchase has failed in part, and no pod needs them"
+            yield RemovalStep("cancel", group, None, None, why, replicas=replicas)
+        if settings.scale_down_enabled:
+            members = [each for each in group.staying if each.name in unwanted and not mark_of(each.instance)]
+            for member in members[: min(settings.max_scale_down_parallelism, max(0, group.size - group.min_size))]:
+                action: Action = "lower" if group.is_cloud else "mark"
+                yield RemovalStep(action, group, member.instance, None, unwanted[member.name])
+
+    def _in_order(self, group: NodeGroup, steps: list[RemovalStep], *, is_growing: bool) -> list[RemovalStep]:
+        """Hold back those that must not be taken together, or now. A group's size is changed in one way at a time."""
+        actions, held = Counter(step.action for step in steps), dict[Action, str]()
+        marked = sum(mark_of(step.instance) is not None for step in steps)
+        if why := self._situation.why_busy(group) or ("its group is being grown" if is_growing else ""):
+            held = {"mark": why, "lower": why, "cancel": why}
+        elif actions["cancel"]:
+            held["lower"] = "replicas with no instance are taken back first"
+        elif marked:
+            held["mark"] = "the Machines that are marked already go first"
+            # Cluster API would choose among all that are marked.
+            if actions["lower"] != marked:
+                held["lower"] = "another marked Machine of its group is not ready to go"
+        room, ordered = group.size - group.min_size, []
+        for step in steps:
+            why = held.get(step.action, "")
+            if not why and step.action in ("mark", "lower") and (room := room - 1) < 0:
+                why = f"its group's minimum size is {group.min_size}"
+            ordered.append(step._replace(action="wait", reason=why) if why else step)
+        if marked and room < 0:
+            why = f"its group's minimum size is {group.min_size}"
+            return [step._replace(action="release", reason=why) if mark_of(step.instance) else step for step in steps]
+        return ordered
+
+    def _go_on(self, group: NodeGroup, member: Member, emptied_at: float, unwanted: dict[str, str]) -> RemovalStep:
         def step(action: Action, reason: str, *, failed: bool = False) -> RemovalStep:
-            return RemovalStep(action, group, member.machine, member.node, reason, failed=failed)
+            return RemovalStep(action, group, member.instance, member.node, reason, failed=failed)
 
         situation, node, now = self._situation, member.node, self._now
-        mark, since = mark_of(member.machine), tainted_at(node)
-        if mark and len(group.staying) > group.size:
-            # Without the mark, Cluster API would now delete some other Machine.
+        mark, since = mark_of(member.instance), tainted_at(node)
+        if is_lowered_for(group, member):
             return step("wait", "Cluster API has yet to delete the Machine")
         if mark and mark.size != group.size:
             return step("release", "the size of its group has changed, and the Machine is still there", failed=True)
@@ -105,9 +169,8 @@ class Removals:
         if situation.no_shrinking:
             return step("wait", situation.no_shrinking)
         if node is None:
-            why = why_not_shrink(group) or ("" if self._is_lost(member) else "the Machine has joined after all")
-            why = why or ("its group is at its minimum size" if group.size <= group.min_size else "")
-            return step("release", why) if why else step("lower", f"it did not come up: {member.lack}")
+            why = why_not_shrink(group) or ("" if member.name in unwanted else "the Machine is wanted after all")
+            return step("release", why) if why else step("lower", unwanted[member.name])
         if since is None:
             return step("release", "its taint has been taken off")
         if why := self._verdicts.reasons.get(member.name, ""):
@@ -124,31 +187,17 @@ class Removals:
         asked = next((key for key in node.metadata.annotations if key.startswith(_DELAY_PREFIX)), None)
         if asked and not mark and now < emptied_at + self._settings.node_deletion_delay_timeout:
             return step("wait", f"it has the annotation {asked}")
-        return step("lower" if mark else "mark", "it is empty")
+        return step("lower" if mark or group.is_cloud else "mark", "it is empty")
 
     def _strays(self) -> Iterator[RemovalStep]:
         """What was begun in a group that is no longer ours. It is left for a while, as it may be another's now."""
         situation = self._situation
-        ours = {group.object.ref for group in situation.groups}
-        hosts = [(host, each) for each in situation.families if each.group.ref not in ours for host in each.hosts]
-        seen = {host.node.ref.name for host, _ in hosts if host.node} | situation.group_of.keys()
-        found: list[tuple[Machine | None, Node | None]] = [
-            (None, member.node) for name, member in situation.members.items() if name not in seen
-        ]
-        for (machine, node, _), family in hosts:
-            mark = mark_of(machine)
-            is_settled = machine and (
-                machine.metadata.deletion_timestamp or _is_lowered(mark, family.group.spec.replicas)
-            )
-            found += [] if is_settled else [(machine, node)]
-        for machine, node in found if situation.complete else ():
-            began = mark.at if (mark := mark_of(machine)) else tainted_at(node)
-            if began is not None and self._now > began + self._most_seconds:
-                yield RemovalStep("release", None, machine, node, "its group is no longer managed")
-
-
-_DELAY_PREFIX = f"delay-deletion.{AUTOSCALER_PREFIX}"
-
-
-def _is_lowered(mark: Mark | None, replicas: int | None) -> bool:
-    return mark is not None and (replicas or 0) < mark.size
+        ours = {group.name for group in situation.groups}
+        hosts = [(host, each.size) for each in situation.provided if each.name not in ours for host in each.hosts]
+        seen = {host.name for host, _ in hosts} | situation.group_of.keys()
+        hosts += [(Host(None, member.node), 0) for name, member in situation.members.items() if name not in seen]
+        for (instance, node, *_), size in hosts if situation.complete else ():
+            began = mark.at if (mark := mark_of(instance)) else tainted_at(node)
+            is_settled = instance and (instance.deleting or (mark and size < mark.size))
+            if began is not None and not is_settled and self._now > began + self._most_seconds:
+                yield RemovalStep("release", None, instance, node, "its group is no longer managed")

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from gpuledger.cluster.claims import ResourceClaim
-from gpuledger.cluster.machines import AUTOSCALER_PREFIX, DELETE_ANNOTATION
+from gpuledger.cluster.machines import AUTOSCALER_PREFIX
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.wording import plural
 from gpuledger.nodes.blockers import Blockers, occupants
 from gpuledger.nodes.limits import Limits
 from gpuledger.nodes.memory import NodeMemory
-from gpuledger.nodes.situation import Situation, is_leaving, mark_of, tainted_at
+from gpuledger.nodes.situation import Situation, is_leaving, is_lowered_for, mark_of, tainted_at
 from gpuledger.policy.budgets import Budgets
 from gpuledger.policy.node_groups import Member, NodeGroup
 from gpuledger.simulation.requests import GangRequest
@@ -24,17 +24,20 @@ MAX_MOVES = 1000
 
 
 def why_not_shrink(group: NodeGroup) -> str:
-    """Unless lowering the replicas is certain to remove just the Machine that is marked."""
+    """Unless lowering the size is certain to remove just the instances that are chosen."""
     staying = group.staying
-    if group.is_rolling_out:
+    if group.is_cloud:
+        is_shrinking = len(staying) > group.size
+        return f"its group has {plural(len(staying), 'instance')} for a size of {group.size}" if is_shrinking else ""
+    if group.provided.is_rolling_out:
         return "its group is rolling out"
-    if any(member.machine is None for member in staying):
+    if any(member.instance is None for member in staying):
         return "its MachinePool has no Machines, so the node that goes cannot be chosen"
-    if len(staying) != group.size:
+    if not 0 <= len(staying) - group.size <= sum(mark_of(member.instance) is not None for member in staying):
         return f"its group has {plural(len(staying), 'Machine')} for {plural(group.size, 'replica')}"
     for member in staying:
-        if member.machine and DELETE_ANNOTATION in member.machine.metadata.annotations and not mark_of(member.machine):
-            return f"something else has marked the Machine {member.machine.ref.name} for deletion"
+        if member.instance and member.instance.mark is not None and not mark_of(member.instance):
+            return f"something else has marked the Machine {member.instance.name} for deletion"
     return ""
 
 
@@ -123,10 +126,14 @@ class ScaleDown:
         assert node is not None
         if group is None:
             return "it is in no group"
-        if is_leaving(member) and (member.deleting or not mark_of(member.machine)):
+        if is_leaving(member) and (member.deleting or not mark_of(member.instance) or is_lowered_for(group, member)):
             return "it is being deleted"
-        if member.state == "starting":
+        is_new = member.state == "starting" or member.is_initializing
+        is_given_back = is_new and (situation.is_half_bought(group, member) or tainted_at(node) is not None)
+        if member.state == "starting" and not is_given_back:
             return member.lack
+        if member.state == "unready" and not situation.settings.scale_down_unready_enabled:
+            return "unready nodes are not removed"
         if node.metadata.annotations.get(f"{AUTOSCALER_PREFIX}scale-down-disabled") == "true":
             return "it has scale-down-disabled: true"
         options, use = group.options, self._utilizations[name]
@@ -140,7 +147,7 @@ class ScaleDown:
         for holding in situation.accounts[name].holdings:
             if isinstance(holding.holder, ResourceClaim):
                 return f"the claim {holding.holder.ref} holds a GPU of it"
-        if member.is_initializing and group.name in situation.record.orders:
+        if member.is_initializing and group.name in situation.record.orders and not is_given_back:
             return "it is new, and not yet as its group describes it"
         return "" if situation.settings.scale_down_enabled else "scale-down is switched off"
 

@@ -6,15 +6,18 @@ from collections.abc import Collection, Iterable, Sequence
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.ledger.wording import listing, plural
+from gpuledger.nodes.balancing import Balancer
 from gpuledger.nodes.expanders import Expanders
 from gpuledger.nodes.limits import Limits
 from gpuledger.nodes.memory import pod_id
 from gpuledger.nodes.obstacles import Obstacles
 from gpuledger.nodes.plan import Outcome, Purchase
+from gpuledger.nodes.provisioning import OpenRequest, Provisioning
 from gpuledger.nodes.situation import Situation, mark_of
 from gpuledger.nodes.waiting import WaitingPods, age_of
 from gpuledger.policy.node_groups import NodeGroup
 from gpuledger.simulation.estimator import Bundle, Estimator, Expansion
+from gpuledger.simulation.explain import reasons_for, shortfall
 from gpuledger.simulation.node_supply import NodeSupply
 from gpuledger.simulation.requests import CannotTell, GangRequest, Placed, Unplaced
 from gpuledger.simulation.shortlist import best_offer
@@ -35,6 +38,8 @@ class ScaleUp:
         self._estimator = Estimator(self._supply, self._avoid)
         self._growing = [group for group in situation.groups if not situation.why_not_grow(group)]
         self._served: dict[NodeGroup, list[Pod]] = defaultdict(list)
+        self._balancer = Balancer(situation, self._estimator, self._growing, expanders)
+        self._ordered_from = {each: name for name, order in situation.record.orders.items() for each in order.pods}
         self.obstacles = Obstacles(situation, self._estimator)
         self.coming: dict[str, NodeGroup] = {}
         self.notes: dict[Ref, tuple[Outcome, str]] = {}
@@ -42,13 +47,16 @@ class ScaleUp:
         # By node, a pod that is about to go there.
         self.expected: dict[str, Pod] = {}
 
-    def run(self, waiting: WaitingPods) -> None:
+    def run(self, waiting: WaitingPods, provisioning: Provisioning) -> None:
         situation, simulation, nominated = self._situation, self._simulation, {pod.ref for pod in waiting.nominated}
         self.notes = dict(waiting.notes)
         simulation.hold_nominated(lambda pod: pod.ref in nominated)
         self.expected = {pod.status.nominated_node_name: pod for pod in waiting.nominated}
-        for group in situation.groups if waiting.bundles else ():
+        for group in situation.groups if waiting.bundles or provisioning.open or provisioning.booked else ():
             self.coming |= dict.fromkeys(self._supply.add_coming(group, unfilled=group not in situation.overdue), group)
+        for pod in (pod for pods in provisioning.booked.values() for pod in pods):
+            simulation.place(GangRequest([pod]), avoid=self._avoid)
+        requests = [each for each in provisioning.open if not self._is_on_its_way(each, provisioning)]
         ours = [
             pod
             for pod in (*(p for each in waiting.bundles for p in each.pods), *waiting.arriving)
@@ -64,6 +72,8 @@ class ScaleUp:
                 unhelped += self._buy_in_turn(bundles, [pod for pod in ours if pod.ref not in simulation.placed])
             for bundle in unhelped:
                 self._note(bundle.pods, *self.obstacles.of(bundle))
+            for request in requests:
+                self._provide(request, provisioning)
             self._note_purchases()
             self.expected |= {placement.node: request.pod for request, placement in simulation.placed.values()}
         for pod in (pod for pod in waiting.arriving if not self._is_ours(pod)):
@@ -73,15 +83,59 @@ class ScaleUp:
     def _is_ours(self, pod: Pod) -> bool:
         return self._simulation.profile(pod.spec.scheduler_name).is_ours
 
+    def _orders_of(self, pods: Iterable[Pod]) -> frozenset[str]:
+        """The groups that have been grown for them, with "" for pods that none has been grown for."""
+        return frozenset([self._ordered_from.get(pod_id(pod), "") for pod in pods] if self._ordered_from else [""])
+
+    def _await(self, groups: Collection[str], pod: Pod) -> None:
+        """Keep the new nodes of these groups for a pod that does not fit on them as they are now."""
+        situation = self._situation
+        for group in (each for each in situation.groups if each.name in groups):
+            new = [each.name for each in group.staying if situation.is_half_bought(group, each)]
+            self.expected |= dict.fromkeys([*group.coming(), *new], pod)
+
+    def _is_on_its_way(self, request: OpenRequest, provisioning: Provisioning) -> bool:
+        """Let a request that nodes were bought for take them, before anything else does."""
+        simulation, gang = self._simulation, request.gang
+        orders = self._orders_of(gang.pods)
+        if not request.may_buy or (orders == {""} and not request.awaits_nodes):
+            return False
+        if isinstance(simulation.place(gang, avoid=self._avoid | self.coming.keys()), Placed):
+            provisioning.grant(request)
+            return True
+        others = {node for node, group in self.coming.items() if group.name not in orders}
+        if not any(isinstance(simulation.place(gang, avoid=self._avoid | each), Placed) for each in (others, set())):
+            if "" in orders:
+                return False
+            self._await(orders, gang.pods[0])
+        provisioning.await_nodes(request)
+        return True
+
+    def _provide(self, request: OpenRequest, provisioning: Provisioning) -> None:
+        situation, simulation, gang = self._situation, self._simulation, request.gang
+        found = simulation.place(gang, avoid={*self._avoid, *self.coming, *simulation.added})
+        if isinstance(found, Placed):
+            provisioning.grant(request)
+        elif isinstance(found, CannotTell) and not (found.is_too_hard and request.may_buy):
+            provisioning.doubt(request, f"cannot tell if its pods fit: {found.cause}")
+        elif not request.may_buy:
+            reasons = [each.message for each in reasons_for(simulation, found)[:1]]
+            why = " ".join(filter(None, (shortfall(found), *reasons)))
+            provisioning.deny(request, why or "The nodes that would take its pods are starting or leaving.")
+        elif simulation.added and isinstance(simulation.place(gang, avoid=self._avoid), Placed):
+            provisioning.await_nodes(request)
+        elif situation.no_growth:
+            provisioning.doubt(request, f"nothing is bought while {situation.no_growth}")
+        elif self._buy([bundle := Bundle(simulation, gang)], self._served, places_all=True):
+            provisioning.deny(request, f"No group can help. {self.obstacles.of(bundle)[1]}")
+        else:
+            provisioning.await_nodes(request)
+
     def _place(self, bundles: list[Bundle]) -> dict[Bundle, Placed | Unplaced | None]:
         """Returns those that find no room, and that nothing has been bought for."""
-        simulation, record = self._simulation, self._situation.record
+        simulation = self._simulation
         left: dict[Bundle, Placed | Unplaced | None] = {}
-        ordered_from = {each: name for name, order in record.orders.items() for each in order.pods}
-        orders = {
-            each: frozenset([ordered_from.get(pod_id(pod), "") for pod in each.pods] if ordered_from else [""])
-            for each in bundles
-        }
+        orders = {each: self._orders_of(each.pods) for each in bundles}
         bought = {
             names: frozenset(node for node, group in self.coming.items() if group.name in names)
             for names in set(orders.values())
@@ -113,6 +167,7 @@ class ScaleUp:
                 if "" in orders[bundle]:
                     left[bundle] = found
                 else:
+                    self._await(orders[bundle], bundle.pods[0])
                     self._note(
                         bundle.pods, "coming", f"nodes of {listing(sorted(orders[bundle]))} have been bought for it"
                     )
@@ -150,7 +205,7 @@ class ScaleUp:
         self._supply.try_samples(pod for bundle in bundles for pod in bundle.pods)
 
         def take(offer: Expansion) -> list[Bundle]:
-            offer = estimator.accept(offer, places_all=places_all)
+            offer = self._balancer.accept(offer, places_all=places_all)
             for group, pods in offer.pods.items():
                 served[group] += pods
             helped = set(offer.helped)
@@ -217,7 +272,7 @@ class ScaleUp:
                 self.purchases.append(Purchase(group, nodes, served, ", and ".join(reasons)))
                 self._note(served, "buy", f"{group.name} grows to {group.size + nodes}")
         # Raising a group's replicas before its marked Machine has gone would only bring that Machine back.
-        shrinking = (each.group for each in self.purchases if any(mark_of(m.machine) for m in each.group.staying))
+        shrinking = (each.group for each in self.purchases if any(mark_of(m.instance) for m in each.group.staying))
         if busy := next(shrinking, None):
             self._note(
                 (pod for each in self.purchases for pod in each.pods),

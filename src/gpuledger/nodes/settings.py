@@ -10,7 +10,7 @@ from gpuledger.policy.cluster_api import Discovery
 from gpuledger.policy.node_groups import GroupRules
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 
-EXPANDERS = ("least-waste", "priority", "most-pods", "least-nodes")
+EXPANDERS = ("least-waste", "priority", "most-pods", "least-nodes", "random")
 
 
 class Range(NamedTuple):
@@ -23,6 +23,11 @@ class NodeSettings:
     rules: GroupRules = GroupRules()  # noqa: RUF009
     profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES
     expanders: tuple[str, ...] = ("least-waste",)
+    balance_similar_node_groups: bool = False
+    balancing_label: tuple[str, ...] = ()
+    balancing_ignore_label: tuple[str, ...] = ()
+    max_allocatable_difference_ratio: float = 0.05
+    enable_provisioning_requests: bool = False
     gpu_totals: tuple[tuple[str, Range], ...] = ()
     cores_total: Range | None = None
     memory_total: Range | None = None
@@ -33,12 +38,14 @@ class NodeSettings:
     new_pod_scale_up_delay: float = 0
     gpu_pod_batch_time: float = 30
     bind_wait_time: float = 30
+    resize_wait_time: float = 300
     initial_node_group_backoff_duration: float = 300
     max_node_group_backoff_duration: float = 1800
     node_group_backoff_reset_timeout: float = 10800
     ok_total_unready_count: int = 3
     max_total_unready_percentage: float = 45
     scale_down_enabled: bool = True
+    scale_down_unready_enabled: bool = True
     scale_down_delay_after_add: float = 600
     scale_down_delay_after_delete: float = 0
     scale_down_delay_after_failure: float = 180
@@ -46,11 +53,14 @@ class NodeSettings:
     skip_nodes_with_local_storage: bool = True
     skip_nodes_with_custom_controller_pods: bool = True
     blocking_system_pod_distruption_timeout: float = 3600
-    ignore_daemonsets_utilization: bool = False
+    max_scale_down_parallelism: int = 1000
+    max_drain_parallelism: int = 1
     node_delete_delay_after_taint: float = 5
     max_pod_eviction_time: float = 120
     max_graceful_termination_sec: int = 600
     node_deletion_delay_timeout: float = 120
+    write_status_configmap: bool = True
+    status_config_map_name: str = "cluster-autoscaler-status"
 
     def too_many_unready(self, unready: int, total: int) -> bool:
         return unready > self.ok_total_unready_count and 100 * unready > self.max_total_unready_percentage * total
@@ -83,6 +93,7 @@ def parse_discovery(text: str) -> Discovery:
     items = [item.partition("=") for item in filters.split(",") if item]
     if provider != "clusterapi" or not all(key and value for key, _, value in items):
         example = "clusterapi:namespace=fleet,clusterName=prod"
-        raise InputError(f"--node-group-auto-discovery: {text!r} must be like {example}")
+        other = "; asg: needs --cloud-provider=aws" if provider == "asg" else ""
+        raise InputError(f"--node-group-auto-discovery: {text!r} must be like {example}{other}")
     values = {key: value for key, _, value in items}
     return Discovery(values.pop("namespace", ""), values.pop("clusterName", ""), tuple(values.items()))

@@ -25,39 +25,39 @@ _HEARTBEAT_SECONDS = 60
 class SavedState:
     def __init__(self, writer: Writer, namespace: str, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._status, self.templates = (
+        self.status, self.templates = (
             ConfigMapStore(writer, Ref(namespace, name)) for name in (STATUS_CONFIG_MAP, TEMPLATES_CONFIG_MAP)
         )
         self._written_at = 0.0
         self._too_large: set[str] = set()
 
     def load(self) -> Record:
-        status, _ = self._status.load(), self.templates.load()
+        status, _ = self.status.load(), self.templates.load()
         try:
             return Record.decode(text) if (text := status.data.get(RECORD_KEY)) else Record()
         except ValueError as error:
             raise InputError(f"the ConfigMap {status.ref} cannot be read: {error}; delete it to go on") from error
 
     def save_record(self, record: Record) -> None:
-        self._status.save({RECORD_KEY: record.encode()})
+        self.status.save({RECORD_KEY: record.encode()})
 
     def save_status(self, decision: NodeDecision) -> None:
         plan, now = decision.to_data(), self._clock()
         shown = {key: plan[key] for key in ("groups", "unneeded", "removals", "scaleDownPaused", "complete")}
         text = msgspec.json.format(msgspec.json.encode({"version": FORMAT_VERSION, **shown})).decode()
         changes = {"status": text, RECORD_KEY: decision.memory.record.encode()}
-        if not self._status.has(changes) or now >= self._written_at + _HEARTBEAT_SECONDS:
-            self._status.save(changes | {"time": timestamp(now)})
+        if not self.status.has(changes) or now >= self._written_at + _HEARTBEAT_SECONDS:
+            self.status.save(changes | {"time": timestamp(now)})
             self._written_at = now
 
     def save_templates(self, decision: NodeDecision) -> None:
         stored = self.templates.stored.data
-        known = {key_of(each) for each in decision.scalables}
+        known = {key_of(each) for each in decision.group_objects}
         changes: dict[str, str | None] = {key: None for key in stored if key not in known and decision.plan.complete}
         size = sum(len(text) for key, text in stored.items() if key not in changes)
         for group in decision.groups:
             key = key_of(group.object)
-            if group.to_remember and (text := encode(group.to_remember, group.made_from)) != stored.get(key):
+            if group.to_remember and (text := encode(group.to_remember, group.provided.made_from)) != stored.get(key):
                 if (grown := size + len(text) - len(stored.get(key, ""))) <= _MAX_CHARACTERS:
                     size, changes[key] = grown, text
                 elif key not in self._too_large:

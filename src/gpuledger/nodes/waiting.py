@@ -1,13 +1,14 @@
 """Which unbound pods nodes may be bought for, and which of them must be served together."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX
 from gpuledger.cluster.meta import Ref, condition
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.provisioning import request_consumed_by
 from gpuledger.cluster.snapshot import UNBOUND
 from gpuledger.cluster.times import moment_of, parse_duration
 from gpuledger.nodes.plan import Outcome
@@ -28,7 +29,8 @@ class WaitingPods:
     notes: dict[Ref, tuple[Outcome, str]] = field(default_factory=dict)
 
 
-def waiting_pods(situation: Situation) -> WaitingPods:
+def waiting_pods(situation: Situation, booked: Collection[Ref]) -> WaitingPods:
+    """`booked` has the ProvisioningRequests that hold room for their own consumers."""
     simulation, snapshot, found = situation.simulation, situation.snapshot, WaitingPods()
     pods = [
         pod
@@ -77,7 +79,8 @@ def waiting_pods(situation: Situation) -> WaitingPods:
         of_gang = gangs.get(pod.ref)
         if excuses[pod.ref]:
             wait([pod], excuses[pod.ref])
-            if (pod.spec.priority or 0) >= situation.settings.expendable_pods_priority_cutoff:
+            has_room = Ref(pod.metadata.namespace, request_consumed_by(pod) or "") in booked
+            if (pod.spec.priority or 0) >= situation.settings.expendable_pods_priority_cutoff and not has_room:
                 found.arriving.append(pod)
         elif of_gang and (of_gang.is_real or GangRequest.of(snapshot, of_gang, [pod]).has_topology):
             # An elastic pod, or a whole subgroup that is above the minimum.
@@ -97,6 +100,8 @@ def waiting_pods(situation: Situation) -> WaitingPods:
 
 def _excuse(situation: Situation, pod: Pod) -> str:
     settings, scheduled = situation.settings, condition(pod.status.conditions, "PodScheduled")
+    if (request := request_consumed_by(pod)) is not None:
+        return f"only its ProvisioningRequest {request[:253]} may buy nodes for it"
     if scheduled is None or scheduled.is_true or scheduled.reason != "Unschedulable":
         return "no scheduler has marked it Unschedulable"
     if (pod.spec.priority or 0) < settings.expendable_pods_priority_cutoff:

@@ -1,16 +1,42 @@
-"""Which of Cluster API's objects are node groups, and which Machines and Nodes each one has."""
+"""Which of Cluster API's objects are node groups, which Machines and Nodes each has, and what its annotations say."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+import hashlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from gpuledger.cluster.machines import CAPI_PREFIX, Machine, MachineDeployment, MachinePool, MachineSet, Scalable
+from gpuledger.cluster import machines
+from gpuledger.cluster.machines import (
+    CAPACITY_PREFIX,
+    CAPI_PREFIX,
+    Machine,
+    MachineDeployment,
+    MachinePool,
+    MachineSet,
+    MachineType,
+    MachineTypeStatus,
+    Scalable,
+)
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.nodes import Node
+from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.taints import Taint
+from gpuledger.ledger.wording import listing
+from gpuledger.policy.node_capacity import Description
+from gpuledger.policy.provided_groups import Host, Instance, NodesById, ProvidedGroup
 
+ACCELERATOR_LABEL = "cluster-api/accelerator"
+MIN_SIZE_ANNOTATION = f"{CAPI_PREFIX}cluster-api-autoscaler-node-group-min-size"
+MAX_SIZE_ANNOTATION = f"{CAPI_PREFIX}cluster-api-autoscaler-node-group-max-size"
+_OPTION = f"{CAPI_PREFIX}autoscaling-options-"
 _REVISION = "machinedeployment.clusters.x-k8s.io/revision"
+_RESOURCES = {"cpu": "cpu", "memory": "memory", "ephemeral-disk": "ephemeral-storage", "maxPods": "pods"}
+# Cluster API copies the labels of these domains from a Machine to its Node.
+_COPIED_DOMAINS = ("node-role.kubernetes.io", "node-restriction.kubernetes.io", "node.cluster.x-k8s.io")
 
 
 class Discovery(NamedTuple):
@@ -28,17 +54,8 @@ class Discovery(NamedTuple):
         )
 
 
-class Host(NamedTuple):
-    """A Machine that has no Node yet, a Node of a pool that keeps no Machines, or both."""
-
-    machine: Machine | None
-    node: Node | None
-    # Made from an earlier revision of the group, so it says nothing of new nodes.
-    outdated: bool = False
-
-
 @dataclass
-class Family:
+class _Family:
     group: Scalable
     sets: list[MachineSet] = field(default_factory=list)
     hosts: list[Host] = field(default_factory=list)
@@ -61,15 +78,119 @@ def cluster_of(obj: Scalable | Machine) -> Ref:
     )
 
 
-def families(management: Snapshot, nodes: Mapping[str, Node]) -> tuple[list[Family], set[Ref]]:
+def cluster_api_groups(
+    management: Snapshot, nodes: Mapping[str, Node], discovery: Sequence[Discovery], names: Collection[str]
+) -> tuple[list[ProvidedGroup], list[str]]:
+    """Everything that could be a group, managed or not, and warnings."""
+    families, our_clusters = _families(management, nodes)
+    found, warnings = [_provided(family, management) for family in families], []
+    managed: list[tuple[ProvidedGroup, Ref, tuple[int, int]]] = []
+    for family, group in zip(families, found, strict=True):
+        obj = family.group
+        if (not names or group.name in names) and (not discovery or any(each.matches(obj) for each in discovery)):
+            try:
+                if bounds := _bounds(obj):
+                    managed.append((group, cluster_of(obj), bounds))
+            except ValueError as error:
+                warnings.append(f"{obj.kind} {obj.ref} is left alone: {error}")
+    clusters = our_clusters or {cluster for _, cluster, _ in managed}
+    if not our_clusters and len(clusters) > 1:
+        several = listing(sorted(map(str, clusters)), most=3)
+        warnings.append(f"groups of {several} were found; choose one cluster with --node-group-auto-discovery")
+        clusters = set()
+    uses = Counter(group.name for group, cluster, _ in managed if cluster in clusters)
+    warnings += [f"{name} is left alone: groups of two kinds have that name" for name in uses if uses[name] > 1]
+    for group, cluster, bounds in managed:
+        group.bounds = bounds if cluster in clusters and uses[group.name] == 1 else None
+    return found, warnings
+
+
+def _bounds(obj: Scalable) -> tuple[int, int] | None:
+    notes, sizes = obj.metadata.annotations, []
+    if f"{CAPI_PREFIX}paused" in notes or obj.spec.paused or obj.metadata.deletion_timestamp:
+        return None
+    for key in (MIN_SIZE_ANNOTATION, MAX_SIZE_ANNOTATION):
+        if not re.fullmatch(r"\d{1,9}", text := notes.get(key, "0").strip(), re.A):
+            raise ValueError(f"{key}: {text[:40]!r} is not a whole number")
+        sizes.append(int(text))
+    if not sizes[1]:
+        return None
+    if sizes[0] > sizes[1]:
+        raise ValueError(f"its minimum size of {sizes[0]} is above its maximum of {sizes[1]}")
+    if obj.spec.replicas is None:
+        raise ValueError("it has no spec.replicas")
+    return sizes[0], sizes[1]
+
+
+def _provided(family: _Family, management: Snapshot) -> ProvidedGroup:
+    obj = family.group
+    spec, notes = obj.spec.template.spec, obj.metadata.annotations
+    machine_type = management.table(MachineType).get(machines.machine_type_ref(obj))
+    told = sorted(each for each in notes.items() if each[0].startswith((CAPACITY_PREFIX, "gpuledger/")))
+    names = spec.infrastructure_ref.name, spec.bootstrap.config_ref.name, spec.failure_domain
+    return ProvidedGroup(
+        object=obj,
+        size=obj.spec.replicas or 0,
+        hosts=family.hosts,
+        options={key.removeprefix(_OPTION): text for key, text in notes.items() if key.startswith(_OPTION)},
+        options_prefix=_OPTION,
+        is_rolling_out=family.is_rolling_out,
+        describe=partial(_describe, obj, machine_type.status if machine_type else MachineTypeStatus()),
+        made_from=hashlib.sha256(repr((names, list(map(str, spec.taints)), told)).encode()).hexdigest()[:16],
+        gpu_type=notes.get(f"{CAPACITY_PREFIX}gpu-type", "").strip(),
+        dra_driver=notes.get(f"{CAPACITY_PREFIX}dra-driver", "").strip(),
+        gpu_label=ACCELERATOR_LABEL,
+    )
+
+
+def _describe(group: Scalable, machine_type: MachineTypeStatus) -> Description:
+    notes, template, info = group.metadata.annotations, group.spec.template, machine_type.node_info
+    told = {key.removeprefix(CAPACITY_PREFIX): text for key, text in notes.items() if key.startswith(CAPACITY_PREFIX)}
+    amounts = {resource: _quantity(key, told[key]) for key, resource in _RESOURCES.items() if told.get(key)}
+    if (count := _quantity("gpu-count", told.get("gpu-count") or "0").value) != int(count):
+        raise ValueError(f"{CAPACITY_PREFIX}gpu-count: {told['gpu-count']!r} is not a whole number")
+    copied = {k: v for k, v in template.metadata.labels.items() if k.partition("/")[0].endswith(_COPIED_DOMAINS)}
+    platform = {
+        "kubernetes.io/os": info.operating_system or "linux",
+        "kubernetes.io/arch": info.architecture or "amd64",
+    }
+    labels = (item.partition("=") for item in told.get("labels", "").split(","))
+    return Description(
+        {**machine_type.capacity, **amounts},
+        copied | platform,
+        (*template.spec.taints, *_taints(told.get("taints", ""))),
+        {key.strip(): value.strip() for key, sign, value in labels if sign},
+        int(count),
+        told.get("gpu-type", "").strip(),
+        told.get("dra-driver", "").strip(),
+        notes.get(machines.DEVICES_ANNOTATION),
+    )
+
+
+def _taints(text: str) -> Iterator[Taint]:
+    for item in text.split(","):
+        pair, _, effect = item.strip().rpartition(":")
+        key, _, value = pair.partition("=")
+        if key:
+            yield Taint(key, value, effect)
+
+
+def _quantity(key: str, text: str) -> Quantity:
+    try:
+        return Quantity(text)
+    except ValueError as error:
+        raise ValueError(f"{CAPACITY_PREFIX}{key}: {error}") from error
+
+
+def _families(management: Snapshot, nodes: Mapping[str, Node]) -> tuple[list[_Family], set[Ref]]:
     """Everything that could be a group, and the clusters that some of these nodes belong to."""
-    found: dict[tuple[str, Ref], Family] = {}
+    found: dict[tuple[str, Ref], _Family] = {}
     sets = management.table(MachineSet)
     for kind in (MachineDeployment, MachinePool):
-        found |= {(each.kind, each.ref): Family(each) for each in management.table(kind).values()}
+        found |= {(each.kind, each.ref): _Family(each) for each in management.table(kind).values()}
     for each in sets.values():
         if (owner := _owner(each, "MachineDeployment")) is None:
-            found[each.kind, each.ref] = Family(each)
+            found[each.kind, each.ref] = _Family(each)
         elif family := found.get(owner):
             family.sets.append(each)
     groups = list(found.values())
@@ -83,13 +204,19 @@ def families(management: Snapshot, nodes: Mapping[str, Node]) -> tuple[list[Fami
             taken.add(node.ref)
         owner = _owner(machine, "MachineSet") or _owner(machine, "MachinePool")
         if owner and (family := found.get(owner)):
-            family.hosts.append(Host(machine, node, owner[0] == "MachineSet" and owner[1] in outdated))
+            family.hosts.append(Host(_instance(machine), node, owner[0] == "MachineSet" and owner[1] in outdated))
     for family in groups:
         for provider_id in family.group.spec.provider_ids:
-            if (node := index.with_id(provider_id)) and node.ref not in taken:
+            if (node := index.by_id.get(provider_id)) and node.ref not in taken:
                 ours.add(cluster_of(family.group))
                 family.hosts.append(Host(None, node))
     return sorted(groups, key=lambda family: (family.group.ref, family.group.kind)), ours
+
+
+def _instance(machine: Machine) -> Instance:
+    metadata, node_name = machine.metadata, machine.status.node_ref.name
+    is_deleting, mark = bool(metadata.deletion_timestamp), metadata.annotations.get(machines.DELETE_ANNOTATION)
+    return Instance(machine, metadata.name, metadata.creation_timestamp, machine.failure, is_deleting, node_name, mark)
 
 
 def _owner(obj: Object, kind: str) -> tuple[str, Ref] | None:
@@ -104,22 +231,16 @@ class _NodeIndex:
 
     def __init__(self, nodes: Mapping[str, Node]) -> None:
         self._nodes = nodes
-        self._by_id: dict[str, list[Node]] = defaultdict(list)
+        self.by_id = NodesById(nodes)
         self._by_machine: dict[Ref, list[Node]] = defaultdict(list)
         for node in nodes.values():
             notes = node.metadata.annotations
-            self._by_id[_short_id(node.spec.provider_id)].append(node)
             if name := notes.get(f"{CAPI_PREFIX}machine"):
                 self._by_machine[Ref(notes.get(f"{CAPI_PREFIX}cluster-namespace", ""), name)].append(node)
 
-    def with_id(self, provider_id: str) -> Node | None:
-        similar = self._by_id.get(_short_id(provider_id), []) if provider_id else []
-        found = similar if len(similar) < 2 else [node for node in similar if node.spec.provider_id == provider_id]
-        return found[0] if len(found) == 1 else None
-
     def node_of(self, machine: Machine) -> Node | None:
         named = machine.status.node_ref.name
-        node = self.with_id(machine.spec.provider_id)
+        node = self.by_id.get(machine.spec.provider_id)
         if node is None and len(claiming := self._by_machine.get(machine.ref, [])) == 1:
             node = claiming[0]
         if node is None and (node := self._nodes.get(named)) and node.spec.provider_id and machine.spec.provider_id:
@@ -129,8 +250,3 @@ class _NodeIndex:
             or node.metadata.annotations.get(f"{CAPI_PREFIX}machine", machine.ref.name) != machine.ref.name
         )
         return None if is_contradicted else node
-
-
-def _short_id(provider_id: str) -> str:
-    """Providers and their cloud controllers agree only on the last part. In an Azure scale set that is a mere index."""
-    return provider_id.lower() if "virtualmachinescalesets" in provider_id.lower() else provider_id.rpartition("/")[2]

@@ -1,7 +1,7 @@
-"""A template from what a group says about its nodes: Cluster Autoscaler's capacity annotations, and one of ours."""
+"""A template from what a provider says about a group's nodes, and from our annotation `gpuledger/devices`."""
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,8 +10,8 @@ from gpuledger.catalog.catalog import Catalog
 from gpuledger.catalog.vendor import model_name
 from gpuledger.cluster.coerce import explain
 from gpuledger.cluster.devices import ResourceSlice
-from gpuledger.cluster.machines import CAPACITY_PREFIX, DEVICES_ANNOTATION, MachineTypeStatus, Scalable
-from gpuledger.cluster.meta import Metadata
+from gpuledger.cluster.machines import DEVICES_ANNOTATION
+from gpuledger.cluster.meta import EMPTY, Metadata
 from gpuledger.cluster.nodes import Node, NodeSpec, NodeStatus
 from gpuledger.cluster.quantity import Quantity, ratio
 from gpuledger.cluster.taints import Taint
@@ -19,10 +19,24 @@ from gpuledger.policy.node_templates import HOSTNAME_LABEL, NAME, TaintRules, Te
 
 _VERSION = 1
 _MAX_DEVICES = 1024
-_RESOURCES = {"cpu": "cpu", "memory": "memory", "ephemeral-disk": "ephemeral-storage", "maxPods": "pods"}
 _ATTRIBUTE_TYPES = {str: "string", int: "int", bool: "bool"}
-# Cluster API copies the labels of these domains from a Machine to its Node.
-_COPIED_DOMAINS = ("node-role.kubernetes.io", "node-restriction.kubernetes.io", "node.cluster.x-k8s.io")
+
+
+class Description(NamedTuple):
+    amounts: Mapping[str, Quantity]
+    labels: Mapping[str, str]
+    taints: Sequence[Taint]
+    # Those of the labels that a node lacks only until it has been set up.
+    promised_labels: Mapping[str, str] = EMPTY
+    # How many there are of the resource `gpu_type`, or of the devices of `dra_driver`.
+    cards: int = 0
+    gpu_type: str = ""
+    dra_driver: str = ""
+    # The value of gpuledger/devices.
+    devices: str | None = None
+    model: str = ""
+    # Whether `cards` is known to be the number of physical cards, whatever the resources suggest.
+    counts_cards: bool = False
 
 
 class _Devices(Struct, forbid_unknown_fields=True, rename="camel"):
@@ -43,67 +57,34 @@ class _Extras(Struct, forbid_unknown_fields=True, rename="camel"):
     devices: Annotated[list[_Devices], Meta(max_length=32)] = []
 
 
-def described(group: Scalable, machine_type: MachineTypeStatus, catalog: Catalog, rules: TaintRules) -> Template:
-    """It may lack CPU and memory. A ValueError names the annotation that is wrong."""
-    annotations = group.metadata.annotations
-    told = {key.removeprefix(CAPACITY_PREFIX): v for key, v in annotations.items() if key.startswith(CAPACITY_PREFIX)}
-    extras = _extras(annotations.get(DEVICES_ANNOTATION))
-    amounts = {"pods": Quantity("110"), **machine_type.capacity}
-    amounts |= {resource: _quantity(key, told[key]) for key, resource in _RESOURCES.items() if told.get(key)}
-    count = _quantity("gpu-count", told.get("gpu-count") or "0").value
-    driver = told.get("dra-driver", "").strip()
-    if count != int(count) or (driver and count > _MAX_DEVICES):
-        raise ValueError(f"{CAPACITY_PREFIX}gpu-count: {told['gpu-count']!r} is not a whole number up to 1,024")
-    if count and (resource := told.get("gpu-type", "").strip()):
-        amounts[resource] = Quantity.of(count * extras.units_per_card)
+def described(told: Description, catalog: Catalog, rules: TaintRules) -> Template:
+    """It may lack CPU and memory. A ValueError names what is wrong."""
+    extras, count, driver = _extras(told.devices), told.cards, told.dra_driver
+    if driver and count > _MAX_DEVICES:
+        raise ValueError(f"its gpu-count of {count} is above 1,024")
+    amounts = {"pods": Quantity("110"), **told.amounts}
+    if count and told.gpu_type:
+        amounts[told.gpu_type] = Quantity.of(count * extras.units_per_card)
     amounts |= {name: Quantity.of(units) for name, units in extras.resources.items()}
-    spec = group.spec.template.spec
-    taints = {(each.key, each.effect): each for each in (*spec.taints, *_taints(told.get("taints", "")))}
+    taints = {(each.key, each.effect): each for each in told.taints}
+    labels = {"kubernetes.io/os": "linux", **told.labels, HOSTNAME_LABEL: NAME, **told.promised_labels}
     node = Node(
         api_version="v1",
-        metadata=Metadata(NAME, labels=_labels(group, machine_type) | labels_promised(group)),
+        metadata=Metadata(NAME, labels=labels),
         spec=NodeSpec(taints=rules.lasting(taints.values())),
         status=NodeStatus(amounts),
     )
-    slices = tuple(_slices(extras.devices or ([_Devices()] if driver and count else []), driver, int(count), catalog))
+    slices = tuple(_slices(extras.devices or ([_Devices()] if driver and count else []), driver, count, catalog))
     cards = count_cards(node, slices, catalog)
     if len(cards) == 1:
-        brand = next(vendor.brand for vendor in catalog.vendors if vendor.name == cards[0].vendor)
+        vendor = next(vendor for vendor in catalog.vendors if vendor.name == cards[0].vendor)
         # Unless labels tell the ledger of the sharing, it has taken each unit for a card.
         is_uncounted = cards[0].gpus == count * extras.units_per_card
         gpus = ratio(cards[0].gpus, extras.units_per_card) if is_uncounted else cards[0].gpus
-        cards = (cards[0]._replace(model=model_name(brand, extras.model) or cards[0].model, gpus=gpus),)
+        model = extras.model or (told.model if cards[0].model == vendor.unnamed_model else "")
+        named = model_name(vendor.brand, model) or cards[0].model
+        cards = (cards[0]._replace(model=named, gpus=count if told.counts_cards else gpus),)
     return Template("annotations", node, slices, cards)
-
-
-def labels_promised(group: Scalable) -> dict[str, str]:
-    items = (item.partition("=") for item in group.metadata.annotations.get(f"{CAPACITY_PREFIX}labels", "").split(","))
-    return {key.strip(): value.strip() for key, sign, value in items if sign}
-
-
-def _labels(group: Scalable, machine_type: MachineTypeStatus) -> dict[str, str]:
-    info, template = machine_type.node_info, group.spec.template
-    copied = {k: v for k, v in template.metadata.labels.items() if k.partition("/")[0].endswith(_COPIED_DOMAINS)}
-    return copied | {
-        HOSTNAME_LABEL: NAME,
-        "kubernetes.io/os": info.operating_system or "linux",
-        "kubernetes.io/arch": info.architecture or "amd64",
-    }
-
-
-def _taints(text: str) -> Iterator[Taint]:
-    for item in text.split(","):
-        pair, _, effect = item.strip().rpartition(":")
-        key, _, value = pair.partition("=")
-        if key:
-            yield Taint(key, value, effect)
-
-
-def _quantity(key: str, text: str) -> Quantity:
-    try:
-        return Quantity(text)
-    except ValueError as error:
-        raise ValueError(f"{CAPACITY_PREFIX}{key}: {error}") from error
 
 
 def _extras(text: str | None) -> _Extras:

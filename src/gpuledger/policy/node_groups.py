@@ -1,40 +1,40 @@
 """The node groups of a cluster: their bounds, the state of each member, and what a new node would be like."""
 
 import dataclasses
-import hashlib
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from msgspec.structs import replace
 
 from gpuledger.catalog.catalog import Catalog
+from gpuledger.catalog.clouds import ZONE_LABELS
 from gpuledger.cluster import machines
+from gpuledger.cluster.cloud_groups import CloudGroup
 from gpuledger.cluster.controllers import DaemonSet
-from gpuledger.cluster.machines import CAPI_PREFIX, TEMPLATES_CONFIG_MAP, Machine, MachineType, Scalable
-from gpuledger.cluster.meta import Object
+from gpuledger.cluster.machines import TEMPLATES_CONFIG_MAP, Scalable
+from gpuledger.cluster.meta import EMPTY, Object
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.times import moment_of, parse_duration
-from gpuledger.ledger.wording import listing
 from gpuledger.policy import node_templates
-from gpuledger.policy.cluster_api import Discovery, Family, Host, cluster_of, families
-from gpuledger.policy.node_capacity import described, labels_promised
+from gpuledger.policy.cloud_groups import cloud_groups
+from gpuledger.policy.cluster_api import ACCELERATOR_LABEL, Discovery, cluster_api_groups
+from gpuledger.policy.node_capacity import described
 from gpuledger.policy.node_templates import TaintRules, Template
+from gpuledger.policy.provided_groups import Host, Instance, ProvidedGroup
 
 State: TypeAlias = Literal["ready", "starting", "unready"]
 
 # What to follow on a live cluster. The ConfigMap named TEMPLATES_CONFIG_MAP is read by name.
 KINDS: tuple[type[Object], ...] = (*machines.SERVED_KINDS, DaemonSet)
-ACCELERATOR_LABEL = "cluster-api/accelerator"
-MIN_SIZE_ANNOTATION = f"{CAPI_PREFIX}cluster-api-autoscaler-node-group-min-size"
-MAX_SIZE_ANNOTATION = f"{CAPI_PREFIX}cluster-api-autoscaler-node-group-max-size"
-_OPTION = f"{CAPI_PREFIX}autoscaling-options-"
+_BOOLEANS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
 
 
 class GroupOptions(NamedTuple):
-    """Each is a flag, which a group can override with an annotation."""
+    """Each is a flag, which a group can override."""
 
     scale_down_utilization_threshold: float = 0.5
     scale_down_gpu_utilization_threshold: float = 0.5
@@ -42,57 +42,60 @@ class GroupOptions(NamedTuple):
     scale_down_unready_time: float = 1200
     max_node_provision_time: float = 900
     max_node_startup_time: float = 900
+    ignore_daemonsets_utilization: bool = False
 
 
 class GroupRules(NamedTuple):
     options: GroupOptions = GroupOptions()
     taints: TaintRules = TaintRules()
     discovery: tuple[Discovery, ...] = ()
-    # If any, the only groups to use, as `namespace/name`.
+    # If any, the only groups to use.
     names: tuple[str, ...] = ()
 
 
 class Member(NamedTuple):
-    machine: Machine | None
+    instance: Instance | None
     node: Node | None
     state: State
     # What it lacks, unless it is ready.
     lack: str
     # Until when it may be starting.
     deadline: float
-    outdated: bool
     # Young and ready, but not yet as its group describes it, as while its cards are being partitioned.
     is_initializing: bool = False
 
     @property
     def name(self) -> str:
-        return (self.node or self.machine).metadata.name  # type: ignore[union-attr]
+        return Host(self.instance, self.node).name
 
     @property
     def deleting(self) -> bool:
-        return any(each.metadata.deletion_timestamp for each in (self.machine or self.node,) if each)
+        return self.instance.deleting if self.instance else bool(self.node and self.node.metadata.deletion_timestamp)
 
 
 @dataclass(eq=False)
 class NodeGroup:
-    object: Scalable
+    provided: ProvidedGroup
     min_size: int
     max_size: int
     options: GroupOptions
-    is_rolling_out: bool
     members: list[Member] = field(default_factory=list)
     template: Template | None = None
     # The template as it is to be stored, where it comes from a sound node.
     to_remember: Template | None = None
 
     @property
+    def object(self) -> Scalable | CloudGroup:
+        return self.provided.object
+
+    @cached_property
     def name(self) -> str:
-        return str(self.object.ref)
+        return self.provided.name
 
     @property
     def size(self) -> int:
         """The nodes that it has been asked for, those on their way included."""
-        return self.object.spec.replicas or 0
+        return self.provided.size
 
     @property
     def room(self) -> int:
@@ -100,30 +103,26 @@ class NodeGroup:
         return max(0, self.max_size - self.size)
 
     @property
+    def is_cloud(self) -> bool:
+        """A cloud deletes the instance that it is told to. Cluster API deletes those that have been marked."""
+        return isinstance(self.object, CloudGroup)
+
+    @property
+    def spans_zones(self) -> bool:
+        return len(self.provided.zones) > 1
+
+    @cached_property
     def staying(self) -> list[Member]:
         return [member for member in self.members if not member.deleting]
 
     @property
     def unfilled(self) -> int:
-        """Replicas that have neither a Machine nor a Node yet."""
+        """Replicas that have neither an instance nor a Node yet."""
         return max(0, self.size - len(self.staying))
 
     @property
     def on_the_way(self) -> int:
         return self.unfilled + sum(member.state == "starting" for member in self.staying)
-
-    @property
-    def gpu_type(self) -> str:
-        """The extended resource that its annotation names, which the catalog need not know."""
-        return self.object.metadata.annotations.get(f"{machines.CAPACITY_PREFIX}gpu-type", "").strip()
-
-    @property
-    def made_from(self) -> str:
-        """Changes with whatever may change the group's nodes."""
-        spec, notes = self.object.spec.template.spec, self.object.metadata.annotations
-        told = sorted(each for each in notes.items() if each[0].startswith((machines.CAPACITY_PREFIX, "gpuledger/")))
-        names = spec.infrastructure_ref.name, spec.bootstrap.config_ref.name, spec.failure_domain
-        return hashlib.sha256(repr((names, list(map(str, spec.taints)), told)).encode()).hexdigest()[:16]
 
     def coming(self, *, unfilled: bool = True) -> list[str]:
         """The names of the nodes on their way. Those that have none yet get a number below 0."""
@@ -136,7 +135,7 @@ class NodeGroup:
 class Groups(NamedTuple):
     groups: list[NodeGroup]
     # Everything that could be a group, managed or not.
-    families: list[Family]
+    provided: list[ProvidedGroup]
     warnings: list[str]
 
 
@@ -148,33 +147,28 @@ def node_groups(
     *,
     management: Snapshot | None = None,
     remembered: ConfigMap | None = None,
+    of_cloud: Iterable[CloudGroup] | None = None,
+    first_seen: Mapping[str, str] = EMPTY,
 ) -> Groups:
-    """`management` has Cluster API's objects, and `remembered` the stored templates, unless the snapshot does."""
-    management = management or snapshot
+    """The keywords have Cluster API's objects, the stored templates and a cloud's groups, unless the snapshot does."""
     remembered = remembered or config_map_named(snapshot, TEMPLATES_CONFIG_MAP)
-    found, our_clusters = families(management, snapshot.nodes)
-    warnings: list[str] = []
-    groups = []
-    for family in found:
-        try:
-            if group := _managed(family, rules):
-                groups.append((group, family))
-        except ValueError as error:
-            warnings.append(f"{family.group.kind} {family.group.ref} is left alone: {error}")
-    clusters = our_clusters or {cluster_of(group.object) for group, _ in groups}
-    if not our_clusters and len(clusters) > 1:
-        names = listing(sorted(map(str, clusters)), most=3)
-        warnings.append(f"groups of {names} were found; choose one cluster with --node-group-auto-discovery")
-        clusters = set()
-    groups = [(group, family) for group, family in groups if cluster_of(group.object) in clusters]
-    uses = Counter(group.name for group, _ in groups)
-    warnings += [f"{name} is left alone: groups of two kinds have that name" for name in uses if uses[name] > 1]
-    warnings += [f"{name} is not a node group with a maximum size" for name in rules.names if name not in uses]
-    reader = _Reader(snapshot, catalog, now, rules.taints, warnings)
-    for group, family in groups:
-        machine_type = management.table(MachineType).get(machines.machine_type_ref(group.object))
-        reader.fill(group, family.hosts, machine_type, remembered.data if remembered else {})
-    return Groups([group for group, _ in groups if uses[group.name] == 1], found, warnings)
+    if of_cloud is None and not snapshot.table(CloudGroup):
+        found, warnings = cluster_api_groups(management or snapshot, snapshot.nodes, rules.discovery, rules.names)
+    else:
+        of_cloud = snapshot.table(CloudGroup).values() if of_cloud is None else of_cloud
+        found, warnings = cloud_groups(of_cloud, snapshot.nodes, catalog, first_seen)
+    reader, groups = _Reader(snapshot, catalog, now, rules.taints, warnings), []
+    for each in found:
+        if each.bounds and (not rules.names or each.name in rules.names):
+            try:
+                groups.append(NodeGroup(each, *each.bounds, rules.options._replace(**dict(_overrides(each)))))
+            except ValueError as error:
+                warnings.append(f"{each.object.kind} {each.name} is left alone: {error}")
+    names = {group.name for group in groups}
+    warnings += [f"{name} is not a node group with a maximum size" for name in rules.names if name not in names]
+    for group in groups:
+        reader.fill(group, remembered.data if remembered else {})
+    return Groups(groups, found, warnings)
 
 
 def config_map_named(snapshot: Snapshot, name: str) -> ConfigMap | None:
@@ -182,37 +176,25 @@ def config_map_named(snapshot: Snapshot, name: str) -> ConfigMap | None:
     return next((each for ref, each in sorted(snapshot.table(ConfigMap).items()) if ref.name == name), None)
 
 
-def _managed(family: Family, rules: GroupRules) -> NodeGroup | None:
-    obj, notes = family.group, family.group.metadata.annotations
-    is_chosen = (not rules.names or str(obj.ref) in rules.names) and (
-        not rules.discovery or any(each.matches(obj) for each in rules.discovery)
-    )
-    if not is_chosen or f"{CAPI_PREFIX}paused" in notes or obj.spec.paused or obj.metadata.deletion_timestamp:
-        return None
-    sizes = []
-    for key in (MIN_SIZE_ANNOTATION, MAX_SIZE_ANNOTATION):
-        if not re.fullmatch(r"\d{1,9}", text := notes.get(key, "0").strip(), re.A):
-            raise ValueError(f"{key}: {text[:40]!r} is not a whole number")
-        sizes.append(int(text))
-    if not sizes[1]:
-        return None
-    if sizes[0] > sizes[1]:
-        raise ValueError(f"its minimum size of {sizes[0]} is above its maximum of {sizes[1]}")
-    if obj.spec.replicas is None:
-        raise ValueError("it has no spec.replicas")
-    return NodeGroup(obj, sizes[0], sizes[1], rules.options._replace(**dict(_overrides(notes))), family.is_rolling_out)
-
-
-def _overrides(annotations: Mapping[str, str]) -> Iterator[tuple[str, float]]:
+def _overrides(group: ProvidedGroup) -> Iterator[tuple[str, Any]]:
     for name in GroupOptions._fields:
-        if (text := annotations.get(key := _OPTION + name.replace("_", ""))) is not None:
+        if (text := group.options.get(key := name.replace("_", ""))) is not None:
             try:
-                value = parse_duration(text) if name.endswith("time") else float(text)
-                if not (name.endswith("time") or 0 <= value <= 1):
-                    raise ValueError(f"{text[:40]} is not from 0 to 1")
+                yield name, _option(name, text)
             except ValueError as error:
-                raise ValueError(f"{key}: {error}") from error
-            yield name, value
+                raise ValueError(f"{group.options_prefix}{key}: {error}") from error
+
+
+def _option(name: str, text: str) -> float:
+    if name.endswith("time"):
+        return parse_duration(text)
+    if name.endswith("threshold"):
+        if not 0 <= float(text) <= 1:
+            raise ValueError(f"{text[:40]} is not from 0 to 1")
+        return float(text)
+    if text.lower() not in _BOOLEANS:
+        raise ValueError(f"{text[:40]!r} is neither true nor false")
+    return _BOOLEANS[text.lower()]
 
 
 def ungrouped_members(
@@ -231,30 +213,28 @@ class _Reader:
         self._taints = taints
         self._warnings = warnings
 
-    def fill(
-        self, group: NodeGroup, hosts: list[Host], machine_type: MachineType | None, stored: Mapping[str, str]
-    ) -> None:
-        told = remembered = None
+    def fill(self, group: NodeGroup, stored: Mapping[str, str]) -> None:
+        provided, told, remembered = group.provided, None, None
+        hosts, labels = provided.hosts, EMPTY
         try:
-            status = machine_type.status if machine_type else machines.MachineTypeStatus()
-            told = described(group.object, status, self._catalog, self._taints)
+            description = provided.describe()
+            told, labels = described(description, self._catalog, self._taints), description.promised_labels
         except ValueError as error:
             self._warnings.append(f"the annotations of {group.name} describe no node: {error}")
         try:
             if text := stored.get(node_templates.key_of(group.object)):
-                remembered = node_templates.decode(text, group.made_from, self._catalog)
+                remembered = node_templates.decode(text, provided.made_from, self._catalog)
         except ValueError as error:
             self._warnings.append(f"the remembered node of {group.name} cannot be read: {error}")
 
         expected = remembered or told
-        driver = group.object.metadata.annotations.get(f"{machines.CAPACITY_PREFIX}dra-driver", "").strip()
-        named = {group.gpu_type, driver}
+        named = {provided.gpu_type, provided.dra_driver}
         promise = self._offer(Snapshot(expected.slices), expected.node, named) if expected else {}
         offers = {host.node.ref: self._offer(self._snapshot, host.node, named) for host in hosts if host.node}
-        seen = (offers[host.node.ref] for host in hosts if host.node and not host.outdated)
+        seen = (offers[host.node.ref] for host in hosts if host.node and not (host.outdated or host.is_larger))
         promise = promise or max(seen, key=lambda offer: sum(offer.values()), default={})
-        labels = labels_promised(group.object) if expected is told else {}
-        for host in sorted(hosts, key=lambda host: (host.node or host.machine).ref):  # type: ignore[union-attr]
+        labels = labels if expected is told else EMPTY
+        for host in sorted(hosts, key=lambda host: host.name):
             offer = offers[host.node.ref] if host.node else {}
             member = self.member(host, group.options, {} if host.outdated else promise, offer)
             if host.node and member.state == "ready" and self._now < member.deadline and expected:
@@ -268,26 +248,28 @@ class _Reader:
             taints, units = self._taints.lasting(member.node.spec.taints), sum(offers[member.node.ref].values())
             return not member.is_initializing, units, -len(taints), member.node.metadata.creation_timestamp
 
-        best = max((m for m in group.staying if m.state == "ready" and not m.outdated), key=rank, default=None)
+        unlike = {host.name for host in hosts if host.outdated or host.is_larger}
+        best = max((m for m in group.staying if m.state == "ready" and m.name not in unlike), key=rank, default=None)
         template = remembered or (told if told and {"cpu", "memory"} <= told.node.allocatable.keys() else None)
         if best and best.node and not (best.is_initializing and remembered):
             template = node_templates.from_node(self._snapshot, self._catalog, best.node, self._taints)
             group.to_remember = None if best.is_initializing else template
         if template:
+            template = _in_zone(template, provided.zones[0]) if provided.zones else template
             daemons = node_templates.daemons_for(self._snapshot, template)
             group.template = dataclasses.replace(template, pods=(*template.pods, *daemons))
 
     def member(
         self, host: Host, options: GroupOptions, promise: Mapping[str, int], offer: Mapping[str, int] | None = None
     ) -> Member:
-        machine, node, outdated = host
+        instance, node = host.instance, host.node
         if node is None:
-            assert machine is not None
-            deadline = (moment_of(machine.metadata.creation_timestamp) or self._now) + options.max_node_provision_time
-            named = machine.status.node_ref.name
-            lack = machine.failure or (f"its node {named} was not found" if named else "it has not joined the cluster")
-            is_late = bool(machine.failure) or self._now >= deadline
-            return Member(machine, None, "unready" if is_late else "starting", lack, deadline, outdated)
+            assert instance is not None
+            deadline = (moment_of(instance.created) or self._now) + options.max_node_provision_time
+            named = instance.node_name
+            lack = instance.failure or (f"its node {named} was not found" if named else "it has not joined the cluster")
+            is_late = bool(instance.failure) or self._now >= deadline
+            return Member(instance, None, "unready" if is_late else "starting", lack, deadline)
         deadline = (moment_of(node.metadata.creation_timestamp) or 0) + options.max_node_startup_time
         offer = self._offer(self._snapshot, node, set()) if offer is None else offer
         lack = ""
@@ -300,7 +282,7 @@ class _Reader:
         elif self._now < deadline and any(0 < offer.get(name, 0) < units for name, units in promise.items()):
             lack = "only some of its GPUs have appeared"
         state: State = "ready" if not lack else "starting" if self._now < deadline else "unready"
-        return Member(machine, node, state, lack, deadline, outdated)
+        return Member(instance, node, state, lack, deadline)
 
     def _is_labelled(self, node: Node) -> bool:
         """Whether its labels promise cards of its own."""
@@ -320,6 +302,12 @@ class _Reader:
             if pool.complete and (driver in named or catalog.vendor_of_driver(driver)):
                 offer[f"{driver}/"] = offer.get(f"{driver}/", 0) + len(pool.offers)
         return offer
+
+
+def _in_zone(template: Template, zone: str) -> Template:
+    metadata = template.node.metadata
+    labels = {key: zone if key in ZONE_LABELS else value for key, value in metadata.labels.items()}
+    return dataclasses.replace(template, node=replace(template.node, metadata=replace(metadata, labels=labels)))
 
 
 def _keeps(promise: Mapping[str, int], offer: Mapping[str, int]) -> bool:

@@ -1,5 +1,7 @@
 """What one more node of a group would be like, and how to add it to a what-if cluster."""
 
+import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -75,7 +77,7 @@ class Cards(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
-    # Where it comes from: "node", "remembered" or "annotations".
+    # Where it comes from: "node", "remembered", or "annotations" for what its provider says.
     source: str
     node: Node
     slices: tuple[ResourceSlice, ...]
@@ -209,7 +211,11 @@ class _Stored(msgspec.Struct, rename="camel"):
 
 def key_of(group: Object) -> str:
     """Under which a ConfigMap has the group's template."""
-    return f"{group.kind}_{group.metadata.namespace}_{group.metadata.name}"[-253:]
+    key = f"{group.kind}_{group.metadata.namespace}_{group.metadata.name}"
+    if (plain := re.sub(r"[^\w.-]", "-", key, flags=re.A)) != key:
+        # A cloud's names may have any character.
+        key = f"{plain}_{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+    return key[-253:]
 
 
 def encode(template: Template, made_from: str) -> str:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from gpuledger.cluster.pods import Pod
 from gpuledger.policy.node_groups import NodeGroup
+from gpuledger.policy.node_templates import HOSTNAME_LABEL
 from gpuledger.simulation.node_supply import Fractions, NodeSupply, fractions_of
 from gpuledger.simulation.requests import GangRequest, Placed, Unplaced
 from gpuledger.simulation.shapes import PodShape
@@ -44,8 +45,18 @@ class Bundle:
         # Whether it takes the same of any new node, whatever else is placed.
         self.is_plain = is_alone and self.shape.is_local
 
+    @property
+    def needs_one_zone(self) -> bool:
+        """Or some other domain that is wider than a node, and so lies within a zone or may."""
+        keys = {key for shape in set(self.shapes) for _, key in shape.first.neighbours.near}
+        return len(self.pods) > 1 and bool((keys | _required_labels(self.request)) - {"", HOSTNAME_LABEL})
+
     def may_start(self, simulation: Simulation) -> bool:
         return self.after is None or self.after.pods[0].ref in simulation.placed
+
+
+def _required_labels(request: GangRequest) -> set[str]:
+    return {request.required}.union(*map(_required_labels, request.children))
 
 
 @dataclass
@@ -153,7 +164,8 @@ class _FirstFit:
         has_new = len(self._simulation.added) > len(self._earlier) or bundle.after
         found: Placed | Unplaced | None = self._simulation.place(bundle.request, avoid=self._avoid) if has_new else None
         if not isinstance(found, Placed):
-            found = supply.place(bundle.request, groups, self._avoid)
+            usable = [group for group in groups if not (group.spans_zones and bundle.needs_one_zone)]
+            found = supply.place(bundle.request, usable, self._avoid)
         if isinstance(found, Placed):
             owners = {ref: group for ref, name in found.nodes.items() if (group := supply.group_of.get(name)) in groups}
             for pod in bundle.pods:

@@ -1,7 +1,7 @@
 """`snapshot`: the cluster as a List that `-f` reads and that is safe to hand on.
 
 The allow-list of fields is the narrow types of `cluster` themselves: what no decision reads was never decoded. Only
-annotations, ConfigMaps and the commands of pod templates, which are free-form, need lists of their own.
+annotations, ConfigMaps, the commands of pod templates and TrainJobs, which are free-form, need lists of their own.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,16 +24,13 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import DEFAULT_CLASS_ANNOTATION, SELECTED_NODE_ANNOTATION
 from gpuledger.views.anonymize import Anonymizer
 from gpuledger.views.identifiers import Identifiers
+from gpuledger.views.redaction import redacted
 from gpuledger.workloads.engine_flags import only_engine_flags
 from gpuledger.workloads.pod_groups import group_key
 
-_CONTROLLERS = (scheduling, machines, variants, inference)
+_CONTROLLERS = (scheduling, machines, variants, inference, trainjobs)
 CONFIG_MAPS = tuple(name for each in _CONTROLLERS for name in each.CONFIG_MAPS)
-# TrainJobs and their runtimes are not among them: they are read whole, with their commands and variables.
-DECISION_KINDS: tuple[type[Object], ...] = (
-    *WORKLOAD_KINDS,
-    *(kind for kind in CONTROLLER_KINDS if kind not in trainjobs.KINDS),
-)
+DECISION_KINDS: tuple[type[Object], ...] = (*WORKLOAD_KINDS, *CONTROLLER_KINDS)
 _GANG_NAMES = {kind.__name__ for kind in GANG_KINDS}
 
 
@@ -128,6 +125,8 @@ def _cleaned(part: Any, is_allowed: Callable[[str], bool]) -> Any:
         return tuple(_cleaned(each, is_allowed) for each in part)
     if isinstance(part, dict):
         return {key: _cleaned(each, is_allowed) for key, each in part.items()}
+    if isinstance(part, trainjobs.TrainJob | trainjobs.Runtime):
+        return replace(part, metadata=_cleaned(part.metadata, is_allowed), spec=redacted(part.spec, is_allowed))
     if isinstance(part, Pod):
         # Nearly every container has mounts, of which only rare options are read.
         part = replace(part, spec=_cleaned(part.spec, is_allowed))
