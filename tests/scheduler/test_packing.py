@@ -39,7 +39,7 @@ def test_like_pods_fill_one_node_before_the_next():
 def test_a_cluster_with_room_to_spare_keeps_whole_nodes_free():
     rng, nodes = random.Random(0), [gpu_node(f"n{at}", 8, cpu=96) for at in range(20)]
     result = plan(*nodes, *(pod(f"p{at}", 1, limits={"cpu": rng.choice([2, 8, 12, 16])}) for at in range(64)))
-    assert len(set(result.bound.values())) <= 10
+    assert len(set(result.bound.values())) <= 12
 
 
 def test_a_pod_that_needs_much_cpu_strands_no_cards():

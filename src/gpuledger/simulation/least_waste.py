@@ -28,7 +28,7 @@ _PARTIAL_BUCKETS = 8
 _MOST_INDEXES = 200
 # An empty node is taken only if that saves this much over one of its size that is in use, in thousandths of a card.
 # Else a cluster with room to spare would have a few pods on every node, and no node could be removed.
-_COST_OF_OPENING, _COST_OF_OPENING_FOR_CPU = 60, 150
+_COST_OF_OPENING = 90
 
 
 class LeastWaste:
@@ -136,10 +136,10 @@ class LeastWaste:
         for loss, vacancy, _ in losses:
             if not _is_empty(vacancy.cards, vacancy.size) and loss < least_in_use.get(vacancy.size, math.inf):
                 least_in_use[vacancy.size] = loss
-        scores, cost = [], _COST_OF_OPENING if size.gpu else _COST_OF_OPENING_FOR_CPU
+        scores = []
         for loss, (cpu, _, cards, _, count, _), node in losses:
-            if _is_empty(cards, count) and least_in_use.get(count, math.inf) <= loss + cost:
-                loss += cost
+            if _is_empty(cards, count) and least_in_use.get(count, math.inf) <= loss + _COST_OF_OPENING:
+                loss += _COST_OF_OPENING
             scores.append((round(loss, 3), count > 0 and not size.gpu, sum(cards), cpu, node))
         return [name for *_, (_, _, name) in sorted(scores)]
 

@@ -30,7 +30,7 @@ _MOST_SIZES = 64
 # past `_PLENTY` times that, more of them adds nothing.
 _MARGIN = 1.3
 _PLENTY = 1.4
-_WEIGHT_OF_BALANCE = 0.5
+_WEIGHT_OF_BALANCE = 0.6
 
 # A bit for each of the mix's hardware demands that a node meets.
 Suitability: TypeAlias = int
