@@ -68,7 +68,7 @@ def native(minimum, **spec):
         ([queue("q"), pod("g-0", 4, queue="other")], (False, "missing-queue")),
         ([gap("Queue"), pod("g-0", 4)], (None, "cannot-tell")),
         ([gap("Queue"), pod("g-0", 4, schedulerName="default-scheduler")], (True, None)),
-        ([pod("g-0", notes={"gpu-fraction": "0.5"})], (False, "unsupported-fraction")),
+        ([pod("g-0", notes={"gpu-fraction": "1.5"})], (False, "unsupported-fraction")),
         (
             [native(3), *pods("g", 3, 4, schedulingGroup={"podGroupName": "g"}, schedulerName="default-scheduler")],
             (False, "shortfall"),

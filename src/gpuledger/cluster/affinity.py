@@ -1,4 +1,4 @@
-"""The parts of a pod that say where it must go. Of preferences, only those for nodes are read."""
+"""The parts of a pod that say where it must go, and where it would rather go."""
 
 from msgspec import field
 
@@ -6,6 +6,7 @@ from gpuledger.cluster.meta import Part
 from gpuledger.cluster.selectors import LabelSelector, NodeSelector, NodeSelectorTerm
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 class Preference(Part, frozen=True):
@@ -15,7 +16,7 @@ class Preference(Part, frozen=True):
 
 class NodeAffinity(Part, frozen=True):
     required: NodeSelector | None = field(default=None, name=_REQUIRED)
-    preferred: tuple[Preference, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[Preference, ...] = field(default=(), name=_PREFERRED)
 
 
 class AffinityTerm(Part, frozen=True):
@@ -28,8 +29,14 @@ class AffinityTerm(Part, frozen=True):
     mismatch_label_keys: tuple[str, ...] = ()
 
 
+class WeightedTerm(Part, frozen=True):
+    weight: int = 0
+    pod_affinity_term: AffinityTerm = AffinityTerm()
+
+
 class PodAffinity(Part, frozen=True):
     required: tuple[AffinityTerm, ...] = field(default=(), name=_REQUIRED)
+    preferred: tuple[WeightedTerm, ...] = field(default=(), name=_PREFERRED)
 
 
 class Affinity(Part, frozen=True):

@@ -52,7 +52,7 @@ WORKLOAD_KINDS: tuple[type[Object], ...] = (
 GANG_KINDS: tuple[type[Object], ...] = (*scheduling.KINDS, Job, JobSet, LeaderWorkerSet, *kubeflow.KINDS)
 # Only a controller reads these, so one that is malformed or refused changes no count.
 CONTROLLER_KINDS: tuple[type[Object], ...] = (
-    *(ConfigMap, DaemonSet, PodDisruptionBudget),
+    *(ConfigMap, DaemonSet, PodDisruptionBudget, scheduling.SchedulingShard),
     *(*scheduling.KINDS, *machines.KINDS, *variants.KINDS, *inference.KINDS, *trainjobs.KINDS),
 )
 _ALL_KINDS: tuple[type[Object], ...] = (

@@ -104,6 +104,10 @@ EXPLAINERS: dict[str, Explainer] = {
         f"The scheduler {g.subject} does not use these nodes",
         "Label them for its --node-selector",
     ),
+    Code.NODE_POOL: lambda g: (
+        f"These nodes are not in its node pool, {g.subject}" if g.subject else "These nodes are kept for a node pool",
+        "Change the label kai.scheduler/node-pool of the workload, or of the nodes",
+    ),
     Code.UNFENCED: lambda g: (
         f"No taint fences off {listing(g.refusals)}, so nothing is placed there",
         "Taint them, or pass --allow-shared-nodes",
@@ -118,8 +122,8 @@ EXPLAINERS: dict[str, Explainer] = {
     ),
     Code.ROOM_RESERVED: lambda g: (f"The room on {listing(g.refusals)} is kept for {g.subject}", ""),
     Code.UNSUPPORTED_FRACTION: lambda g: (
-        f"The annotation {g.subject} is not supported by its scheduler",
-        "Ask for a part of a GPU with a ResourceClaim: a MIG slice, a shared claim or a capacity request",
+        f"Its request for a part of a GPU cannot be used: {g.subject}",
+        "Correct the annotations, and create the pod again",
     ),
     Code.MISSING_QUEUE: lambda g: (g.detail.message.removesuffix("."), "Name another in kai.scheduler/queue"),
     **dict.fromkeys(

@@ -19,6 +19,7 @@ _IRRELEVANT = (
     Code.NODE_SELECTOR,
     Code.NODE_AFFINITY,
     Code.NODE_NAME,
+    Code.NODE_POOL,
     Code.SCHEDULER_NODE_SELECTOR,
 )
 

@@ -63,6 +63,7 @@ class Code(StrEnum):
     REPELLED = "repelled"
     SHORTFALL = "shortfall"
     SCHEDULER_NODE_SELECTOR = "scheduler-node-selector"
+    NODE_POOL = "node-pool"
     UNFENCED = "unfenced"
     DUAL_ALLOCATORS = "dual-allocators"
     SHARED_BY_SCHEME = "shared-by-scheme"

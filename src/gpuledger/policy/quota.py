@@ -55,7 +55,9 @@ class QueueAccounts:
             for pod in job.gang.pods:
                 if pod.spec.node_name:
                     job.charge(self.sizes[pod.ref])
-            for resource, amount in self.asked_by(job.gang.pending).items():
+            # What another queueing system still holds back, as Kueue does, earns its queue no share.
+            ungated = (pod for pod in job.gang.pending if not pod.spec.scheduling_gates)
+            for resource, amount in self.asked_by(ungated).items():
                 for queue in job.queue.path:
                     queue.asked[resource] += amount
 
@@ -77,7 +79,7 @@ class QueueAccounts:
 
     def _admit(self, gang: Gang) -> QueuedGang | None:
         terms = terms_of(self._snapshot, gang)
-        if isinstance(queue := self.queues.leaf(terms.queue), Hold):
+        if isinstance(queue := self.queues.leaf(terms.queue, terms.pool), Hold):
             self.hold_of |= {pod.ref: queue for pod in gang.pods}
             return None
         job = QueuedGang(gang, terms, queue, self)
