@@ -3,6 +3,7 @@
 The judge works on plain numbers, and shares no code with gpuledger.
 """
 
+import json
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.connect.files import read_manifest_bytes
 from gpuledger.ledger.books import Books
 from gpuledger.nodes.decide import decide_from_files
 from gpuledger.nodes.settings import NodeSettings
@@ -226,7 +228,11 @@ class World:
             objects = [
                 b.resource("kubeflow.org/v1", "PyTorchJob", "new", "ml", metadata, spec={"pytorchReplicaSpecs": specs})
             ]
-        return fit(self.books(), Manifest("file", typed(*objects), []), profiles=PROFILES)
+        return fit(
+            self.books(),
+            Manifest("file", *read_manifest_bytes(json.dumps(objects).encode(), "file")),
+            profiles=PROFILES,
+        )
 
     def can_bind(self, pods, in_one_rack=False):
         """By trying every arrangement."""

@@ -36,6 +36,7 @@ def test_the_demo_has_the_figures_that_it_was_built_with(demo):
     assert result["schemaVersion"] == 1
     assert result["totals"] == {
         "gpus": 32,
+        "queued": 0,
         "allocated": 12.1786,
         "free": 17.1786,
         "unavailable": 2.6429,

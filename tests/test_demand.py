@@ -187,7 +187,7 @@ def test_a_workloads_own_pods_are_not_sized_again():
     "manifest, cause",
     [
         (template("t"), "has no workload"),
-        (b.resource("apps/v1", "DaemonSet", "d"), "DaemonSet default/d .* is not a kind that can be sized"),
+        (b.resource("acme.example/v1", "Bot", "d", spec=b.pod_spec()), "Bot default/d .* is of an unknown kind"),
         (b.resource("apps/v1", "Deployment", "d"), "Deployment default/d has no pod template"),
         (b.deployment(-1), "spec.replicas"),
     ],

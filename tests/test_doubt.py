@@ -97,8 +97,8 @@ def test_one_cluster_at_two_times_is_one(save):
 
 @pytest.mark.parametrize("flag", ["--context", "--kubeconfig"])
 def test_a_second_cluster_does_not_replace_the_first(run, flag):
-    result = run("report", flag, "east", flag, "west")
-    assert (result.exit_code, "given as east and as west" in result.stderr) == (2, True)
+    result = run("why", flag, "east", flag, "west")
+    assert (result.exit_code, "read one cluster at a time" in result.stderr) == (2, True)
 
 
 def test_a_held_partition_that_is_no_longer_listed_still_blocks_its_card():

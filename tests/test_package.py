@@ -25,8 +25,9 @@ RUNS = [
 
 def test_the_public_names():
     assert gpuledger.__all__ == [
-        *("Check", "ClusterError", "DeviceRow", "Finding", "Fit", "GpuledgerError", "HolderRow", "InputError"),
-        *("Ledger", "ModelRow", "NodeRow", "Pending", "Reason", "Report", "Size", "Totals", "Who", "Why"),
+        *("Check", "ClusterError", "Defrag", "DeviceRow", "Diff", "Finding", "Fit", "GpuledgerError", "HolderRow"),
+        *("InputError", "Ledger", "ModelRow", "NodeRow", "Pending", "QueueRow", "Reason", "Report", "Size", "Totals"),
+        *("WhatIf", "Who", "Why"),
         *("load", "load_live"),
     ]
 

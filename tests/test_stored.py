@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import gpuledger
-from gpuledger.connect.files import read_files
+from gpuledger.connect.files import read_bytes
 from gpuledger.nodes.memory import RECORD_KEY, Record
 from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.state import restore
@@ -19,7 +19,7 @@ V1 = Path(__file__).parent / "stored" / "v1"
 
 
 def config_map(name):
-    return read_files([V1 / f"gpuledger-{name}.json"]).objects[0]
+    return read_bytes((V1 / f"gpuledger-{name}.json").read_bytes(), name).objects[0]
 
 
 @pytest.mark.parametrize("name", ["snapshot", "snapshot-anonymized", "snapshot-controllers"])

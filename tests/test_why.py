@@ -168,7 +168,7 @@ def test_with_no_pod_named_every_waiting_gpu_pod_is_summed_up(run, save):
     ]
     path = save([*CLASSES, *TWO, b.template("t", ask(3)), b.template("u"), *pods])
     result = run("why", "-f", path)
-    assert (result.exit_code, "too-few-devices: 3 pods, 9 GPUs" in result.stdout) == (1, True)
+    assert (result.exit_code, "too-few-devices: ml/p0, ml/p1 and ml/p2" in result.stdout) == (1, True)
     rows = json.loads(run("why", "-f", path, "-o", "json").stdout)["pods"]
     assert [(row["name"], row["schedulable"]) for row in rows] == [
         ("ml/one", True),
@@ -180,7 +180,7 @@ def test_pods_that_are_not_waiting(run, save):
     path = save([node(), pod("running"), pod("waiting", None)])
     assert "is bound to n1" in run("why", "running", "-n", "ml", "-f", path).stdout
     result = run("why", "ml/wating", "-f", path)
-    assert (result.exit_code, "the nearest Pending one is ml/waiting" in result.stderr) == (2, True)
+    assert (result.exit_code, "did you mean ml/waiting?" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -5,16 +5,21 @@ from gpuledger.errors import ClusterError, GpuledgerError, InputError
 from gpuledger.ledger.findings import Finding
 from gpuledger.placement.reasons import Reason
 from gpuledger.views.check import Check
+from gpuledger.views.defrag import Defrag
+from gpuledger.views.diff import Diff
 from gpuledger.views.fit import Fit
-from gpuledger.views.report import DeviceRow, HolderRow, ModelRow, NodeRow, Report, Totals
+from gpuledger.views.report import DeviceRow, HolderRow, ModelRow, NodeRow, QueueRow, Report, Totals
 from gpuledger.views.size import Size
+from gpuledger.views.what_if import WhatIf
 from gpuledger.views.who import Who
 from gpuledger.views.why import Pending, Why
 
 __all__ = [
     "Check",
     "ClusterError",
+    "Defrag",
     "DeviceRow",
+    "Diff",
     "Finding",
     "Fit",
     "GpuledgerError",
@@ -24,10 +29,12 @@ __all__ = [
     "ModelRow",
     "NodeRow",
     "Pending",
+    "QueueRow",
     "Reason",
     "Report",
     "Size",
     "Totals",
+    "WhatIf",
     "Who",
     "Why",
     "load",

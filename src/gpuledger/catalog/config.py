@@ -15,7 +15,7 @@ from gpuledger.catalog.vendor import (
     present,
     whole_number,
 )
-from gpuledger.cluster.coerce import coerce, explain
+from gpuledger.cluster.coerce import read_settings
 from gpuledger.cluster.meta import EMPTY, CheckedPart
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pools import Offer
@@ -63,24 +63,13 @@ class CatalogConfig(CheckedPart, frozen=True):
 
 
 def parse_config(data: Any, source: str) -> CatalogConfig:
-    """A mistyped field would silently change a count, so it is an error."""
+    config = read_settings(data, CatalogConfig, source, name="a catalog file", version=VERSION)
     try:
-        if not isinstance(data, dict) or "version" not in data:
-            raise InputError(f"a catalog file is a mapping that starts with `version: {VERSION}`")
-        if str(data["version"]) != str(VERSION):
-            raise InputError(f"version {data['version']} is not one that this gpuledger reads; it reads {VERSION}")
-        unread: list[str] = []
-        coerced = coerce(data, CatalogConfig, unread)
-        if unread:
-            raise InputError(f"unknown field {unread[0]}")
-        config = msgspec.convert(coerced, CatalogConfig)
         for rule in config.nodes:
             parse_selector(rule.selector)
         for at, vendor in enumerate(config.vendors):
             if not (vendor.resources or vendor.drivers):
                 raise InputError(f"vendors[{at}] needs resources or drivers")
-    except msgspec.ValidationError as error:
-        raise InputError(f"{source}: {explain(error)}") from error
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
     return config

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import click
 
 from gpuledger.cli.terminal import say
-from gpuledger.errors import ClusterError, GpuledgerError
+from gpuledger.errors import ClusterError, GpuledgerError, suggestion
 
-_LOOKING = ("report", "who", "check", "size", "why", "fit", "snapshot", "serve", "usage")
+_LOOKING = ("report", "who", "check", "size", "why", "fit", "what-if", "defrag", "diff", "snapshot", "serve", "usage")
 _ACTING = ("schedule", "scale-nodes", "scale-replicas", "route", "train")
 _COMMANDS = (*_LOOKING, *_ACTING, "completion")
 _EXIT_BAD_INPUT = 2
@@ -33,12 +33,19 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"gpuledger.cli.{cmd_name.replace('-', '_')}").command
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not (ctx.resilient_parsing or args[0].startswith("-")):
+            ctx.fail(f"there is no command {args[0]!r}{suggestion(args[0], _COMMANDS)}")
+        return super().resolve_command(ctx, args)
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """As with kubectl, options may come before the command."""
         at = 0
         while at < len(args) and args[at].startswith("-") and args[at] not in ("-h", "--help", "--version"):
             takes_value = (
-                args[at] not in ("--demo", "--exporters", "--apply", "--once", "-A")
+                args[at] not in ("--demo", "--exporters", "--apply", "--once", "-A", "--all-contexts", "--as-new")
                 and "=" not in args[at]
                 and (args[at][:2] == "--" or len(args[at]) == 2)
             )

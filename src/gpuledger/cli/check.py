@@ -10,7 +10,8 @@ from gpuledger.cli.options import Options, exit_with, field_names, filter_option
 from gpuledger.cli.terminal import COLOURS, paint, paragraph, printable
 from gpuledger.ledger.findings import SEVERITIES, Finding
 from gpuledger.ledger.wording import listing, plural
-from gpuledger.views.check import check
+from gpuledger.views.check import Check, check
+from gpuledger.views.clusters import joint_check
 
 _MOST_PER_CODE = 10
 
@@ -23,8 +24,12 @@ def command(options: Options, namespace: str | None, selector: str | None) -> No
 
     The exit status is 1 if any finding is an error. Warnings leave it at 0.
     """
-    books = options.books(namespace=namespace)
-    result = check(books, namespace=namespace, selector=selector, telemetry=options.telemetry(books))
+
+    def of_cluster(options: Options) -> Check:
+        books = options.books(namespace=namespace)
+        return check(books, namespace=namespace, selector=selector, telemetry=options.telemetry(books))
+
+    result = joint_check(options.ask_each(of_cluster)) if options.has_several_clusters else of_cluster(options)
     findings = result.findings
     options.show(
         result,
@@ -48,7 +53,8 @@ def describe(findings: Sequence[Finding], wide: bool) -> str:
         lines = []
         for finding in shown:
             severity = paint(finding.severity, COLOURS[finding.severity], bold=True)
-            lines.append(f"{severity} {finding.code}: {printable(finding.kind)} {printable(finding.object)}")
+            where = f" in {finding.cluster}" if finding.cluster else ""
+            lines.append(f"{severity} {finding.code}: {printable(f'{finding.kind} {finding.object}{where}')}")
             lines.append(paragraph(finding.message, "  "))
         if len(shown) < len(group):
             lines.append(f"... and {len(group) - len(shown)} more, which `-o wide` lists")

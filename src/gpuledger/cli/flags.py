@@ -11,6 +11,8 @@ import click
 
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.times import seconds_of
+from gpuledger.connect.files import display_name, read_document
+from gpuledger.policy.prices import Prices, parse_prices
 from gpuledger.simulation.profiles import SCHEDULER_NAME, SchedulerProfile
 
 Command: TypeAlias = Callable[..., None]
@@ -79,3 +81,22 @@ def profile_options(command: Command) -> Command:
         command(*arguments, profiles=[SchedulerProfile(name, selector) for name in scheduler_name], **flags)
 
     return with_profiles
+
+
+def _prices(_: click.Context, __: click.Parameter, path: str | None) -> Prices:
+    return Prices() if path is None else parse_prices(read_document(path), display_name(path))
+
+
+# It reaches the command as `prices`, which is empty without a file.
+prices_option = click.option(
+    "--prices",
+    type=FILE,
+    envvar="GPULEDGER_PRICES",
+    show_envvar=True,
+    callback=_prices,
+    help="A file with the price of an hour of each GPU model or node type.",
+)
+
+manifest_namespace = click.option(
+    "-n", "--namespace", metavar="NAME", help="The namespace of the objects in the file that name none."
+)

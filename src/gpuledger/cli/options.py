@@ -3,14 +3,17 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import msgspec
 
-from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog, load_manifest, read_once
+from gpuledger.api import DEFAULT_TIMEOUT_SECONDS, connect, load_catalog, read_once
 from gpuledger.cli.flags import FILE, Command, Flag, moment, time_flag, together
 from gpuledger.cli.formats import as_csv, as_json, as_yaml
 from gpuledger.cli.progress import progress_bar
@@ -18,8 +21,17 @@ from gpuledger.cli.terminal import say
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.connect.files import DEMO, DEMO_METRICS, STDIN, AnyPath, Progress, read_snapshot
-from gpuledger.errors import InputError, NoClusterError
+from gpuledger.connect.files import (
+    DEMO,
+    DEMO_METRICS,
+    STDIN,
+    AnyPath,
+    Progress,
+    display_name,
+    read_manifest,
+    read_snapshot,
+)
+from gpuledger.errors import GpuledgerError, InputError, NoClusterError
 from gpuledger.ledger.books import Books
 from gpuledger.telemetry.join import DEFAULT_IDLE_BELOW, Telemetry
 from gpuledger.views.result import Result
@@ -33,6 +45,8 @@ if TYPE_CHECKING:
 
 _EXIT_STATUSES = {True: 0, False: 1, None: 4}
 _MAX_WARNINGS = 20
+_MOST_CLUSTERS_AT_ONCE = 16
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,10 @@ class Options:
     files: tuple[str, ...]
     demo: bool
     kubeconfig: str | None
-    context: str | None
+    contexts: tuple[str, ...]
+    all_contexts: bool
+    # By the name of a cluster, its files.
+    cluster_files: Mapping[str, tuple[str, ...]]
     request_timeout: float
     catalog: str | None
     output: str
@@ -66,12 +83,70 @@ class Options:
         return self.output == "wide"
 
     @property
+    def context(self) -> str | None:
+        self._need_one_cluster()
+        return self.contexts[0] if self.contexts else None
+
+    @property
     def paths(self) -> list[AnyPath]:
         """Empty where the live cluster is to be read."""
-        paths: list[AnyPath] = [*([DEMO] if self.demo else []), *self.files]
+        self._need_one_cluster()
+        named = (path for paths in self.cluster_files.values() for path in paths)
+        paths: list[AnyPath] = [*([DEMO] if self.demo else []), *self.files, *named]
         if paths and (self.kubeconfig or self.context):
             raise InputError("--kubeconfig and --context choose a live cluster, so they do not go with -f or --demo")
         return paths
+
+    @property
+    def has_several_clusters(self) -> bool:
+        return self.all_contexts or len(set(self.contexts)) + len(self.cluster_files) > 1
+
+    @property
+    def cluster_name(self) -> str:
+        """As the user named it, or else its context or its first file."""
+        if paths := self.paths:
+            return next(iter(self.cluster_files), "") or ("demo" if self.demo else Path(paths[0]).name)
+        from gpuledger.connect.kubeconfig import current_context
+
+        return self.context or current_context(self.kubeconfig) or "cluster"
+
+    def by_cluster(self) -> dict[str, "Options"]:
+        """Options that each read one of the clusters."""
+        if not self.has_several_clusters:
+            return {self.cluster_name: self}
+        from gpuledger.connect.kubeconfig import context_names
+
+        if self.metrics or self.prometheus:
+            raise InputError(
+                "readings name no cluster, so with several, use --exporters and not --metrics or --prometheus"
+            )
+        contexts = [*self.contexts, *(context_names(self.kubeconfig) if self.all_contexts else ())]
+        if twice := self.cluster_files.keys() & set(contexts):
+            raise InputError(f"{min(twice)} is the name of both a --cluster and a context")
+        one = replace(self, all_contexts=False, contexts=(), cluster_files={})
+        saved = replace(one, kubeconfig=None, exporters=False)
+        return {
+            **{name: replace(one, contexts=(name,)) for name in contexts},
+            **{name: replace(saved, cluster_files={name: paths}) for name, paths in self.cluster_files.items()},
+        }
+
+    def ask_each(self, question: Callable[["Options"], T]) -> dict[str, T | GpuledgerError]:
+        """All clusters at the same time."""
+
+        def ask(options: Options) -> T | GpuledgerError:
+            try:
+                return question(options)
+            except GpuledgerError as error:
+                return error
+
+        clusters = self.by_cluster()
+        with ThreadPoolExecutor(_MOST_CLUSTERS_AT_ONCE) as pool:
+            return dict(zip(clusters, pool.map(ask, clusters.values()), strict=True))
+
+    def _need_one_cluster(self) -> None:
+        """If one of several were read, the answer would seem to cover them all."""
+        if self.has_several_clusters:
+            raise InputError("only report, check, fit and serve take several clusters; read one cluster at a time")
 
     def books(
         self,
@@ -87,7 +162,9 @@ class Options:
         wanted = {"owners": owners, "for_placement": for_placement, "also": also}
         snapshot = self._saved() if self.paths else self._live(namespace, cluster_optional, wanted)
         books = Books(snapshot, catalog)
-        click.get_current_context().ensure_object(list).append(books)
+        # The command's own thread keeps them until the process ends, which spares freeing them object by object.
+        if context := click.get_current_context(silent=True):
+            context.ensure_object(list).append(books)
         return books
 
     def prometheus_server(self) -> "Prometheus | None":
@@ -116,10 +193,24 @@ class Options:
         sources = self.sources(demo_readings=self.output == "html")
         return sources and sources.read_for(books.snapshot, self.clock)
 
-    def manifest(self, file: str) -> Manifest:
-        if file == STDIN and STDIN in self.files:
+    def manifest(self, file: str, namespace: str | None = None) -> Manifest:
+        """As with kubectl, objects that name no namespace go to the given one, or else to the context's."""
+        return self.manifest_reader(file, namespace)(self)
+
+    def manifest_reader(self, file: str, namespace: str | None) -> Callable[["Options"], Manifest]:
+        """The file is read once, now. Each cluster's context may then give it another default namespace."""
+        if file == STDIN and any(STDIN in paths for paths in (self.files, *self.cluster_files.values())):
             raise InputError("standard input can be FILE or the cluster, not both")
-        return load_manifest(file)
+        manifest = functools.partial(Manifest, display_name(file), *read_manifest(file), namespace=namespace)
+        first = manifest()
+
+        def for_cluster(options: Options) -> Manifest:
+            with suppress(NoClusterError):
+                if not namespace and (default := options.default_namespace) != "default":
+                    return manifest(default_namespace=default)
+            return first
+
+        return for_cluster
 
     @property
     def default_namespace(self) -> str:
@@ -159,7 +250,7 @@ class Options:
             case "yaml":
                 text = as_yaml(result.to_data())
             case "html":
-                raise InputError("only `report` can be written as html")
+                raise InputError("only `report` and `usage` can be written as html")
             case "csv":
                 text = as_csv(*csv(result.to_data()))
             case _:
@@ -197,6 +288,15 @@ def _selector(_: click.Context, __: click.Parameter, text: str | None) -> str | 
     return text
 
 
+def _cluster_files(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    found: dict[str, tuple[str, ...]] = {}
+    for name, sign, path in (each.partition("=") for each in values):
+        if not (name and path):
+            raise click.BadParameter(f"{name + sign + path!r} is not NAME=PATH; a live cluster is chosen by --context")
+        found[name] = (*found.get(name, ()), path if path == STDIN else str(Path(path).expanduser()))
+    return found
+
+
 def _only_one(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
     """If the last one won, the answer would seem to cover both clusters."""
     if len(set(values)) > 1:
@@ -221,7 +321,20 @@ _SHARED = together(
         help="As in kubectl. Without -f, the live cluster is read.",
     ),
     click.option(
-        "--context", metavar="NAME", multiple=True, callback=_only_one, help="The kubeconfig's context to use."
+        "--context",
+        "contexts",
+        metavar="NAME",
+        multiple=True,
+        help="The kubeconfig's context to use. Repeatable in report, check, fit and serve.",
+    ),
+    click.option("--all-contexts", is_flag=True, help="Read every context of the kubeconfig, in those four commands."),
+    click.option(
+        "--cluster",
+        "cluster_files",
+        metavar="NAME=PATH",
+        multiple=True,
+        callback=_cluster_files,
+        help="A cluster from files, under a name. Repeatable, like --context.",
     ),
     time_flag(
         "--request-timeout",
@@ -273,7 +386,12 @@ def shared_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        command(Options(**{field.name: values.pop(field.name) for field in fields(Options)}), **values)
+        options = Options(**{field.name: values.pop(field.name) for field in fields(Options)})
+        if (options.files or options.demo) and (options.cluster_files or options.all_contexts):
+            raise InputError(
+                "-f and --demo do not go with --cluster or --all-contexts; give each as --cluster NAME=PATH"
+            )
+        command(options, **values)
 
     return _SHARED(run)
 

@@ -1,6 +1,7 @@
 """A progress bar on standard error, which appears only on a terminal and only once a read has taken a while."""
 
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ _BAR_CELLS = 30
 
 @contextmanager
 def progress_bar(unit: str = "MiB", per_unit: int = 2**20) -> Iterator[Progress | None]:
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or threading.current_thread() is not threading.main_thread():
         yield None
         return
     next_draw = time.monotonic() + _QUIET_SECONDS

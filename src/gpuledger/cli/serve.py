@@ -7,6 +7,7 @@ from gpuledger.cli.control import listener_options
 from gpuledger.cli.flags import profile_options, time_flag
 from gpuledger.cli.options import Options, shared_options
 from gpuledger.simulation.profiles import SchedulerProfile
+from gpuledger.views.needs import TO_ANSWER_ALL
 
 
 @click.command("serve", short_help="Keep the ledger running: metrics, JSON and a web page.")
@@ -43,7 +44,7 @@ def command(
         from gpuledger.connect.watching import Informer
 
         catalog, lister = load_catalog(options.catalog), options.lister(None)
-        informer = Informer(lister, read_cluster(lister, owners=True, for_placement=True))
+        informer = Informer(lister, read_cluster(lister, owners=True, for_placement=True, also=TO_ANSWER_ALL))
         books = Books(informer.snapshot, catalog, follow=True)
     for warning in books.warnings:
         log.warning(warning)

@@ -2,7 +2,7 @@
 
 import click
 
-from gpuledger.cli.flags import FILE
+from gpuledger.cli.flags import FILE, manifest_namespace
 from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph
@@ -13,14 +13,15 @@ from gpuledger.views.size import Size, WorkloadSize, size
 
 @click.command("size", short_help="Work out how many GPUs a manifest needs.")
 @click.argument("file", type=FILE)
+@manifest_namespace
 @shared_options
-def command(options: Options, file: str) -> None:
+def command(options: Options, file: str, namespace: str | None) -> None:
     """Work out how many GPUs the workloads in FILE need.
 
-    It knows Pod, Deployment, ReplicaSet, StatefulSet, Job, CronJob, JobSet, LeaderWorkerSet and TrainJob. Claim
-    templates, device classes and training runtimes come from FILE, or else from the cluster.
+    It knows Kubernetes' own kinds, and those of JobSet, LeaderWorkerSet, Kubeflow, Ray, Volcano, KServe, Argo, Spark
+    and AppWrapper. Claim templates, device classes and runtimes come from FILE, or else from the cluster.
     """
-    manifest = options.manifest(file)
+    manifest = options.manifest(file, namespace)
     result = size(options.books(cluster_optional=True, also=manifest.needs), manifest)
     options.show(
         result,
@@ -42,8 +43,8 @@ def _table(result: Size, wide: bool) -> str:
     columns = [
         Column("WORKLOAD", [row.name for row in rows]),
         Column("KIND", [row.kind for row in rows], optional=True),
-        Column("REPLICAS", [str(row.replicas) for row in rows], numeric=True),
-        Column("PODS EACH", [str(row.pods_per_replica) for row in rows], numeric=True),
+        Column("REPLICAS", [_figure(row.replicas) for row in rows], numeric=True),
+        Column("PODS EACH", [_figure(row.pods_per_replica) for row in rows], numeric=True),
         Column("GPUS EACH", [_figure(row.gpus_per_replica) for row in rows], numeric=True),
         Column("SHARED", [_figure(row.shared_gpus) for row in rows], numeric=True),
         Column("TOTAL", [_figure(row.total_gpus) for row in rows], numeric=True),

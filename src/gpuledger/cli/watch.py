@@ -2,12 +2,13 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import NoReturn, TypeVar
 
 from gpuledger.api import load_catalog
 from gpuledger.cli.options import Options
+from gpuledger.cluster.meta import Object
 from gpuledger.connect.live import read_cluster
 from gpuledger.connect.watching import Informer
 from gpuledger.ledger.books import Books
@@ -21,10 +22,16 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def watch(
-    options: Options, view: Callable[[Books], R], show: Callable[[R], None], *, namespace: str | None, owners: bool
+    options: Options,
+    view: Callable[[Books], R],
+    show: Callable[[R], None],
+    *,
+    namespace: str | None,
+    owners: bool,
+    also: Iterable[type[Object]],
 ) -> NoReturn:
     catalog, lister = load_catalog(options.catalog), options.lister(namespace)
-    informer = Informer(lister, read_cluster(lister, owners=owners))
+    informer = Informer(lister, read_cluster(lister, owners=owners, also=also))
     books, shown = Books(informer.snapshot, catalog, follow=True), None
     while True:
         start = time.monotonic()

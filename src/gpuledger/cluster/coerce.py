@@ -7,9 +7,14 @@ whose scalars reach us as text. Converting by the wanted type means that an unqu
 
 import re
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec import inspect
+
+from gpuledger.errors import InputError
+
+T = TypeVar("T")
 
 _TRUE = frozenset({"true", "yes", "y", "on"})
 _FALSE = frozenset({"false", "no", "n", "off"})
@@ -21,6 +26,24 @@ _DECIMAL = re.compile(r"[+-]?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][+-]?\d{1,2})?
 def coerce(value: Any, wanted: type, unread: list[str]) -> Any:
     """A copy of `value` for conversion to `wanted`. Unknown fields of checked parts are noted in `unread`."""
     return _tidy(value, _describe(wanted), "", unread)
+
+
+def read_settings(data: Any, wanted: type[T], source: str, *, name: str, version: int) -> T:
+    """One of our own files. A mistyped field would silently change an answer, so it is an error."""
+    if not isinstance(data, dict) or "version" not in data:
+        raise InputError(f"{source}: {name} is a mapping that starts with `version: {version}`")
+    if str(data["version"]) != str(version):
+        raise InputError(
+            f"{source}: version {data['version']} is not one that this gpuledger reads; it reads {version}"
+        )
+    unread: list[str] = []
+    coerced = coerce(data, wanted, unread)
+    if unread:
+        raise InputError(f"{source}: unknown field {unread[0]}")
+    try:
+        return msgspec.convert(coerced, wanted)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{source}: {explain(error)}") from error
 
 
 def explain(error: Exception) -> str:

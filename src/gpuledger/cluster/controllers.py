@@ -12,17 +12,38 @@ from gpuledger.cluster.storage import VolumeClaimTemplate
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
+class DetailedCondition(Condition, frozen=True):
+    message: str = ""
+    last_transition_time: str = ""
+
+
+class RollingUpdate(Part, frozen=True):
+    """Each is a number of replicas, or a percentage."""
+
+    max_surge: str | int | None = None
+    max_unavailable: str | int | None = None
+
+
+class Strategy(Part, frozen=True):
+    type: str = "RollingUpdate"
+    rolling_update: RollingUpdate = RollingUpdate()
+    # A LeaderWorkerSet's name for the same.
+    rolling_update_configuration: RollingUpdate = RollingUpdate()
+
+
 class ReplicatedSpec(Part, frozen=True):
     # Optional, so that an owner can be read from its metadata alone.
     template: PodTemplate | None = None
     replicas: Count = 1
     volume_claim_templates: tuple[VolumeClaimTemplate, ...] = ()
     selector: LabelSelector | None = None
+    strategy: Strategy = Strategy()
 
 
 class ReplicaCounts(Part, frozen=True):
     replicas: int | None = None
     ready_replicas: int = 0
+    conditions: tuple[DetailedCondition, ...] = ()
 
 
 class Replicated(Object, frozen=True, kw_only=True):
@@ -54,15 +75,28 @@ class DaemonSet(Object, frozen=True, kw_only=True):
     spec: DaemonSetSpec = DaemonSetSpec()
 
 
+class FailureRule(Part, frozen=True):
+    action: str = ""
+    on_pod_conditions: tuple[Condition, ...] = ()
+
+
+class PodFailurePolicy(Part, frozen=True):
+    rules: tuple[FailureRule, ...] = ()
+
+
 class JobSpec(Part, frozen=True):
     template: PodTemplate | None = None
     parallelism: Count = 1
     completions: Count | None = None
     suspend: bool = False
+    backoff_limit: Count | None = None
+    backoff_limit_per_index: Count | None = None
+    pod_failure_policy: PodFailurePolicy = PodFailurePolicy()
 
 
 class JobStatus(Part, frozen=True):
     succeeded: int = 0
+    failed: int = 0
     conditions: tuple[Condition, ...] = ()
 
 
@@ -118,11 +152,6 @@ class JobCounts(Part, frozen=True):
     suspended: int = 0
 
 
-class DetailedCondition(Condition, frozen=True):
-    message: str = ""
-    last_transition_time: str = ""
-
-
 class JobSetStatus(Part, frozen=True):
     conditions: tuple[DetailedCondition, ...] = ()
     replicated_jobs_status: tuple[JobCounts, ...] = ()
@@ -145,6 +174,7 @@ class LeaderWorkerSetSpec(Part, frozen=True):
     leader_worker_template: LeaderWorkerTemplate = LeaderWorkerTemplate()
     replicas: Count = 1
     startup_policy: str = ""
+    rollout_strategy: Strategy = Strategy()
 
 
 class LeaderWorkerSet(Object, frozen=True, kw_only=True):

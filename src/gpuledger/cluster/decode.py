@@ -6,11 +6,24 @@ import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from gpuledger.cluster import inference, kubeflow, machines, scheduling, trainjobs, variants
+from gpuledger.cluster import (
+    admission,
+    argo,
+    inference,
+    kserve,
+    kubeflow,
+    kueue,
+    machines,
+    ray,
+    scheduling,
+    trainjobs,
+    variants,
+)
+from gpuledger.cluster.app_wrappers import AppWrapper
 from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
 from gpuledger.cluster.coerce import coerce, explain
 from gpuledger.cluster.compute_domains import ComputeDomain
@@ -32,24 +45,55 @@ from gpuledger.cluster.nodes import Namespace, Node
 from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.settings import ConfigMap
+from gpuledger.cluster.spark import SparkApplication
 from gpuledger.cluster.storage import STORAGE_KINDS
 from gpuledger.cluster.versions import even_out
+from gpuledger.cluster.volcano import VolcanoJob, VolcanoQueue
 
 Text: TypeAlias = bytes | bytearray | memoryview | msgspec.Raw
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+# Those that can wait with no pods, because they are suspended or not admitted.
+BACKLOG_KINDS: tuple[type[Object], ...] = (
+    Job,
+    JobSet,
+    *kubeflow.KINDS,
+    *ray.KINDS,
+    VolcanoJob,
+    argo.Workflow,
+    AppWrapper,
+    SparkApplication,
+    kueue.KueueWorkload,
+)
 WORKLOAD_KINDS: tuple[type[Object], ...] = (
     Deployment,
     ReplicaSet,
     StatefulSet,
-    Job,
     CronJob,
+    LeaderWorkerSet,
+    kubeflow.Notebook,
+    kserve.InferenceService,
+    kserve.LLMInferenceService,
+    *BACKLOG_KINDS,
+)
+# What some workloads' pods are made from.
+TEMPLATE_KINDS: tuple[type[Object], ...] = (
+    *(kserve.ServingRuntime, kserve.ClusterServingRuntime, kserve.LLMInferenceServiceConfig),
+    *(argo.WorkflowTemplate, argo.ClusterWorkflowTemplate),
+)
+# What says which pods start together, and in which queue.
+GANG_KINDS: tuple[type[Object], ...] = (
+    *scheduling.KINDS,
+    Job,
     JobSet,
     LeaderWorkerSet,
     *kubeflow.KINDS,
+    ray.RayCluster,
 )
-# What says which pods start together, and in which queue.
-GANG_KINDS: tuple[type[Object], ...] = (*scheduling.KINDS, Job, JobSet, LeaderWorkerSet, *kubeflow.KINDS)
+# The queues that stand in front of a scheduler, or belong to one that is not ours.
+QUEUE_KINDS: tuple[type[Object], ...] = (*kueue.QUEUE_KINDS, VolcanoQueue)
+# What decides whether a workload's pods are created.
+ADMISSION_KINDS: tuple[type[Object], ...] = (*admission.KINDS, *QUEUE_KINDS)
 # Only a controller reads these, so one that is malformed or refused changes no count.
 CONTROLLER_KINDS: tuple[type[Object], ...] = (
     *(ConfigMap, DaemonSet, PodDisruptionBudget, scheduling.SchedulingShard),
@@ -61,8 +105,19 @@ _ALL_KINDS: tuple[type[Object], ...] = (
     *(ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, DeviceTaintRule, ComputeDomain),
     *WORKLOAD_KINDS,
     *CONTROLLER_KINDS,
+    *ADMISSION_KINDS,
+    *TEMPLATE_KINDS,
 )
 KINDS = {kind.__name__: kind for kind in _ALL_KINDS}
+
+
+class Document(NamedTuple):
+    """An object as it was written, with the kind that it or its list gave."""
+
+    data: dict[str, Any]
+    kind: str
+    api_version: str
+    place: str
 
 
 def letters(kind: str) -> str:
@@ -91,7 +146,7 @@ _quantity: Callable[..., Quantity] = lru_cache(maxsize=8192, typed=True)(_new_qu
 
 @cache
 def _decoder(kind: str, *, many: bool) -> msgspec.json.Decoder[Any]:
-    first_of_their_name = [each for name, each in KINDS.items() if name == each.api_kind()]
+    first_of_their_name = {each.api_kind(): each for each in reversed(KINDS.values())}.values()
     wanted: Any = KINDS[kind] if kind else reduce(operator.or_, first_of_their_name)
     return msgspec.json.Decoder(list[wanted] if many else wanted, dec_hook=_quantity)
 

@@ -1,10 +1,10 @@
-"""The jobs of Kubeflow's training and MPI operators."""
+"""The jobs of Kubeflow's training and MPI operators, and its Notebooks."""
 
 from collections.abc import Mapping
 from typing import ClassVar
 
 from gpuledger.cluster.controllers import Count
-from gpuledger.cluster.meta import EMPTY, Object, Part
+from gpuledger.cluster.meta import EMPTY, Condition, Object, Part
 from gpuledger.cluster.pods import PodTemplate
 
 
@@ -19,6 +19,7 @@ class SchedulingPolicy(Part, frozen=True):
 
 class RunPolicy(Part, frozen=True):
     scheduling_policy: SchedulingPolicy = SchedulingPolicy()
+    suspend: bool = False
 
 
 class ElasticPolicy(Part, frozen=True):
@@ -49,6 +50,7 @@ class ReplicaStatus(Part, frozen=True):
 
 class KubeflowJobStatus(Part, frozen=True):
     replica_statuses: Mapping[str, ReplicaStatus] = EMPTY
+    conditions: tuple[Condition, ...] = ()
 
 
 class KubeflowJob(Object, frozen=True, kw_only=True):
@@ -76,6 +78,16 @@ class JAXJob(KubeflowJob, frozen=True):
 
 class MPIJob(KubeflowJob, frozen=True):
     VERSIONS: ClassVar[tuple[str, ...]] = ("kubeflow.org/v2beta1", "kubeflow.org/v1")
+
+
+class NotebookSpec(Part, frozen=True):
+    template: PodTemplate | None = None
+
+
+class Notebook(Object, frozen=True, kw_only=True):
+    VERSIONS: ClassVar[tuple[str, ...]] = ("kubeflow.org/v1", "kubeflow.org/v1beta1", "kubeflow.org/v1alpha1")
+
+    spec: NotebookSpec = NotebookSpec()
 
 
 KINDS: tuple[type[Object], ...] = (PyTorchJob, TFJob, MPIJob, XGBoostJob, JAXJob)

@@ -6,7 +6,7 @@ which is what makes large dumps quick to read.
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -77,11 +77,19 @@ class Condition(Part, frozen=True):
         return self.status.lower() == "true"
 
 
-def condition(conditions: tuple[Condition, ...], type_: str) -> Condition | None:
+C = TypeVar("C", bound=Condition)
+
+
+def condition(conditions: tuple[C, ...], type_: str) -> C | None:
     for each in conditions:
         if each.type == type_:
             return each
     return None
+
+
+def holds(conditions: tuple[Condition, ...], *types: str) -> bool:
+    """Whether a condition of one of these types is true."""
+    return any(each.type in types and each.is_true for each in conditions)
 
 
 class Object(Part, frozen=True, kw_only=True, tag_field="kind"):
@@ -115,7 +123,9 @@ class Object(Part, frozen=True, kw_only=True, tag_field="kind"):
     def is_named_by(self, owner: Owner) -> bool:
         """Whether an owner reference means this very object, and not an earlier one of the same name."""
         uid = self.metadata.uid
-        return (owner.kind, owner.name) == (self.kind, self.metadata.name) and (owner.uid or uid) == (uid or owner.uid)
+        return (owner.kind, owner.name) == (api_kind_of(self), self.metadata.name) and (owner.uid or uid) == (
+            uid or owner.uid
+        )
 
 
 class Other(Object, frozen=True, kw_only=True):

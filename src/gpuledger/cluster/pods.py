@@ -88,6 +88,8 @@ class PodSpec(Part, frozen=True):
     priority_class_name: str = ""
     preemption_policy: str = ""
     termination_grace_period_seconds: int = 30
+    runtime_class_name: str = ""
+    active_deadline_seconds: int | None = None
 
     def names_extended_resource(self) -> bool:
         """A quick test that lets the many pods with only CPU and memory be passed over."""

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpuledger.cluster.decode import KINDS, convert, gap_for, letters
+from gpuledger.cluster.decode import KINDS, Document, convert, gap_for, letters
 from gpuledger.cluster.gaps import SNAPSHOT_VERSION, Gap
 from gpuledger.cluster.meta import Object
 from gpuledger.errors import InputError
@@ -27,7 +27,10 @@ UNTYPED = ListType()
 
 
 class Collector:
-    def __init__(self) -> None:
+    def __init__(self, *, as_written: bool = False) -> None:
+        """With `as_written` it gathers `documents` in place of `objects`, for a caller that needs all their fields."""
+        self.as_written = as_written
+        self.documents: list[Document] = []
         self.objects: list[Object] = []
         # Each source, with where its objects are among them.
         self.parts: list[tuple[str, slice]] = []
@@ -100,8 +103,9 @@ class Collector:
             self._gaps.append(gap if could_hold else Gap(gap.message, "", gap.object))
         else:
             self._recognised += bool(api_version or kind in KINDS)
-            found = convert(data, kind=kind, api_version=api_version, place=where)
-            if isinstance(found, Gap):
+            if self.as_written:
+                self.documents.append(Document(data, kind, api_version, where))
+            elif isinstance(found := convert(data, kind=kind, api_version=api_version, place=where), Gap):
                 self._gaps.append(found)
             elif found is not None:
                 self.objects.append(found)

@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from gpuledger.cluster.decode import Document
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object, Other
 from gpuledger.cluster.snapshot import Snapshot
@@ -37,12 +38,17 @@ class Contents(NamedTuple):
     gaps: list[Gap]
 
 
-def read_files(paths: Sequence[AnyPath], progress: Progress | None = None) -> Contents:
-    collector = _collect(paths, progress)
-    return Contents(collector.objects, collector.gaps)
+class Documents(NamedTuple):
+    documents: list[Document]
+    gaps: list[Gap]
 
 
-def _collect(paths: Sequence[AnyPath], progress: Progress | None) -> Collector:
+def read_manifest(path: AnyPath) -> Documents:
+    collector = _collect([path], None, Collector(as_written=True))
+    return Documents(collector.documents, collector.gaps)
+
+
+def _collect(paths: Sequence[AnyPath], progress: Progress | None, collector: Collector) -> Collector:
     files = [file for path in dict.fromkeys(paths) for file in _expand(os.fspath(path))]
     sizes = [_size(file) for file in files]
     total, done = sum(sizes) if all(sizes) else None, 0
@@ -53,7 +59,6 @@ def _collect(paths: Sequence[AnyPath], progress: Progress | None) -> Collector:
         if progress:
             progress(done, total)
 
-    collector = Collector()
     with _no_garbage_collection():
         for file in files:
             with _opened(file, on_read) as blocks:
@@ -69,10 +74,10 @@ def read_snapshot(paths: Sequence[AnyPath], progress: Progress | None = None, *,
     `for_good` says that it lives as long as the process, so that the garbage collector need never look through it.
     """
     with _no_garbage_collection():
-        collector = _collect(paths, progress)
+        collector = _collect(paths, progress, Collector())
         snapshot, twins = Snapshot(gaps=dict.fromkeys(collector.gaps)), []
         for obj in collector.objects:
-            if isinstance(obj, Other) and not obj.metadata.owner_references:
+            if isinstance(obj, Other) and not (obj.metadata.owner_references or obj.metadata.labels):
                 continue
             if (previous := snapshot.put(obj)) is None:
                 continue
@@ -106,11 +111,20 @@ def read_text(path: AnyPath) -> str:
 
 
 def read_bytes(data: bytes, source: str) -> Contents:
-    collector = Collector()
+    collector = _collect_bytes(data, source, Collector())
+    return Contents(collector.objects, collector.gaps)
+
+
+def read_manifest_bytes(data: bytes, source: str) -> Documents:
+    collector = _collect_bytes(data, source, Collector(as_written=True))
+    return Documents(collector.documents, collector.gaps)
+
+
+def _collect_bytes(data: bytes, source: str, collector: Collector) -> Collector:
     collector.begin(source)
     _read_objects(utf8_blocks(io.BytesIO(data), lambda _: None), collector)
     collector.end()
-    return Contents(collector.objects, collector.gaps)
+    return collector
 
 
 def display_name(path: AnyPath) -> str:

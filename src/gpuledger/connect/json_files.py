@@ -100,7 +100,7 @@ class _JsonReader:
 
     def _add_array(self, text: bytes) -> bool:
         try:
-            objects = decode_clean_array(text)
+            objects = None if self._collector.as_written else decode_clean_array(text)
             items = _raw_items.decode(text) if objects is None else []
         except _UNDECODABLE:
             return False
@@ -149,7 +149,7 @@ class _JsonReader:
 
     def _add_item(self, text: Text, place: str, of: ListType) -> None:
         try:
-            if obj := decode_clean(text, kind=of.kind, api_version=of.api_version):
+            if not self._collector.as_written and (obj := decode_clean(text, kind=of.kind, api_version=of.api_version)):
                 self._collector.add_objects([obj])
             else:
                 self._collector.add_data(msgspec.json.decode(text), place, of)

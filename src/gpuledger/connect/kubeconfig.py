@@ -28,17 +28,7 @@ class Target(NamedTuple):
 
 
 def find_target(kubeconfig: str | None, context: str | None, service_account: Path = SERVICE_ACCOUNT) -> Target:
-    listed = os.environ.get("KUBECONFIG") or str(Path("~/.kube/config"))
-    paths = [Path(each).expanduser() for each in ([kubeconfig] if kubeconfig else listed.split(os.pathsep)) if each]
-    current = ""
-    entries: dict[str, dict[str, dict[str, Any]]] = {"cluster": {}, "user": {}, "context": {}}
-    for path in paths:
-        if kubeconfig or path.exists():
-            config = _read(path)
-            current = current or str(config.get("current-context") or "")
-            for section, known in entries.items():
-                entries[section] = _section(config, section, path) | known
-
+    paths, current, entries = _merged(kubeconfig)
     contexts, name = entries["context"], context or current
     where = os.pathsep.join(map(str, paths))
     choices = f"it has {', '.join(sorted(contexts))}" if contexts else "it has none"
@@ -55,6 +45,33 @@ def find_target(kubeconfig: str | None, context: str | None, service_account: Pa
         raise InputError(f"{where}: context {name} names no cluster that has a server")
     user = entries["user"].get(str(contexts[name].get("user")), {})
     return Target(cluster, user, str(contexts[name].get("namespace") or "default"))
+
+
+def current_context(kubeconfig: str | None) -> str:
+    return _merged(kubeconfig)[1]
+
+
+def context_names(kubeconfig: str | None) -> list[str]:
+    paths, _, entries = _merged(kubeconfig)
+    if not entries["context"]:
+        raise InputError(f"{', '.join(map(str, paths))}: there is no context")
+    return sorted(entries["context"])
+
+
+def _merged(kubeconfig: str | None) -> tuple[list[Path], str, dict[str, dict[str, dict[str, Any]]]]:
+    """The files, the current context, and each section's entries by name."""
+    listed = os.environ.get("KUBECONFIG") or str(Path("~/.kube/config"))
+    paths = [Path(each).expanduser() for each in ([kubeconfig] if kubeconfig else listed.split(os.pathsep)) if each]
+    current = ""
+    entries: dict[str, dict[str, dict[str, Any]]] = {"cluster": {}, "user": {}, "context": {}}
+    for path in paths:
+        if kubeconfig or path.exists():
+            config = _read(path)
+            current = current or str(config.get("current-context") or "")
+            for section, known in entries.items():
+                entries[section] = _section(config, section, path) | known
+
+    return paths, current, entries
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from gpuledger.errors import GpuledgerError
 # How often to list a kind that cannot be watched, and to look for one that is not served.
 POLL_SECONDS = 15.0
 # Each takes a thread, and whoever makes a pod can name any kind as its owner.
-_MAX_KINDS = 64
+_MAX_KINDS = 96
 
 
 class Informer:

@@ -5,7 +5,12 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from gpuledger.catalog.catalog import Catalog
-from gpuledger.cluster.decode import CONTROLLER_KINDS, GANG_KINDS
+from gpuledger.cluster.decode import (
+    ADMISSION_KINDS,
+    CONTROLLER_KINDS,
+    TEMPLATE_KINDS,
+    WORKLOAD_KINDS,
+)
 from gpuledger.cluster.gaps import Gap
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.pods import Pod
@@ -19,14 +24,20 @@ from gpuledger.ledger.demand import Demand
 from gpuledger.ledger.entries import Counts, add_up, negated
 from gpuledger.ledger.findings import Finding, by_urgency, finding
 from gpuledger.ledger.inventory import Inventory
+from gpuledger.ledger.queued import OF_BACKLOG, Queued, queued_in
 from gpuledger.ledger.site import Account, SiteCounter
 from gpuledger.ledger.wording import listing
 
-_NOT_COUNTED = (
+_NOT_COUNTED = {
     "Namespace",
     "ComputeDomain",
-    *(kind.__name__ for kind in (*STORAGE_KINDS, *CONTROLLER_KINDS, *GANG_KINDS)),
-)
+    *(
+        kind.__name__
+        for kind in (*STORAGE_KINDS, *CONTROLLER_KINDS, *WORKLOAD_KINDS, *ADMISSION_KINDS, *TEMPLATE_KINDS)
+    ),
+}
+# One of these that is malformed is reported all the same, since it may have named a row.
+_OWNERS = ("Deployment", "ReplicaSet", "StatefulSet", "CronJob")
 
 
 class Waiting(NamedTuple):
@@ -34,6 +45,19 @@ class Waiting(NamedTuple):
     gpus: Exact
     # What of its request could not be resolved, and so counts as nothing.
     problems: tuple[str, ...]
+
+
+def waiting_in(snapshot: Snapshot, demand: Demand) -> list[Waiting]:
+    pods = sorted(snapshot.pods_by_node[UNBOUND], key=lambda pod: pod.ref)
+    needs = [(pod, [need for need in demand.of_pod(pod) if not need.allocated]) for pod in pods]
+    sharers = Counter(need.claim for _, of_pod in needs for need in of_pod)
+    found = []
+    for pod, of_pod in needs:
+        gpus = sum([ratio(need.amount.gpus, sharers[need.claim] if need.claim else 1) for need in of_pod])
+        problems = tuple(need.amount.doubt for need in of_pod if need.amount.unresolved)
+        if gpus or problems:
+            found.append(Waiting(pod, gpus, problems))
+    return found
 
 
 class Books:
@@ -64,9 +88,13 @@ class Books:
         self._far_sites_outdated = False
         self._audits: dict[Hashable, list[Finding]] | None = None
         self._waiting: list[Waiting] | None = None
+        self._queued: list[Queued] | None = None
 
     def _changed(self, old: Object | None, new: Object | None) -> None:
         self._outdated.note(self._inventory, old, new)
+        # Of a pod, it matters only whether it is there.
+        if not (isinstance(old, Pod) and isinstance(new, Pod) and old.finished == new.finished):
+            self._queued = None
 
     def _catch_up(self) -> None:
         outdated = self._outdated
@@ -141,7 +169,8 @@ class Books:
     @property
     def gaps(self) -> list[Gap]:
         """Those in kinds that only placement or a controller reads change no count."""
-        return [gap for gap in self.snapshot.gaps if gap.kind not in _NOT_COUNTED]
+        gaps = self.snapshot.gaps
+        return [gap for gap in gaps if gap.kind not in _NOT_COUNTED or (gap.object and gap.kind in _OWNERS)]
 
     @property
     def complete(self) -> bool:
@@ -152,16 +181,15 @@ class Books:
         """The unbound, unfinished pods that ask for GPUs, or for something that could not be resolved."""
         demand = self.demand
         if self._waiting is None:
-            pods = sorted(self.snapshot.pods_by_node[UNBOUND], key=lambda pod: pod.ref)
-            needs = [(pod, [need for need in demand.of_pod(pod) if not need.allocated]) for pod in pods]
-            sharers = Counter(need.claim for _, of_pod in needs for need in of_pod)
-            self._waiting = []
-            for pod, of_pod in needs:
-                gpus = sum([ratio(need.amount.gpus, sharers[need.claim] if need.claim else 1) for need in of_pod])
-                problems = tuple(need.amount.doubt for need in of_pod if need.amount.unresolved)
-                if gpus or problems:
-                    self._waiting.append(Waiting(pod, gpus, problems))
+            self._waiting = waiting_in(self.snapshot, demand)
         return self._waiting
+
+    @property
+    def queued(self) -> list[Queued]:
+        demand = self.demand
+        if self._queued is None:
+            self._queued = queued_in(self.snapshot, demand)
+        return self._queued
 
     @property
     def findings(self) -> list[Finding]:
@@ -194,10 +222,18 @@ class Books:
     @property
     def warnings(self) -> list[str]:
         """Why a figure may be too low."""
-        pods = defaultdict(list)
+        askers = defaultdict(list)
         for waiting in self.waiting:
             for problem in waiting.problems:
-                pods[problem].append(waiting.pod.ref)
-        return [gap.message for gap in self.gaps] + [
-            f"{problem}, so `pending` may be too low for {listing(refs, most=2)}" for problem, refs in pods.items()
+                askers[problem, "pending"].append(waiting.pod.ref)
+        for queued in self.queued:
+            for problem in queued.problems:
+                askers[problem, "queued"].append(queued.shape.ref)
+        return [
+            *(gap.message for gap in self.gaps),
+            *(f"{gap.message}, so `queued` may be too low" for gap in self.snapshot.gaps if gap.kind in OF_BACKLOG),
+            *(
+                f"{problem}, so `{figure}` may be too low for {listing(refs, most=2)}"
+                for (problem, figure), refs in askers.items()
+            ),
         ]

@@ -74,6 +74,11 @@ class Demand:
             requests = {name: amount for name, amount in requests.items() if name not in shares.resources}
         return amounts + [self._of_resource(name, requests) for name in requests]
 
+    def of_amounts(self, amounts: Mapping[str, Exact]) -> Exact | None:
+        """The cards in a list of resources, such as a quota. None if it has no accelerator."""
+        named = [name for name in amounts if self._of_resource(name, {name: 1}).gpus]
+        return sum([self._of_resource(name, amounts).gpus for name in named]) if named else None
+
     def warm_up(self) -> None:
         """Work out now what would otherwise fall on the first question."""
         for name in self._snapshot.classes:

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 Severity: TypeAlias = Literal["error", "warning", "info"]
 
@@ -62,6 +62,8 @@ class Finding(Struct, frozen=True, gc=False):
     # Where it applies, if to one node or namespace.
     node: str | None = None
     namespace: str | None = None
+    # Present only where several clusters are read.
+    cluster: str | UnsetType = UNSET
 
 
 def finding(code: str, kind: str, name: object, message: str, *, node: str = "", namespace: str = "") -> Finding:

@@ -19,6 +19,8 @@ class Sizing(NamedTuple):
 
 
 def size_of(demand: Demand, shape: WorkloadShape) -> Sizing:
+    if shape.doubt:
+        return Sizing((), None, None, None, (shape.doubt,))
     own: list[list[Amount]] = []
     shared: dict[ClaimKey | None, Amount] = {}
     for role in shape.roles:

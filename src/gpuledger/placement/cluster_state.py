@@ -23,7 +23,7 @@ from gpuledger.cluster.devices import PoolId, ResourceSlice, qualify
 from gpuledger.cluster.draft import Draft
 from gpuledger.cluster.footprint import footprint, is_as_specified
 from gpuledger.cluster.links import Link, claims_of, pods_using
-from gpuledger.cluster.meta import Metadata, Object, Owner
+from gpuledger.cluster.meta import Metadata, Object, Owner, Ref
 from gpuledger.cluster.nodes import Namespace, Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import CounterId, Offer, Pool, is_node
@@ -60,6 +60,8 @@ class ClusterState(Draft):
         self.census = Census(snapshot)
         self.claim_reader = ClaimReader(snapshot)
         self.budget = Budget()
+        # The pods whose cards are known to be idle, which advice names first.
+        self.idle: Collection[Ref] = ()
         self._requested: dict[str, dict[str, int]] = {}
         self._pools: dict[PoolId, PoolState] = {}
 

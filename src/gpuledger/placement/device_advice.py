@@ -9,11 +9,13 @@ from gpuledger.cluster.claims import Constraint
 from gpuledger.cluster.pools import Offer
 from gpuledger.cluster.usage import uses_by_device
 from gpuledger.ledger.dra import holders_of
+from gpuledger.ledger.entries import Holder
 from gpuledger.ledger.wording import listing, number, plural
-from gpuledger.placement.group import Explainer, Group, amount, holders, nearest
+from gpuledger.placement.group import Explainer, Group, amount, nearest
+from gpuledger.placement.holders import Held, cheapest_first, cheapest_relief
 from gpuledger.placement.node_advice import describe, free_words
 from gpuledger.placement.pending_claims import MAX_DEVICES_PER_CLAIM, DeviceRequest
-from gpuledger.placement.verdicts import Code
+from gpuledger.placement.verdicts import Code, Refusal
 from gpuledger.selection.matching import selects
 from gpuledger.selection.syntax import drivers_named, equalities, tokens
 
@@ -29,13 +31,13 @@ def _offers(group: Group) -> list[Offer]:
     return [offer for refusal in group.refusals.values() for offer, _ in refusal.detail]
 
 
+def _holders_of(group: Group, offer: Offer) -> list[Holder]:
+    uses = uses_by_device(group.snapshot, offer.id.pool_id).get(offer.id.device, ())
+    return [holder for use in uses for holder in holders_of(group.snapshot, use.claim)]
+
+
 def _holders(group: Group, offers: Iterable[Offer]) -> str:
-    claims = [
-        use.claim
-        for offer in offers
-        for use in uses_by_device(group.snapshot, offer.id.pool_id).get(offer.id.device, ())
-    ]
-    return holders(holder for claim in claims for holder in holders_of(group.snapshot, claim))
+    return cheapest_first(group, (holder for offer in offers for holder in _holders_of(group, offer)))
 
 
 def _no_class_device(group: Group) -> tuple[str, str]:
@@ -112,9 +114,12 @@ def _too_small(group: Group) -> tuple[str, str]:
 
 
 def _in_use(group: Group) -> tuple[str, str]:
-    held = _holders(group, (offer for offer, _ in group.detail))
+    def held_on(_: str, refusal: Refusal) -> list[Held]:
+        return [(holders, 1) for offer, _ in refusal.detail if (holders := _holders_of(group, offer))]
+
+    node, short, held = cheapest_relief(group, held_on)
     smaller = f", or ask for {number(group.best.have)}" if group.best.have and not group.subject.ask.wants_all else ""
-    return f"{_wants(group)}; {free_words(group)}", f"Free {number(group.short)} on {group.node}, from {held}{smaller}"
+    return f"{_wants(group)}; {free_words(group)}", f"Free {number(short)} on {node}, from {held}{smaller}"
 
 
 def _capacity_in_use(group: Group) -> tuple[str, str]:
@@ -217,7 +222,7 @@ EXPLAINERS: dict[str, Explainer] = {
             if g.short
             else "its containers do not all fit"
         ),
-        f"Free a card on {g.node}, from {holders(g.detail)}",
+        f"Free a card on {g.node}, from {cheapest_first(g, g.detail)}",
     ),
     Code.ONE_UNIT_EACH: lambda g: (
         f"A container asks for {g.best.need} {g.subject}, and the plugin that shares these cards gives it only one",

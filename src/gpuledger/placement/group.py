@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from gpuledger.cluster.meta import NEW, Object
 from gpuledger.cluster.quantity import Exact
-from gpuledger.ledger.wording import listing, number
+from gpuledger.ledger.wording import number
 from gpuledger.placement.pod_request import PodRequest
 from gpuledger.placement.verdicts import Refusal
 
@@ -43,11 +42,6 @@ class Group:
 
 # Gives a message and advice, both without a full stop.
 Explainer: TypeAlias = Callable[[Group], tuple[str, str]]
-
-
-def holders(objects: Iterable[Object]) -> str:
-    names = ("the workload's own pods" if NEW in obj.metadata.name else str(obj.ref) for obj in objects)
-    return listing(dict.fromkeys(names), most=3)
 
 
 def nearest(wanted: str, known: Iterable[str]) -> str | None:

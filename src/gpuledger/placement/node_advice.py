@@ -4,8 +4,9 @@ from gpuledger.cluster.meta import NEW, Ref
 from gpuledger.cluster.selectors import NodeSelector
 from gpuledger.cluster.storage import PersistentVolume
 from gpuledger.ledger.wording import listing
-from gpuledger.placement.group import Explainer, Group, amount, holders, nearest
-from gpuledger.placement.verdicts import Code
+from gpuledger.placement.group import Explainer, Group, amount, nearest
+from gpuledger.placement.holders import Held, cheapest_relief
+from gpuledger.placement.verdicts import Code, Refusal
 
 _PLURALS = {"PersistentVolumeClaim": "pvc,pv,storageclasses,csinodes", "PersistentVolume": "pv"}
 
@@ -65,10 +66,16 @@ def _in_use(group: Group) -> tuple[str, str]:
     name, best = group.subject, group.best
     if name == "pods":
         return "These nodes have as many pods as they take", f"Move one pod off {group.node}"
-    users = [(pod.spec.effective_requests().get(name, 0), pod) for pod in group.snapshot.pods_by_node[group.node]]
-    largest = [pod for used, pod in sorted(users, key=lambda each: (-each[0], each[1].ref)) if used]
-    message = f"The pod asks for {amount(name, best.need)} {name}; {free_words(group, name)}"
-    advice = f"Free {amount(name, group.short)} on {group.node}, from {holders(largest)}"
+
+    def held_on(node: str, _: Refusal) -> list[Held]:
+        pods = group.snapshot.pods_by_node[node]
+        return [([pod], used) for pod in pods if (used := pod.spec.effective_requests().get(name, 0))]
+
+    message, relief = (
+        f"The pod asks for {amount(name, best.need)} {name}; {free_words(group, name)}",
+        cheapest_relief(group, held_on),
+    )
+    advice = f"Free {amount(name, relief.short)} on {relief.node}, from {relief.holders}"
     return message, advice + (f", or ask for {amount(name, best.have)}" if best.have else "")
 
 

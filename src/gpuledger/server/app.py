@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpuledger.connect.files import read_bytes
+from gpuledger.connect.files import read_manifest_bytes
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.runtime.worker import Worker
@@ -53,7 +53,8 @@ class Service:
                 web.get(_API, _index),
                 web.get("/api/v1/fleet", self._fleet_json),
                 web.get(
-                    "/api/v1/report", self._json(lambda **q: report(books, **q, telemetry=readings()), "by", *filters)
+                    "/api/v1/report",
+                    self._json(lambda **q: report(books, **q, telemetry=readings(), profiles=profiles), "by", *filters),
                 ),
                 web.get("/api/v1/check", self._json(lambda **q: check(books, **q, telemetry=readings()), *filters)),
                 web.get(
@@ -65,8 +66,21 @@ class Service:
                     "/api/v1/why/{namespace}/{pod}",
                     self._json(lambda namespace, pod: why(books, f"{namespace}/{pod}", profiles=profiles)),
                 ),
-                web.post("/api/v1/size", self._json(lambda body: size(books, _manifest(body)))),
-                web.post("/api/v1/fit", self._json(lambda body: fit(books, _manifest(body), profiles=profiles))),
+                web.get(
+                    "/api/v1/why/{kind}/{namespace}/{name}",
+                    self._json(
+                        lambda kind, namespace, name: why(books, f"{kind}/{namespace}/{name}", profiles=profiles)
+                    ),
+                ),
+                web.post("/api/v1/size", self._json(lambda **q: size(books, _manifest(**q)), "namespace")),
+                web.post(
+                    "/api/v1/fit",
+                    self._json(
+                        lambda asNew="", **q: fit(books, _manifest(**q), as_new=asNew == "true", profiles=profiles),
+                        "namespace",
+                        "asNew",
+                    ),
+                ),
             ]
         )
         app.on_startup.append(self._start_scraping)
@@ -149,10 +163,10 @@ async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResp
     return web.json_response({"error": message}, status=status, headers=headers)
 
 
-def _manifest(body: bytes) -> Manifest:
+def _manifest(body: bytes, namespace: str | None = None) -> Manifest:
     source = "the request"
     try:
-        contents = read_bytes(body, source)
+        contents = read_manifest_bytes(body, source)
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
-    return Manifest(source, *contents)
+    return Manifest(source, *contents, namespace=namespace)

@@ -7,10 +7,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Namespace
 from gpuledger.cluster.owners import top_owner
 from gpuledger.ledger.books import Books
-from gpuledger.ledger.entries import Counts, Holder, add_up
+from gpuledger.ledger.entries import Counts, add_up
 from gpuledger.ledger.findings import SEVERITY_OF
 from gpuledger.telemetry import series
 from gpuledger.telemetry.idleness import measured_and_idle
@@ -39,7 +40,7 @@ def _families(
     books: Books, telemetry: Telemetry | None, measurements: Measurements | None, stale: bool
 ) -> Iterator[Metric]:
     models: dict[_Key, list[Counts]] = defaultdict(list)
-    held, measured, idle, pending = (defaultdict[_Key, float](float) for _ in range(4))
+    held, measured, idle, pending, queued = (defaultdict[_Key, float](float) for _ in range(5))
     for site, account in books.accounts.items():
         model_of = {line.name: line.model for line in account.lines}
         for line in account.lines:
@@ -54,7 +55,8 @@ def _families(
                     idle[key] += float(unused)
     for waiting in books.waiting:
         pending[(*_workload(books, waiting.pod), "")] += float(waiting.gpus)
-
+    for each in books.queued:
+        queued[(*_workload(books, each.shape.source), "")] += float(each.gpus)
     totals = {key: add_up(counts) for key, counts in models.items()}
     by_state = {(*key, state): float(getattr(each, state)) for key, each in totals.items() for state in series.STATES}
     yield _gauge(series.GPUS, "Physical cards, by state.", series.GPU_LABELS, by_state.items())
@@ -65,9 +67,12 @@ def _families(
         (series.IDLE, "Measured cards that are idle.", idle),
     ):
         yield _gauge(name, about, series.HOLDER_LABELS, ((names[key], value) for key, value in values.items()))
-    names = _bounded(pending)
-    asked = ((names[key][:-1], value) for key, value in pending.items())
-    yield _gauge(series.PENDING, "Cards that waiting pods ask for.", series.HOLDER_LABELS[:-1], asked)
+    for name, about, values in (
+        (series.PENDING, "Cards that waiting pods ask for.", pending),
+        (series.QUEUED, "Cards that suspended and unadmitted workloads ask for.", queued),
+    ):
+        names = _bounded(values)
+        yield _gauge(name, about, series.HOLDER_LABELS[:-1], ((names[key][:-1], n) for key, n in values.items()))
     codes = Counter(each.code for each in relevant_findings(books, None, None, telemetry, measurements))
     counts = (((code, severity), codes[code]) for code, severity in SEVERITY_OF.items())
     yield _gauge(series.FINDINGS, "Findings of `gpuledger check`.", ("code", "severity"), counts)
@@ -78,7 +83,7 @@ def _families(
     yield _gauge(series.STALE, "1 while the API server is not being followed.", (), [((), stale)])
 
 
-def _workload(books: Books, holder: Holder) -> _Key:
+def _workload(books: Books, holder: Object) -> _Key:
     top = top_owner(books.snapshot, holder)
     return top.ref.namespace, top.kind, top.ref.name
 

@@ -40,10 +40,12 @@ class Simulation(SimulationState):
         self._budgets_spent = 0
 
     @classmethod
-    def for_pods(cls, books: Books, profiles: Sequence[SchedulerProfile], pods: Iterable[Pod]) -> "Simulation":
+    def for_pods(
+        cls, books: Books, profiles: Sequence[SchedulerProfile], pods: Iterable[Pod], *, lazy: bool = True
+    ) -> "Simulation":
         """For a question about just these pods. The whole cluster is counted only if they may have queues."""
         has_queues = books.snapshot.table(Queue) or books.snapshot.lacks("Queue")
-        return cls(books, profiles, queues_of=(pod.spec.scheduler_name for pod in pods if has_queues), lazy=True)
+        return cls(books, profiles, queues_of=(pod.spec.scheduler_name for pod in pods if has_queues), lazy=lazy)
 
     def prefer(self, order: Mapping[str, int] = EMPTY) -> None:
         """Give the order in which nodes are tried for the pods of other schedulers. Ours has its own."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Set
 
+from msgspec import UNSET, UnsetType
+
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.findings import Finding, by_urgency
@@ -9,11 +11,12 @@ from gpuledger.placement.unservable import unservable
 from gpuledger.telemetry.idleness import idle_findings
 from gpuledger.telemetry.join import Measurements, Telemetry
 from gpuledger.views.measured import measure, telemetry_warnings
-from gpuledger.views.result import Result
+from gpuledger.views.result import ClusterStatus, Result
 
 
 class Check(Result, frozen=True, kw_only=True):
     findings: list[Finding]
+    clusters: list[ClusterStatus] | UnsetType = UNSET
 
     @property
     def has_errors(self) -> bool:

@@ -1,22 +1,23 @@
-"""`fit`: whether all pods of a manifest fit at once, where, and how many replicas would."""
+"""`fit`: whether, once a manifest is applied, all its pods are admitted and can run at once, and how many could."""
 
 from collections.abc import Sequence
 
-from gpuledger.catalog.compute_domains import implied_objects
-from gpuledger.cluster.draft import Draft
-from gpuledger.cluster.meta import NEW
+from msgspec import UNSET, UnsetType
+
+from gpuledger.cluster.owners import identity_of, pods_of, top_owner
 from gpuledger.cluster.pods import Pod
-from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
+from gpuledger.ledger.wording import listing, plural
 from gpuledger.placement.reasons import Reason, cannot_tell_reason
-from gpuledger.placement.verdicts import Code
-from gpuledger.simulation.explain import reasons_for
+from gpuledger.policy.denials import Denial, denied
+from gpuledger.simulation.admission import Admission
+from gpuledger.simulation.applying import Applied, applied
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
-from gpuledger.simulation.requests import CannotTell, Placed, Unplaced
-from gpuledger.simulation.search import MAX_PODS
 from gpuledger.simulation.simulation import Simulation
-from gpuledger.views.result import Result, View, gaps_of_placement
-from gpuledger.workloads.gangs import gangs_of_new
+from gpuledger.simulation.starting import Started, Stopped, most_admitted, most_replicas, name_of, start
+from gpuledger.views.gaps import gaps_of_placement
+from gpuledger.views.result import ClusterStatus, Result, View
+from gpuledger.workloads.kinds import kind_of
 from gpuledger.workloads.manifest import Manifest
 from gpuledger.workloads.shapes import WorkloadShape
 
@@ -27,15 +28,47 @@ class PodPlacement(View, frozen=True, kw_only=True):
     devices: list[str]
 
 
+class RolloutFit(View, frozen=True, kw_only=True):
+    """How an update gets from the old pods to the new, in replicas."""
+
+    surge: int
+    max_unavailable: int
+    # Whether the surge can start beside the old pods. None where we cannot tell.
+    surge_fits: bool | None
+    # Whether no new replica can start and no old one may stop, so that the update never begins.
+    stalls: bool
+
+
 class WorkloadFit(View, frozen=True, kw_only=True):
     kind: str
     name: str
-    replicas: int
-    pods_per_replica: int
-    # If it were the only workload in the file. None for one that has no pods, or a constraint that we do not work out.
+    # Both are None for a workload whose pods cannot be worked out.
+    replicas: int | None
+    pods_per_replica: int | None
+    # The autoscaler whose bounds made `replicas` differ from the file's.
+    scaled_by: str | None
+    # How many of them its queue and the quotas let in. Like the next, as if it were the only workload in the file.
+    admitted_replicas: int | None
+    # None for a DaemonSet, and for one that has no pods or a constraint that we do not work out.
     max_replicas: int | None
     # False where more might fit in an arrangement that was not found.
     max_replicas_exact: bool
+    # The pods that it has now, and that the new ones replace.
+    replaced_pods: int
+    rollout: RolloutFit | None
+
+
+class Victim(View, frozen=True, kw_only=True):
+    pod: str
+    node: str
+    workload: str
+    priority: int
+
+
+class ClusterFit(ClusterStatus, frozen=True, kw_only=True):
+    fits: bool | None
+    max_replicas: int | None
+    reason: str | None
 
 
 class Fit(Result, frozen=True, kw_only=True):
@@ -46,94 +79,123 @@ class Fit(Result, frozen=True, kw_only=True):
     max_replicas: int | None
     reasons: list[Reason]
     workloads: list[WorkloadFit]
+    # Where it fits only by preemption, the pods that would be evicted.
+    victims: list[Victim]
+    # Present only where several were asked: the one that the fields above are about, and the answer of each.
+    cluster: str | UnsetType = UNSET
+    clusters: list[ClusterFit] | UnsetType = UNSET
 
 
-def fit(books: Books, manifest: Manifest, *, profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES) -> Fit:
-    snapshot, draft = books.snapshot, Draft(books.snapshot)
-    with snapshot.unobserved(), draft.trial():
-        manifest.apply_to(draft)
-        for obj in implied_objects(snapshot):
-            draft.put(obj)
-        shapes = manifest.shapes(snapshot)
-        if sum(shape.replicas * shape.pods_per_replica for shape in shapes) > MAX_PODS:
-            raise InputError(f"{manifest.source}: it asks for more than the limit of {MAX_PODS:,} pods")
-        samples = [role.pod for shape in shapes for role in shape.roles]
-        simulation = Simulation.for_pods(Books(snapshot, books.catalog), profiles, samples)
+def fit(
+    books: Books, manifest: Manifest, *, as_new: bool = False, profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES
+) -> Fit:
+    with applied(books, [manifest], as_new=as_new) as file:
+        simulation = Simulation.for_pods(file.books, profiles, file.samples)
         with simulation.trial():
-            priority = min((pod.spec.priority or 0 for pod in samples), default=0)
-            simulation.hold_nominated(lambda other: (other.spec.priority or 0) >= priority)
-            return _fit(simulation, manifest, shapes)
+            return _fit(Admission(simulation), manifest, file)
 
 
-def _fit(simulation: Simulation, manifest: Manifest, shapes: list[WorkloadShape]) -> Fit:
-    pods = [each for shape in shapes for each in shape.new_pods(shape.replicas)]
-    gangs = gangs_of_new(simulation.snapshot, pods)
-    heeded, placements, reasons = list(filter(simulation.heeds, gangs)), [], []
+def placements_of(simulation: Simulation, pods: Sequence[Pod]) -> list[PodPlacement]:
+    bindings = (simulation.binding(pod.ref) for pod in pods)
+    return [PodPlacement(pod=name_of(each.pod), node=each.node, devices=each.devices) for each in bindings]
+
+
+def _fit(admission: Admission, manifest: Manifest, file: Applied) -> Fit:
+    simulation, shapes = admission.simulation, file.shapes
+    replaced = [len(pods_of(simulation.snapshot, identity_of(shape.source))) for shape in shapes]
+    rollouts = [_rollout(admission, shape, old) for shape, old in zip(shapes, replaced, strict=True)]
+    denial = file.make_way(admission)
     with simulation.trial():
-        request, position = simulation.request_for(gangs), {each.pod.ref: at for at, each in enumerate(pods)}
-        found = simulation.place(request._replace(own_pods=sorted(request.own_pods, key=lambda pod: position[pod.ref])))
-        if isinstance(found, Placed):
-            bindings = (simulation.binding(each.pod.ref) for each in pods)
-            placements = [PodPlacement(pod=_name(each.pod), node=each.node, devices=each.devices) for each in bindings]
-        else:
-            reasons = _reasons(simulation, found)
-    fits = None if isinstance(found, CannotTell) else isinstance(found, Placed)
-    doubts = [
-        f"{shape.kind} {shape.ref} has a constraint that gpuledger does not implement: {shape.hidden_constraint}"
-        for shape in shapes
-        if shape.hidden_constraint
-    ]
-    doubts += filter(None, (gang.doubt or gang.problem for gang in heeded))
-    if manifest.gaps:
-        doubts.append("part of the manifest could not be read")
-    if fits and doubts:
+        found = Stopped([denial], is_certain=True) if denial else start(admission, shapes)
+        placements = placements_of(simulation, found.pods if isinstance(found, Started) else [])
+    fits: bool | None = True
+    reasons, victims = [], []
+    if isinstance(found, Stopped):
+        fits, reasons = False if found.is_certain else None, found.reasons
+        victims = _victims(admission, shapes) if found.is_certain and not denial else []
+    elif doubts := found.doubts + (["part of the manifest could not be read"] if manifest.gaps else []):
         fits, placements, reasons = None, [], [cannot_tell_reason(doubts[0])]
-    gaps = gaps_of_placement(simulation.snapshot, with_gangs=bool(heeded)) + [gap.message for gap in manifest.gaps]
+    if victims:
+        message = f"It fits only by preempting {plural(len(victims), 'pod')}: {listing(each.pod for each in victims)}"
+        reasons = [denied(Denial.PREEMPTION, message), *reasons]
+
+    gaps = gaps_of_placement(simulation, file.samples, with_admission=True) + [gap.message for gap in manifest.gaps]
     risks = [
         f"a plugin and DRA both offer the cards of {node}, so pods placed there may get cards that are in use"
         for node in sorted({each.node for each in placements})
         if simulation.first_headroom(node).has_two_allocators
     ]
-    workloads = [_workload(simulation, shape) for shape in shapes]
+    for shape in shapes:
+        if (kind := kind_of(shape.source)) and kind.is_suspended(shape.source) and not admission.local_queue_of(shape):
+            risks.append(f"{shape.kind} {shape.ref} is suspended, so the answer is for when it is resumed")
+    rows = [_workload(admission, *each) for each in zip(shapes, file.scalers, replaced, rollouts, strict=True)]
     return Fit(
         complete=not gaps,
         warnings=gaps + manifest.warnings + risks,
         fits=fits,
         placements=placements,
-        max_replicas=workloads[0].max_replicas if len(workloads) == 1 else None,
+        max_replicas=rows[0].max_replicas if len(rows) == 1 else None,
         reasons=reasons,
-        workloads=workloads,
+        workloads=rows,
+        victims=victims,
     )
 
 
-def _workload(simulation: Simulation, shape: WorkloadShape) -> WorkloadFit:
-    most, is_sure = None, True
-    if shape.roles:
-        most, is_sure = simulation.most_replicas(lambda count: gangs_of_new(simulation.snapshot, shape.new_pods(count)))
+def _victims(admission: Admission, shapes: list[WorkloadShape]) -> list[Victim]:
+    simulation = admission.simulation
+    with simulation.trial():
+        found = start(admission, shapes, explains=False, preempts=True)
+    return [
+        Victim(
+            pod=str(pod.ref),
+            node=pod.spec.node_name,
+            workload=f"{(top := top_owner(simulation.snapshot, pod)).kind}/{top.ref.name}",
+            priority=pod.spec.priority or 0,
+        )
+        for pod in (sorted(found.victims, key=lambda pod: pod.ref) if isinstance(found, Started) else ())
+    ]
+
+
+def _rollout(admission: Admission, shape: WorkloadShape, old_pods: int) -> RolloutFit | None:
+    """Call it while the old pods are there."""
+    kind = kind_of(shape.source)
+    rollout = kind.rollout(shape.source, shape.replicas) if kind and old_pods and shape.roles else None
+    if rollout is None:
+        return None
+
+    def has_room(replicas: int) -> bool | None:
+        with admission.simulation.trial():
+            found = start(admission, [shape._replace(replicas=replicas)], explains=False)
+        return (None if found.doubts else True) if isinstance(found, Started) else False if found.is_certain else None
+
+    old = max(1, old_pods // shape.pods_per_replica)
+    surge_fits = has_room(max(0, min(shape.replicas, shape.replicas + rollout.surge - old)))
+    stalls = surge_fits is False and old <= shape.replicas - rollout.unavailable
+    return RolloutFit(
+        surge=rollout.surge,
+        max_unavailable=rollout.unavailable,
+        surge_fits=surge_fits,
+        stalls=stalls and has_room(1) is False,
+    )
+
+
+def _workload(
+    admission: Admission, shape: WorkloadShape, scaler: str, replaced: int, rollout: RolloutFit | None
+) -> WorkloadFit:
+    most, is_sure = None, not shape.doubt
+    if shape.roles and shape.kind != "DaemonSet":
+        most, is_sure = most_replicas(admission, shape)
     if most and shape.hidden_constraint:
         most, is_sure = None, False
     return WorkloadFit(
         kind=shape.kind,
         name=str(shape.ref),
-        replicas=shape.replicas,
-        pods_per_replica=shape.pods_per_replica,
+        replicas=None if shape.doubt else shape.replicas,
+        pods_per_replica=None if shape.doubt else shape.pods_per_replica,
+        scaled_by=scaler or None,
+        admitted_replicas=None if shape.doubt else most_admitted(admission, shape, shape.replicas),
         max_replicas=most,
         max_replicas_exact=is_sure,
+        replaced_pods=replaced,
+        rollout=rollout,
     )
-
-
-def _name(pod: Pod) -> str:
-    return f"{pod.metadata.namespace}/{pod.metadata.name.partition('/')[2].removesuffix(NEW)}"
-
-
-def _reasons(simulation: Simulation, unplaced: Unplaced) -> list[Reason]:
-    found = reasons_for(simulation, unplaced)
-    if not unplaced.is_held_by_queue:
-        where = f" under one value of {unplaced.required}" if unplaced.required else ""
-        room = f"There is room for {len(unplaced.placed)} of {len(unplaced.request.pods)} pods{where}."
-        found.insert(
-            0, Reason(Code.SHORTFALL.value, f"{room} The other reasons are about {_name(unplaced.pod)}.", "", [])
-        )
-    if isinstance(unplaced, CannotTell) and not any(reason.code == Code.CANNOT_TELL for reason in found):
-        found.insert(0, cannot_tell_reason(unplaced.cause))
-    return found

@@ -19,8 +19,6 @@ from gpuledger.views.result import Result
 from gpuledger.views.why import PendingPod, pending
 
 MAX_FINDINGS = 500
-# Judging one shape of pod takes up to half a second on the largest cluster.
-MAX_PENDING_SHAPES = 12
 _MAX_CARDS_DRAWN = 256
 
 
@@ -86,7 +84,7 @@ def fleet(books: Books, telemetry: Telemetry | None, profiles: Sequence[Schedule
         teams=[replace(row, nodes=[]) for row in holder_rows(books, "namespace")],
         findings=by_model.findings[:MAX_FINDINGS],
         all_findings=len(by_model.findings),
-        pending=pending(books, most_shapes=MAX_PENDING_SHAPES, profiles=profiles).pods,
+        pending=pending(books, profiles=profiles, telemetry=telemetry).pods,
         has_telemetry=telemetry is not None,
         holders=list(holders),
         nodes=nodes,

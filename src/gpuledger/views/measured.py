@@ -1,12 +1,15 @@
 """The columns that telemetry adds to a row."""
 
+from collections import defaultdict
 from typing import Any
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
+from gpuledger.cluster.meta import Ref
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import plural
+from gpuledger.telemetry.idleness import idle_findings
 from gpuledger.telemetry.join import Measurements, Telemetry
 from gpuledger.telemetry.readings import Reading
 from gpuledger.views.result import View
@@ -36,3 +39,16 @@ def telemetry_warnings(telemetry: Telemetry | None, measurements: Measurements |
     lost = measurements.unjoined if measurements else 0
     unjoined = [f"the readings of {plural(lost, 'GPU')} match no node"] if lost else []
     return [*(telemetry.warnings if telemetry else ()), *unjoined]
+
+
+def idle_pods(books: Books, telemetry: Telemetry | None) -> set[Ref]:
+    """Those that `check` calls idle, and of which no measured card is in use."""
+    if telemetry is None:
+        return set()
+    now, held = Measurements(books, telemetry.gauges), defaultdict(list)
+    named = {each.object for each in idle_findings(books, telemetry, now)}
+    for site, account in books.accounts.items():
+        for holding in account.holdings:
+            if str(holding.holder.ref) in named:
+                held[holding.holder.ref].append((site, holding))
+    return {ref for ref, own in held.items() if (now.of_holder(own).utilization or 0) < telemetry.idle_below}

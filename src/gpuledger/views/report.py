@@ -1,28 +1,30 @@
 """`report`: the books, added up by hardware or by holder."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
-from gpuledger.cluster.owners import top_owner
 from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.selectors import parse_selector
-from gpuledger.errors import InputError
-from gpuledger.ledger.books import Books
-from gpuledger.ledger.entries import Holder, Holding, Line, add_up
+from gpuledger.errors import InputError, suggestion
+from gpuledger.ledger.books import Books, Waiting
+from gpuledger.ledger.entries import Counts, Holder, Holding, Line, add_up
 from gpuledger.ledger.findings import Finding
+from gpuledger.ledger.queued import Queued
 from gpuledger.ledger.site import Account
+from gpuledger.policy.queue_names import QueueName
+from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 from gpuledger.telemetry.join import Measurements, Telemetry
 from gpuledger.views.check import nodes_matching, relevant_findings
+from gpuledger.views.groupings import Grouping, RowKey
 from gpuledger.views.measured import Measured, columns, measure, telemetry_warnings
-from gpuledger.views.result import Result, View
+from gpuledger.views.result import ClusterStatus, Result, View
 
-HARDWARE_GROUPINGS = ("model", "node", "device")
-HOLDER_GROUPINGS = ("namespace", "workload", "pod")
-NO_LABEL = "(none)"
+HARDWARE_GROUPINGS = ("model", "node", "device", "cluster")
+HOLDER_GROUPINGS = ("namespace", "workload", "pod", "queue")
 
 
 class Totals(View, frozen=True, kw_only=True):
@@ -32,10 +34,16 @@ class Totals(View, frozen=True, kw_only=True):
     unavailable: Exact
     unknown: Exact
     pending: Exact
+    queued: Exact
 
 
-class HardwareRow(Measured, frozen=True, kw_only=True):
+class ReportRow(Measured, frozen=True, kw_only=True):
     name: str
+    # Present only where several clusters are read, and the row is about one of them.
+    cluster: str | UnsetType = UNSET
+
+
+class HardwareRow(ReportRow, frozen=True, kw_only=True):
     gpus: Exact
     allocated: Exact
     free: Exact
@@ -65,19 +73,40 @@ class DeviceRow(HardwareRow, frozen=True, kw_only=True):
     holders: list[str]
 
 
-class HolderRow(Measured, frozen=True, kw_only=True):
-    name: str
-    # The kind of the object that `name` is, or "Label".
+class ClusterRow(HardwareRow, frozen=True, kw_only=True):
+    nodes: int
+    largest_free_block: int
+    pending: Exact
+    queued: Exact
+
+
+class HolderRow(ReportRow, frozen=True, kw_only=True):
+    # The kind of the object that `name` is; "Label"; or whose queue it is: Kueue, KAI or Volcano.
     kind: str
     allocated: Exact
     pending: Exact
+    queued: Exact
     # What it holds of each model.
     models: dict[str, Exact]
     nodes: list[str]
 
 
-AnyHardwareRow: TypeAlias = ModelRow | NodeRow | DeviceRow
+class QueueRow(HolderRow, frozen=True, kw_only=True):
+    # In cards: what it is sure to get, and the most with what it may borrow. None where there is no such bound.
+    quota: Exact | None
+    limit: Exact | None
+    parent: str | None
+
+
+AnyHardwareRow: TypeAlias = ModelRow | NodeRow | DeviceRow | ClusterRow
 Row: TypeAlias = AnyHardwareRow | HolderRow
+_ROW_TYPES: dict[str, type[ReportRow]] = {
+    "model": ModelRow,
+    "node": NodeRow,
+    "device": DeviceRow,
+    "cluster": ClusterRow,
+    "queue": QueueRow,
+}
 
 
 class Report(Result, frozen=True, kw_only=True):
@@ -85,11 +114,22 @@ class Report(Result, frozen=True, kw_only=True):
     totals: Totals
     rows: list[Row]
     findings: list[Finding]
+    clusters: list[ClusterStatus] | UnsetType = UNSET
+
+
+def row_type_of(by: str) -> type[ReportRow]:
+    return _ROW_TYPES.get(by, HolderRow)
+
+
+def totals_of(counts: Counts, waiting: Iterable[Waiting], queued: Iterable[Queued]) -> Totals:
+    return Totals(**asdict(counts), pending=sum(e.gpus for e in waiting), queued=sum(e.gpus for e in queued))
 
 
 def check_grouping(by: str) -> None:
     if by not in HARDWARE_GROUPINGS + HOLDER_GROUPINGS and not (by.startswith("label=") and by != "label="):
-        raise InputError(f"cannot group by {by!r}; use {', '.join(HARDWARE_GROUPINGS + HOLDER_GROUPINGS)} or label=KEY")
+        known = HARDWARE_GROUPINGS + HOLDER_GROUPINGS
+        advice = f"; use {', '.join(known)} or label=KEY"
+        raise InputError(f"cannot group by {by!r}{suggestion(by, known) or advice}")
 
 
 def report(
@@ -99,6 +139,9 @@ def report(
     namespace: str | None = None,
     selector: str | None = None,
     telemetry: Telemetry | None = None,
+    profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES,
+    cluster: str = "cluster",
+    with_findings: bool = True,
 ) -> Report:
     """`selector` picks nodes when grouping by hardware, and pods otherwise. Only picking nodes changes the totals."""
     check_grouping(by)
@@ -111,18 +154,18 @@ def report(
             counts = add_up(account.counts for account in accounts.values())
         rows = [
             row
-            for row in _HardwareRows(books, accounts, namespace, measurements).by(by)
-            if row.gpus and row.in_namespace != 0
+            for row in _HardwareRows(books, accounts, namespace, measurements).by(by, cluster)
+            if by == "cluster" or (row.gpus and row.in_namespace != 0)
         ]
     else:
-        rows = list(holder_rows(books, by, namespace, selector, measurements if by == "pod" else None))
+        rows = list(holder_rows(books, by, namespace, selector, measurements if by == "pod" else None, profiles))
     return Report(
         complete=books.complete,
         warnings=books.warnings + telemetry_warnings(telemetry, measurements),
         by=by,
-        totals=Totals(**asdict(counts), pending=sum(waiting.gpus for waiting in books.waiting)),
+        totals=totals_of(counts, books.waiting, books.queued),
         rows=sorted(rows, key=lambda row: row.name),
-        findings=relevant_findings(books, namespace, nodes, telemetry, measurements),
+        findings=relevant_findings(books, namespace, nodes, telemetry, measurements) if with_findings else [],
     )
 
 
@@ -131,7 +174,7 @@ class _HardwareRows:
         self, books: Books, accounts: Mapping[str, Account], namespace: str | None, measurements: Measurements | None
     ) -> None:
         self._measurements = measurements
-        self._nodes = books.snapshot.nodes
+        self._books, self._nodes = books, books.snapshot.nodes
         self._accounts = accounts
         self._in_namespace: dict[str, Exact] | None = None
         if namespace is not None:
@@ -141,8 +184,21 @@ class _HardwareRows:
                     if holding.holder.metadata.namespace == namespace:
                         self._in_namespace[holding.line] += holding.share
 
-    def by(self, grouping: str) -> Iterator[AnyHardwareRow]:
+    def by(self, grouping: str, cluster: str) -> Iterator[AnyHardwareRow]:
+        if grouping == "cluster":
+            return iter([self._as_one(cluster)])
         return {"model": self._by_model, "node": self._by_node, "device": self._by_device}[grouping]()
+
+    def _as_one(self, name: str) -> ClusterRow:
+        accounts = [each for each in self._accounts.values() if each.lines]
+        return ClusterRow(
+            name=name,
+            nodes=len(accounts),
+            largest_free_block=max((each for account in accounts for each in account.whole_free.values()), default=0),
+            pending=sum(each.gpus for each in self._books.waiting),
+            queued=sum(each.gpus for each in self._books.queued),
+            **self._figures([line for account in accounts for line in account.lines]),
+        )
 
     def _figures(self, lines: list[Line]) -> dict[str, Any]:
         figures = asdict(add_up(line.counts for line in lines))
@@ -201,11 +257,12 @@ def holder_rows(
     namespace: str | None = None,
     selector: str | None = None,
     measurements: Measurements | None = None,
+    profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES,
 ) -> Iterator[HolderRow]:
-    group_of, picks = _grouping(books, by), parse_selector(selector or "")
-    models: dict[tuple[str, str], dict[str, Exact]] = defaultdict(lambda: defaultdict(int))
-    holdings: dict[tuple[str, str], list[tuple[str, Holding]]] = defaultdict(list)
-    pending: dict[tuple[str, str], Exact] = defaultdict(int)
+    grouping, picks = Grouping(books, by, profiles), parse_selector(selector or "")
+    models: dict[RowKey, dict[str, Exact]] = defaultdict(lambda: defaultdict(int))
+    holdings: dict[RowKey, list[tuple[str, Holding]]] = defaultdict(list)
+    pending, queued = (defaultdict[RowKey, Exact](int) for _ in range(2))
 
     def chosen(holder: Holder) -> bool:
         return namespace in (None, holder.metadata.namespace) and picks.matches(holder.metadata.labels)
@@ -214,36 +271,27 @@ def holder_rows(
         model_of = {line.name: line.model for line in account.lines}
         for holding in account.holdings:
             if chosen(holding.holder):
-                group = group_of(holding.holder)
-                models[group][model_of[holding.line]] += holding.share
-                holdings[group].append((site, holding))
+                key = grouping.row_of(holding.holder)
+                models[key][model_of[holding.line]] += holding.share
+                holdings[key].append((site, holding))
     for waiting in books.waiting:
         if waiting.gpus and chosen(waiting.pod):
-            pending[group_of(waiting.pod)] += waiting.gpus
-    for group in sorted({*models, *pending}):
-        yield HolderRow(
-            name=group[0],
-            kind=group[1],
-            allocated=sum(models[group].values()),
-            pending=pending[group],
-            models=dict(sorted(models[group].items())),
-            nodes=sorted({site for site, _ in holdings[group]}),
-            **columns(measurements.of_holder(holdings[group]) if measurements else None),
+            pending[grouping.row_of(waiting.pod)] += waiting.gpus
+    for shape, gpus, _ in books.queued:
+        if gpus and chosen(pod := shape.roles[-1].pod):
+            queued[grouping.row_of(shape.source, pod)] += gpus
+    for key in sorted({*models, *pending, *queued}):
+        row_type, bounds = (
+            (QueueRow, grouping.queues.bounds_of(QueueName(*key))._asdict()) if by == "queue" else (HolderRow, {})
         )
-
-
-def _grouping(books: Books, by: str) -> Callable[[Holder], tuple[str, str]]:
-    """From a holder to the name and kind of its row."""
-
-    def workload(holder: Holder) -> tuple[str, str]:
-        top = top_owner(books.snapshot, holder)
-        return str(top.ref), top.kind
-
-    match by:
-        case "namespace":
-            return lambda holder: (holder.metadata.namespace, "Namespace")
-        case "pod":
-            return lambda holder: (str(holder.ref), holder.kind)
-        case "workload":
-            return workload
-    return lambda holder: (holder.metadata.labels.get(by.removeprefix("label=")) or NO_LABEL, "Label")
+        yield row_type(
+            name=key.name,
+            kind=key.kind,
+            allocated=sum(models[key].values()),
+            pending=pending[key],
+            queued=queued[key],
+            models=dict(sorted(models[key].items())),
+            nodes=sorted({site for site, _ in holdings[key]}),
+            **columns(measurements.of_holder(holdings[key]) if measurements else None),
+            **bounds,
+        )

@@ -5,9 +5,6 @@ from typing import Any
 
 import msgspec
 
-from gpuledger.cluster.decode import GANG_KINDS
-from gpuledger.cluster.snapshot import Snapshot
-
 SCHEMA_VERSION = 1
 _DECIMALS = 4
 
@@ -36,14 +33,17 @@ class Result(View, frozen=True, kw_only=True):
     warnings: list[str]
 
 
+class ClusterStatus(View, frozen=True, kw_only=True):
+    """One of several clusters that were asked."""
+
+    name: str
+    complete: bool
+    # Why it could not be read. It is then in no figure.
+    error: str | None
+
+
 def _rounded(value: object) -> int | float:
     if not isinstance(value, Fraction):
         raise NotImplementedError(type(value))
     rounded = round(value, _DECIMALS)
     return rounded.numerator if rounded.denominator == 1 else float(rounded)
-
-
-def gaps_of_placement(snapshot: Snapshot, *, with_gangs: bool) -> list[str]:
-    """What could not be read. Queues and workloads matter only to pods whose scheduler knows gangs."""
-    ignored = () if with_gangs else [kind.__name__ for kind in GANG_KINDS]
-    return [gap.message for gap in snapshot.gaps if gap.kind not in ignored]

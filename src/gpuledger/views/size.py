@@ -19,8 +19,8 @@ class RoleSize(View, frozen=True, kw_only=True):
 class WorkloadSize(View, frozen=True, kw_only=True):
     kind: str
     name: str
-    replicas: int
-    pods_per_replica: int
+    replicas: int | None
+    pods_per_replica: int | None
     gpus_per_replica: Exact | None
     shared_gpus: Exact | None
     total_gpus: Exact | None
@@ -35,7 +35,7 @@ class Size(Result, frozen=True, kw_only=True):
 
 def size(books: Books, manifest: Manifest) -> Size:
     draft = Draft(books.snapshot)
-    with draft.trial():
+    with books.snapshot.unobserved(), draft.trial():
         manifest.apply_to(draft)
         for obj in implied_objects(draft.snapshot):
             draft.put(obj)
@@ -50,8 +50,8 @@ def _size(books: Books, shape: WorkloadShape) -> WorkloadSize:
     return WorkloadSize(
         kind=shape.kind,
         name=str(shape.ref),
-        replicas=shape.replicas,
-        pods_per_replica=shape.pods_per_replica,
+        replicas=None if shape.doubt else shape.replicas,
+        pods_per_replica=None if shape.doubt else shape.pods_per_replica,
         gpus_per_replica=sizing.per_replica,
         shared_gpus=sizing.shared,
         total_gpus=sizing.total,

@@ -1,6 +1,5 @@
 """`who`: the holders of a node's cards, or of one of them."""
 
-import difflib
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -13,7 +12,7 @@ from gpuledger.cluster.pools import is_node
 from gpuledger.cluster.quantity import Exact
 from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.usage import uses_by_device
-from gpuledger.errors import InputError
+from gpuledger.errors import InputError, suggestion
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.dra import holders_of
 from gpuledger.ledger.entries import Holding
@@ -54,8 +53,7 @@ def who(
     telemetry: Telemetry | None = None,
 ) -> Who:
     if node not in books.accounts:
-        near = difflib.get_close_matches(node, books.accounts, n=1)
-        raise InputError(f"there is no node {node}" + (f"; did you mean {near[0]}?" if near else " in the input"))
+        raise InputError(f"there is no node {node}{suggestion(node, books.accounts) or ' in the input'}")
     # A pod also holds here what it has from a pool that several nodes reach.
     sites = [node, *(site for site in books.accounts if not is_node(site) and site != node)]
     chosen = _devices_called(books, sites, gpu) if gpu else None

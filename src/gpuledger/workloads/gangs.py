@@ -15,7 +15,7 @@ from gpuledger.cluster.pods import Pod, PodStatus
 from gpuledger.cluster.scheduling import TopologyConstraint
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 from gpuledger.workloads.gang import Gang, GangKey, Subgroup
-from gpuledger.workloads.kinds import BY_NAME, KINDS, kind_of
+from gpuledger.workloads.kinds import BY_NAME, GANG_MAKERS, kind_of
 from gpuledger.workloads.pod_groups import GROUP_KINDS, group_key, read_group
 
 _TOPOLOGY = [f"kai.scheduler/topology{suffix}" for suffix in ("", "-required-placement", "-preferred-placement")]
@@ -47,6 +47,17 @@ def gangs_of(snapshot: Snapshot, pods: Collection[Pod]) -> dict[Ref, Gang]:
     return {pod.ref: gang for gang in find_gangs(snapshot, is_member) for pod in gang.pods} if pods else {}
 
 
+def lone_gang(snapshot: Snapshot, pod: Pod) -> Gang:
+    """A pod's gang without its other members, which are slow to find. Its minimum and its terms are right."""
+    return _gang(snapshot, key_of(snapshot, pod), [pod], [])
+
+
+def gang_around(snapshot: Snapshot, pod: Pod) -> GangKey | None:
+    """The real gang that a pod is in."""
+    gang = lone_gang(snapshot, pod)
+    return gang.key if gang.is_real or gang.problem or gang.is_indivisible else None
+
+
 def too_few_to_start(snapshot: Snapshot) -> set[tuple[str, str]]:
     """The namespace and scheduler of each waiting PodGroup that lacks members, which may be because they succeeded."""
     waiting = [pod for pod in snapshot.pods_by_node[UNBOUND] if group_key(snapshot, pod)]
@@ -58,7 +69,7 @@ def too_few_to_start(snapshot: Snapshot) -> set[tuple[str, str]]:
 def key_of(snapshot: Snapshot, pod: Pod) -> GangKey:
     if key := group_key(snapshot, pod):
         return key
-    for kind in KINDS:
+    for kind in GANG_MAKERS:
         if key := kind.gang_key(snapshot, pod):
             return key
     return GangKey("Pod", pod.ref)

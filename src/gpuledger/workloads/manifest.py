@@ -1,62 +1,122 @@
 """A file of workloads that a user asks about, with the templates, claims and classes that come with them."""
 
 from collections.abc import Sequence
+from itertools import count
+
+from msgspec.structs import replace
 
 from gpuledger.cluster.claims import ResourceClaim
-from gpuledger.cluster.controllers import DaemonSet
+from gpuledger.cluster.decode import Document, convert, type_of
 from gpuledger.cluster.draft import Draft
 from gpuledger.cluster.gaps import Gap
-from gpuledger.cluster.meta import Object, Other, Ref
-from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.meta import Object, Other, api_kind_of
+from gpuledger.cluster.owners import Workload, identity_of, owner_identities
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import PersistentVolumeClaim
 from gpuledger.cluster.trainjobs import RUNTIME_KINDS, TrainJob
 from gpuledger.errors import InputError
-from gpuledger.workloads.kinds import BY_NAME
+from gpuledger.workloads.kinds import KINDS, kind_of
 from gpuledger.workloads.shapes import WorkloadShape, shape_of
 from gpuledger.workloads.train_specs import InvalidError
 from gpuledger.workloads.trainjob import Merged, runtime_of
+from gpuledger.workloads.unknown_kinds import device_request_in, has_pod_template
 
-_KINDS = (*BY_NAME, "TrainJob")
-# Kinds that make pods in a way that we do not work out.
-_OTHER_WORKLOADS = ("DaemonSet", "TrainJob", "PyTorchJob", "MPIJob", "RayCluster", "RayJob", "Rollout", "Job")
+KNOWN_KINDS = sorted({each.api_kind() for kind in KINDS for each in kind.types} | {"TrainJob"})
 
 
 class Manifest:
-    def __init__(self, source: str, objects: Sequence[Object], gaps: Sequence[Gap]) -> None:
-        self._objects = objects = list({(obj.kind, obj.ref): obj for obj in objects}.values())
+    def __init__(
+        self,
+        source: str,
+        documents: Sequence[Document],
+        gaps: Sequence[Gap],
+        *,
+        namespace: str | None = None,
+        default_namespace: str = "default",
+    ) -> None:
+        """As with kubectl, `namespace` must agree with any that an object names, and the default need not."""
         self.source = source
-        self.gaps = gaps
-        workloads = {(obj.kind, obj.ref) for obj in objects if obj.kind in _KINDS}
+        self.gaps = list(gaps)
+        self.warnings: list[str] = []
+        # Those that the API server will name, and so replace nothing; and those that leave their scale as it is.
+        self.generated: set[Workload] = set()
+        self.without_replicas: set[Workload] = set()
+        self._objects: dict[Workload, Object] = {}
+        # For each object of an unknown kind that asks for devices, words for its request.
+        self._unknown: dict[Workload, str] = {}
+        for document in sorted(documents, key=_is_generated):
+            self._add(document, namespace, namespace or default_namespace)
+        known = {key: obj for key, obj in self._objects.items() if kind_of(obj) or isinstance(obj, TrainJob)}
         # In a dump, a Deployment's ReplicaSets and pods are the Deployment over again.
-        tops = [obj for obj in objects if not _is_owned(obj, workloads)]
-        try:
-            # A TrainJob has no shape until its runtime is known.
-            self._workloads = [each for obj in tops if (each := obj if isinstance(obj, TrainJob) else shape_of(obj))]
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from error
-        self.warnings = [
-            f"{source}: {obj.kind} {obj.ref} ({obj.api_version}) is not a kind that can be sized, and was left out"
-            for obj in objects
-            if obj.kind in _OTHER_WORKLOADS and isinstance(obj, Other | DaemonSet)
+        inner = Snapshot(self._objects.values())
+        self.workloads = [
+            obj
+            for key, obj in self._objects.items()
+            if (key in known or key in self._unknown) and known.keys().isdisjoint(owner_identities(inner, obj))
         ]
-        self.warnings += [
-            f"{source}: {obj.kind} {obj.ref} has the field {path}, which gpuledger does not know"
-            for obj in objects
-            for path in obj.unread_fields
-        ]
-        if not self._workloads:
-            problems = [gap.message for gap in gaps] + [each for each in self.warnings if "left out" in each]
-            raise InputError(problems[0] if problems else f"{source}: it has no workload: no {', '.join(_KINDS)}")
+        if not self.workloads:
+            problems = [gap.message for gap in self.gaps] + [each for each in self.warnings if "left out" in each]
+            raise InputError(problems[0] if problems else f"{source}: it has no workload: no {', '.join(KNOWN_KINDS)}")
+
+    def _add(self, document: Document, stated: str | None, namespace: str) -> None:
+        data, kind, api_version, place = document
+        if isinstance(metadata := data.get("metadata"), dict):
+            known, own = type_of(kind, api_version), metadata.get("namespace")
+            if stated and own and str(own) != stated and known and known.NAMESPACED:
+                raise InputError(f"{place}: this {kind} is in the namespace {own}, and -n says {stated}")
+            metadata = {**metadata, "namespace": own or namespace}
+            if _is_generated(document):
+                prefix, taken = metadata["generateName"], {key.ref.name for key in self._objects}
+                names = (f"{prefix}{at if at > 1 else ''}" for at in count(1))
+                metadata["name"] = next(name for name in names if name not in taken)
+            data = {**data, "metadata": metadata}
+        obj = convert(data, kind=kind, api_version=api_version, place=place)
+        if not isinstance(obj, Object):
+            self.gaps += [obj] if obj else []
+            return
+        key, about = identity_of(obj), f"{self.source}: {api_kind_of(obj)} {obj.ref}"
+        if isinstance(obj, Other):
+            key = key._replace(kind=f"{kind}.{api_version}")
+            if request := device_request_in(data):
+                self._unknown[key] = request
+            elif has_pod_template(data.get("spec")):
+                self.warnings.append(
+                    f"{about} ({api_version}) names no GPU and is of an unknown kind, so it was left out"
+                )
+        self._objects[key] = obj
+        self.warnings += [f"{about} has the field {path}, which gpuledger does not know" for path in obj.unread_fields]
+        self.generated.update([key] if _is_generated(document) else [])
+        if isinstance(spec := data.get("spec"), dict) and spec.get("replicas") is None:
+            self.without_replicas.add(key)
 
     @property
     def needs(self) -> tuple[type[Object], ...]:
-        """The kinds to read from a live cluster, beside those that counting and placement always need."""
-        return RUNTIME_KINDS if any(isinstance(each, TrainJob) for each in self._workloads) else ()
+        """The kinds that its workloads' pods are made from, which must be read from a live cluster."""
+        needs = [each for obj in self.workloads if (kind := kind_of(obj)) for each in kind.needs]
+        needs += RUNTIME_KINDS if any(isinstance(each, TrainJob) for each in self.workloads) else ()
+        return tuple(dict.fromkeys(needs))
+
+    @property
+    def companions(self) -> list[Object]:
+        """What comes with the workloads."""
+        objects = self._objects.values()
+        return [obj for obj in objects if not (kind_of(obj) or isinstance(obj, Other | TrainJob))]
 
     def shapes(self, snapshot: Snapshot) -> list[WorkloadShape]:
-        """Call it after `apply_to`, since a TrainJob's runtime may come with it or from the cluster."""
-        return [self._of_job(snapshot, each) if isinstance(each, TrainJob) else each for each in self._workloads]
+        """Call it after `apply_to`, since a runtime or a template may come with its workload or from the cluster."""
+        try:
+            return [self._shape(snapshot, each) for each in self.workloads]
+        except InputError as error:
+            raise InputError(f"{self.source}: {error}") from error
+
+    def _shape(self, snapshot: Snapshot, obj: Object) -> WorkloadShape:
+        if isinstance(obj, TrainJob):
+            return self._of_job(snapshot, obj)
+        if shape := shape_of(obj, snapshot):
+            return shape
+        request = self._unknown[Workload(f"{obj.kind}.{obj.api_version}", obj.ref)]
+        doubt = f"it asks for {request}, and gpuledger does not know the kind {obj.kind} of {obj.api_version}"
+        return WorkloadShape(obj.kind, obj.ref, 0, (), obj, doubt=doubt)
 
     def _of_job(self, snapshot: Snapshot, job: TrainJob) -> WorkloadShape:
         try:
@@ -65,16 +125,23 @@ class Manifest:
             unread = [gap.message for gap in (*self.gaps, *snapshot.gaps) if (gap.kind or "").endswith("Runtime")]
             hint = f" ({unread[0]})" if unread else "; it may be given in the same file"
             cause = f"{error}{hint}" if error.problems[0].field == "spec.runtimeRef.name" else error
-            raise InputError(f"{self.source}: TrainJob {job.ref}: {cause}") from error
+            raise InputError(f"TrainJob {job.ref}: {cause}") from error
 
-    def apply_to(self, draft: Draft) -> None:
-        """Add the objects that come with the workloads. Applying a claim that exists leaves what it was given."""
-        for obj in self._objects:
-            exists = isinstance(obj, ResourceClaim | PersistentVolumeClaim) and draft.snapshot.stored(obj)
-            if not (exists or isinstance(obj, Pod)):
-                draft.put(obj)
+    def apply_to(self, draft: Draft) -> list[Object]:
+        """Add what comes with the workloads, and return those that are new. An object keeps the status that it has."""
+        new = []
+        for obj in self.companions:
+            stored = draft.snapshot.stored(obj)
+            if stored is None:
+                new.append(obj)
+            elif isinstance(obj, ResourceClaim | PersistentVolumeClaim):
+                continue
+            elif (status := getattr(stored, "status", None)) is not None:
+                obj = replace(obj, status=status)
+            draft.put(obj)
+        return new
 
 
-def _is_owned(obj: Object, workloads: set[tuple[str, Ref]]) -> bool:
-    owner = obj.metadata.owner
-    return owner is not None and (owner.kind, Ref(obj.metadata.namespace, owner.name)) in workloads
+def _is_generated(document: Document) -> bool:
+    metadata = document.data.get("metadata")
+    return isinstance(metadata, dict) and bool(metadata.get("generateName")) and not metadata.get("name")

@@ -6,13 +6,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuledger.cluster.affinity import Affinity, AffinityTerm, Spread
-from gpuledger.cluster.meta import Object, Ref
+from gpuledger.cluster.meta import Object, Ref, api_kind_of
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.variants import EXCLUSIVE_TOPOLOGY
 from gpuledger.workloads.gangs import NewPod
 from gpuledger.workloads.kinds import kind_of
-from gpuledger.workloads.kinds.base import Role
+from gpuledger.workloads.kinds.base import Role, UnknownPodsError
 from gpuledger.workloads.kinds.leader_worker_sets import WORKER_INDEX
+
+_NOTHING = Snapshot()
 
 
 class WorkloadShape(NamedTuple):
@@ -26,6 +29,8 @@ class WorkloadShape(NamedTuple):
     hidden_constraint: str = ""
     # The label of its exclusive topology, where that is the only such constraint.
     exclusive_topology: str = ""
+    # Why its pods cannot be worked out. It then has no roles, and nothing is known of its size.
+    doubt: str = ""
 
     @property
     def pods_per_replica(self) -> int:
@@ -39,20 +44,25 @@ class WorkloadShape(NamedTuple):
                 yield NewPod.like(role.pod, name, self.source, index // role.pods)
 
 
-def shape_of(obj: Object) -> WorkloadShape | None:
-    """None for an object that makes no pods."""
+def shape_of(obj: Object, snapshot: Snapshot = _NOTHING) -> WorkloadShape | None:
+    """None for an object that makes no pods. The snapshot has the nodes and templates that some kinds depend on."""
     if (kind := kind_of(obj)) is None:
         return None
-    replicas, roles = kind.roles(obj)
+    try:
+        replicas, roles = kind.roles(obj, snapshot)
+        hidden = kind.hidden_constraint(obj, snapshot)
+    except UnknownPodsError as error:
+        return WorkloadShape(api_kind_of(obj), obj.ref, 0, (), obj, doubt=str(error))
     notes = obj.metadata.annotations
     exclusive = [key for key in notes if key.endswith("exclusive-topology")]
-    hidden = f"the annotation {exclusive[0]}" if exclusive else ""
+    hidden = f"the annotation {exclusive[0]}" if exclusive else hidden
     read = [key for role in roles for key in _labels_read(role.pod) if key.rpartition("/")[2] in kind.varying_labels]
     if read:
         hidden = f"a rule on the label {read[0]}, whose value differs between its pods"
         roles = [role._replace(pod=_without_rules(role.pod)) for role in roles]
     topology = notes[EXCLUSIVE_TOPOLOGY] if exclusive == [EXCLUSIVE_TOPOLOGY] and not read else ""
-    return WorkloadShape(obj.kind, obj.ref, replicas, tuple(each for each in roles if each.pods), obj, hidden, topology)
+    made = tuple(each for each in roles if each.pods)
+    return WorkloadShape(api_kind_of(obj), obj.ref, replicas, made, obj, hidden, topology)
 
 
 def _labels_read(pod: Pod) -> Iterator[str]:

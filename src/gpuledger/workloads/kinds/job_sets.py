@@ -1,12 +1,12 @@
 """JobSets. The jobs that start at once are one gang, and `dependsOn` or `InOrder` makes a gang of each stage."""
 
 from gpuledger.cluster.controllers import JobSet, ReplicatedJob
-from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.meta import Ref, holds
 from gpuledger.cluster.owners import JOBSET_LABEL
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.workloads.gang import Gang, GangKey, Subgroup, sorted_by
-from gpuledger.workloads.kinds.base import Role, WorkloadKind, role
+from gpuledger.workloads.kinds.base import Role, WorkloadKind, as_one, role
 from gpuledger.workloads.kinds.jobs import at_once, stated_minimum
 
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
@@ -16,16 +16,18 @@ class JobSets(WorkloadKind):
     types = (JobSet,)
     varying_labels = ("job-completion-index", "job-name", "controller-uid", "job-index", "job-global-index", "job-key")
 
-    def roles(self, obj: JobSet) -> tuple[int, list[Role]]:
-        def of_job(job: ReplicatedJob, copies: int) -> Role:
+    def roles(self, obj: JobSet, snapshot: Snapshot) -> tuple[int, list[Role]]:
+        def of_job(job: ReplicatedJob) -> Role:
             spec, labels = job.template.spec, {JOBSET_LABEL: obj.metadata.name, _REPLICATED_JOB: job.name}
-            return role(obj, job.name, spec.template, copies * spec.parallelism, labels)
+            return role(obj, job.name, spec.template, at_once(spec), labels)
 
-        jobs = obj.spec.replicated_jobs
-        if len(jobs) == 1:
-            return jobs[0].replicas, [of_job(jobs[0], 1)]
-        # Jobs of different shapes have no replica in common, so the whole set is one.
-        return 1, [of_job(job, job.replicas) for job in jobs]
+        return as_one([(job.replicas, [of_job(job)]) for job in obj.spec.replicated_jobs])
+
+    def is_suspended(self, obj: JobSet) -> bool:
+        return obj.spec.suspend
+
+    def is_finished(self, obj: JobSet) -> bool:
+        return holds(obj.status.conditions, "Completed", "Failed")
 
     def gang_key(self, snapshot: Snapshot, pod: Pod) -> GangKey | None:
         name = pod.metadata.labels.get(JOBSET_LABEL)

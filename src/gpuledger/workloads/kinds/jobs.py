@@ -1,7 +1,7 @@
 """Jobs and CronJobs. A Job's pods start one by one unless an annotation gives it a minimum."""
 
 from gpuledger.cluster.controllers import CronJob, Job, JobSpec
-from gpuledger.cluster.meta import Object, Ref
+from gpuledger.cluster.meta import Object, Ref, holds
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.workloads.gang import Gang, GangKey, count_in
@@ -14,11 +14,26 @@ class Jobs(WorkloadKind):
     types = (Job, CronJob)
     varying_labels = ("job-completion-index",)
 
-    def roles(self, obj: Job | CronJob) -> tuple[int, list[Role]]:
+    def roles(self, obj: Job | CronJob, snapshot: Snapshot) -> tuple[int, list[Role]]:
         name, spec = obj.metadata.name, obj.spec if isinstance(obj, Job) else obj.spec.job_template.spec
         labels = {"job-name": name if isinstance(obj, Job) else f"{name} (new)", "controller-uid": f"{name} (new)"}
         labels |= {f"batch.kubernetes.io/{key}": value for key, value in labels.items()}
-        return 1, [role(obj, "", spec.template, spec.parallelism, labels)]
+        left = spec.parallelism
+        if spec.completions is not None:
+            left = max(0, spec.completions - (obj.status.succeeded if isinstance(obj, Job) else 0))
+        return 1, [role(obj, "", spec.template, min(spec.parallelism, left), labels)]
+
+    def is_suspended(self, obj: Job | CronJob) -> bool:
+        # A suspended CronJob asks for nothing.
+        return isinstance(obj, Job) and obj.spec.suspend
+
+    def is_finished(self, obj: Job | CronJob) -> bool:
+        ends = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
+        return isinstance(obj, Job) and holds(obj.status.conditions, *ends)
+
+    def keeps_pods(self, obj: Job | CronJob) -> bool:
+        # With no `completions`, the first success ends the making of pods.
+        return isinstance(obj, Job) and not (obj.spec.completions is None and obj.status.succeeded)
 
     def gang_key(self, snapshot: Snapshot, pod: Pod) -> GangKey | None:
         owner = pod.metadata.owner

@@ -2,9 +2,10 @@
 
 from gpuledger.cluster import kubeflow
 from gpuledger.cluster.kubeflow import KubeflowJob
-from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.meta import Ref, holds
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.errors import InputError
 from gpuledger.workloads.gang import Gang, GangKey
 from gpuledger.workloads.kinds.base import Role, WorkloadKind, role
 
@@ -18,11 +19,22 @@ class KubeflowJobs(WorkloadKind):
     types = kubeflow.KINDS
     varying_labels = ("replica-index",)
 
-    def roles(self, obj: KubeflowJob) -> tuple[int, list[Role]]:
+    def roles(self, obj: KubeflowJob, snapshot: Snapshot) -> tuple[int, list[Role]]:
+        if not obj.spec.replica_specs:
+            raise InputError(f"{obj.kind} {obj.ref} has no replica specs")
         return 1, [
             role(obj, name.lower(), spec.template, spec.replicas, {_JOB: obj.metadata.name, _TYPE: name.lower()})
             for name, spec in obj.spec.replica_specs.items()
         ]
+
+    def is_suspended(self, obj: KubeflowJob) -> bool:
+        return obj.spec.run_policy.suspend
+
+    def is_finished(self, obj: KubeflowJob) -> bool:
+        return holds(obj.status.conditions, "Succeeded", "Failed")
+
+    def keeps_pods(self, obj: KubeflowJob) -> bool:
+        return not any(each.succeeded for each in obj.status.replica_statuses.values())
 
     def gang_key(self, snapshot: Snapshot, pod: Pod) -> GangKey | None:
         labels, owner = pod.metadata.labels, pod.metadata.owner

@@ -6,7 +6,7 @@ from gpuledger.cluster.owners import LWS_LABEL
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.workloads.gang import Gang, GangKey, count_in
-from gpuledger.workloads.kinds.base import Role, WorkloadKind, role
+from gpuledger.workloads.kinds.base import Role, Rollout, WorkloadKind, role, rolling
 
 GROUP_INDEX, WORKER_INDEX, GROUP_KEY, _SIZE = (
     f"leaderworkerset.sigs.k8s.io/{name}" for name in ("group-index", "worker-index", "group-key", "size")
@@ -21,10 +21,13 @@ class LeaderWorkerSets(WorkloadKind):
         *("pod-name", "pod-index", "controller-revision-hash"),
     )
 
-    def roles(self, obj: LeaderWorkerSet) -> tuple[int, list[Role]]:
+    def roles(self, obj: LeaderWorkerSet, snapshot: Snapshot) -> tuple[int, list[Role]]:
         group, labels = obj.spec.leader_worker_template, {LWS_LABEL: obj.metadata.name}
         leader = role(obj, "leader", group.leader_template or group.worker_template, 1, labels | {WORKER_INDEX: "0"})
         return obj.spec.replicas, [leader, role(obj, "worker", group.worker_template, group.size - 1, labels)]
+
+    def rollout(self, obj: LeaderWorkerSet, replicas: int) -> Rollout | None:
+        return rolling(obj.spec.rollout_strategy.rolling_update_configuration, replicas, "0", "1")
 
     def gang_key(self, snapshot: Snapshot, pod: Pod) -> GangKey | None:
         labels, stage = pod.metadata.labels, ""

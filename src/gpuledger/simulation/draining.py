@@ -1,0 +1,86 @@
+"""Drain nodes as `kubectl drain` does: cordon them, evict their pods, and place the pods that replace those."""
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.pods import Pod
+from gpuledger.policy.budgets import Budgets
+from gpuledger.policy.moving import why_not_recreated
+from gpuledger.policy.node_templates import belongs_to_node
+from gpuledger.simulation.admission import Admission
+from gpuledger.simulation.consolidation import Move
+from gpuledger.simulation.explain import in_short
+from gpuledger.simulation.requests import GangRequest, Placed
+from gpuledger.simulation.simulation import Simulation
+from gpuledger.workloads.gang import Gang
+from gpuledger.workloads.gangs import gangs_of
+
+
+class Drained(NamedTuple):
+    moves: list[Move]
+    # Each with a clause that says why.
+    stranded: dict[Ref, str]
+    blocked: dict[Ref, str]
+    # Why the drain would have to wait for some pods to be ready again before it could evict the others, or "".
+    slowed_by: str
+
+
+def drain(admission: Admission, nodes: Collection[str]) -> Drained:
+    """A budget that allows one eviction at a time only slows a drain, unless a pod that it counts never comes back."""
+    simulation, snapshot = admission.simulation, admission.simulation.snapshot
+    for node in [snapshot.nodes[name] for name in nodes]:
+        simulation.update_node(replace(node, spec=replace(node.spec, unschedulable=True)))
+    pods = sorted((pod for name in nodes for pod in snapshot.pods_by_node[name]), key=lambda pod: pod.ref)
+    pods = [pod for pod in pods if not belongs_to_node(pod)]
+    admission.delete([pod for pod in pods if pod.metadata.deletion_timestamp])
+    pods, budgets = [pod for pod in pods if not pod.metadata.deletion_timestamp], Budgets(snapshot)
+    blocked = {pod.ref: refusal for pod in pods if (refusal := budgets.refusal([pod]))}
+    while True:
+        mark, leaving = simulation.mark(), [pod for pod in pods if pod.ref not in blocked]
+        stranded, before = _displace(admission, leaving), len(blocked)
+        spent = Budgets(snapshot)
+        for pod in (pod for pod in leaving if pod.ref in stranded):
+            if refusal := spent.refusal([pod]):
+                blocked[pod.ref] = f"{refusal}, once other pods that it counts are stranded"
+            else:
+                spent.spend([pod])
+        if len(blocked) == before:
+            moved = [pod for pod in leaving if pod.ref not in stranded]
+            homes = simulation.nodes_of(moved)
+            return Drained([Move(pod, homes[pod.ref]) for pod in moved], stranded, blocked, budgets.refusal(leaving))
+        simulation.undo(mark)
+
+
+def _displace(admission: Admission, pods: Sequence[Pod]) -> dict[Ref, str]:
+    """Returns those that are stranded. One that is made again and finds no node is left Pending."""
+    simulation, snapshot = admission.simulation, admission.simulation.snapshot
+    stranded = {pod.ref: cause for pod in pods if (cause := why_not_recreated(snapshot, pod))}
+    gangs = {ref: gang for ref, gang in gangs_of(snapshot, pods).items() if simulation.heeds(gang) and gang.is_real}
+    admission.delete(pods)
+    groups: dict[Gang | Ref, list[Pod]] = {}
+    for pod in simulation.hardest_first([simulation.unbound(pod) for pod in pods if pod.ref not in stranded]):
+        if denial := admission.create([pod]):
+            stranded[pod.ref] = denial.message.removesuffix(".")
+        else:
+            groups.setdefault(gangs.get(pod.ref) or pod.ref, []).append(pod)
+    requests = [
+        GangRequest.of(snapshot, key, own) if isinstance(key, Gang) else GangRequest(own) for key, own in groups.items()
+    ]
+    if requests and not isinstance(simulation.place(GangRequest.all_of(requests)), Placed):
+        stranded |= _one_by_one(simulation, requests)
+    return stranded
+
+
+def _one_by_one(simulation: Simulation, requests: Sequence[GangRequest]) -> dict[Ref, str]:
+    stranded, causes = {}, dict[Hashable, str]()
+    for request in requests:
+        key = tuple((simulation.finder.key(pod), simulation.job_of(pod)) for pod in request.pods)
+        if key not in causes and not isinstance(found := simulation.place(request), Placed):
+            causes[key] = in_short(simulation, found)
+        for pod in request.pods if key in causes else ():
+            stranded[pod.ref] = causes[key]
+            simulation.cluster.put(pod)
+    return stranded
