@@ -107,7 +107,7 @@ def at_scale(nodes: int) -> dict[str, float]:
     print(f"{nodes} nodes in 24 groups, {len(snapshot.pods) - PENDING} running pods, {PENDING} Pending")
     seconds["first"], _ = _timed(books, memory, "first")
     seconds["buying"], decision = _timed(books, memory, "buying")
-    for group, count, pods, _ in decision.purchases:
+    for group, count, pods, *_ in decision.purchases:
         snapshot.put(replace(group.object, spec=replace(group.object.spec, replicas=group.size + count)))
         memory.record.orders[group.name] = Order(tuple(map(pod_id, pods)))
     seconds["waiting"], decision = _timed(books, memory, "waiting")
@@ -116,6 +116,20 @@ def at_scale(nodes: int) -> dict[str, float]:
         snapshot.remove(pod)
     seconds["shrinking"], _ = _timed(books, memory, "shrinking")
     gc.unfreeze()
+    return seconds
+
+
+def all_different(*, through_dra: bool) -> dict[str, float]:
+    """1,000 pods of one GPU, for three empty groups. Each asks for its own amount of CPU, or all for the same."""
+    hardware = [n.dra(count=cards, cpu=12 * cards) if through_dra else n.plugin(units=cards, cpu=12 * cards) for cards in (2, 4, 8)]
+    groups = [obj for name, each in zip("abc", hardware, strict=True) for obj in n.fleet(name, each, most=1000)]
+    claims, seconds = [b.nvidia_class(), b.template("one", b.ask(1))], {}
+    asks: Json = {"templates": ["one"]} if through_dra else {}
+    print(f"{PENDING} Pending pods, through {'DRA' if through_dra else 'a plugin'}")
+    for name, step in (("alike", 0), ("different", 10)):
+        limits = ({"cpu": f"{4000 + step * at}m"} | ({} if through_dra else {b.GPU: 1}) for at in range(PENDING))
+        books = n.books_of([*groups, *claims, *(n.pending(f"p{at}", each, **asks) for at, each in enumerate(limits))])
+        seconds[name], _ = _timed(books, NodeMemory(), name)
     return seconds
 
 
@@ -128,9 +142,11 @@ def optimality() -> None:
 def main() -> bool:
     optimality()
     small, large = at_scale(1000), at_scale(5000)
+    different = max(all_different(through_dra=each)["different"] for each in (False, True))
     return all(
         [
-            target("seconds for the slowest pass with 1,000 nodes", max(small.values()), at_most=2),
+            target("seconds for the slowest pass with 1,000 nodes", max(small.values()), at_most=0.5),
+            target("seconds for 1,000 Pending pods that all differ", different, at_most=1),
             target("seconds for the slowest pass with 5,000 nodes", max(large.values()), at_most=10),
         ]
     )

@@ -133,9 +133,10 @@ def test_a_request_is_bought_for_once_and_keeps_its_nodes_from_later_pods():
 def test_what_came_of_a_failed_purchase_is_topped_up_or_given_back(asking):
     def after_failure(*others):
         passes = Passes(enable_provisioning_requests=True)
+        assert passes(*fleet("a", plugin()), *asking).purchases[0].is_for_gang
         assert passes.buy(*fleet("a", plugin()), *asking) == {"a": 3}
         record = passes.memory.record
-        record.added_at = record.grown_at["fleet/a"] = NOW - 60
+        record.added_at = record.grown_for_gang_at["fleet/a"] = NOW - 60
         record.fail_purchase("fleet/a", Failure("sold out", NOW), NOW, passes.settings)
         group = fleet("a", plugin(), 1, replicas=3)
         new = n.machine("new", group[1], age=30), *n.host("new", plugin(), age=20, up=False)

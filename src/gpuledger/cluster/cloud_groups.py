@@ -46,6 +46,8 @@ class CloudNode(Part, frozen=True):
     dra_driver: str = ""
     # The value of gpuledger/devices.
     devices: str | None = None
+    # The keys of those labels that its user has stated, which a node lacks only until it has been set up.
+    promised_labels: tuple[str, ...] = ()
 
 
 class LaunchFailure(Part, frozen=True):

@@ -70,8 +70,10 @@ class Record(Struct, rename="camel"):
     added_at: float = 0
     deleted_at: float = 0
     failed_at: float = 0
-    # By group: when it was last grown, and since when its new nodes belong to a purchase that failed in part.
+    # By group: when it was last grown; when last for a gang; and since when its new nodes are of a gang's purchase
+    # that has failed in part.
     grown_at: dict[str, float] = {}
+    grown_for_gang_at: dict[str, float] = {}
     half_bought: dict[str, float] = {}
     give_back_until: float = 0
     resizes: dict[str, Resize] = {}
@@ -84,7 +86,7 @@ class Record(Struct, rename="camel"):
         return msgspec.structs.replace(self, **tables)
 
     def fail_purchase(self, group: str, failure: Failure, now: float, settings: NodeSettings) -> None:
-        """The group backs off, its pods are planned for anew, and what was bought with it may be given back.
+        """The group backs off, its pods are planned for anew, and what a gang got with it may be given back.
 
         Each failure counts once, by its time. That of a failed Machine is its deadline, which may lie ahead.
         """
@@ -100,8 +102,8 @@ class Record(Struct, rename="camel"):
         self.backoffs[group] = Backoff(failure.at, seconds, start + seconds, failure.cause, failure.timed_out)
         if now < start + seconds:
             self.orders.pop(group, None)
-            if (bought_at := self.grown_at.get(group)) is not None:
-                together = {name: at for name, at in self.grown_at.items() if at == bought_at}
+            if (bought_at := self.grown_for_gang_at.get(group)) is not None:
+                together = {name: at for name, at in self.grown_for_gang_at.items() if at == bought_at}
                 self.half_bought, self.give_back_until = together | self.half_bought, now + _GIVE_BACK_SECONDS
 
     def encode(self) -> str:

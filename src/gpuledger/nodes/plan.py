@@ -81,6 +81,7 @@ class Purchase(NamedTuple):
     nodes: int
     pods: list[Pod]
     reason: str
+    is_for_gang: bool = False
 
 
 class RemovalStep(NamedTuple):

@@ -33,12 +33,13 @@ class Resizer:
     def buy(self, purchases: Sequence[Purchase], record: Record) -> bool:
         """Returns whether all were accepted. It stops at the first that is not, since a gang may need them all."""
         now = self._clock()
-        for group, nodes, pods, reason in purchases:
+        for group, nodes, pods, reason, is_for_gang in purchases:
             before = record.copy()
             room = _MAX_ORDERED_PODS - sum(len(order.pods) for order in record.orders.values())
             new = tuple(map(pod_id, pods[: max(0, room)]))
             record.orders[group.name] = Order(record.orders.get(group.name, Order(())).pods + new)
             record.added_at = record.grown_at[group.name] = now
+            record.grown_for_gang_at |= {group.name: now} if is_for_gang else {}
             try:
                 with self._recorded(group, nodes, record):
                     self._provider.increase(group, nodes)

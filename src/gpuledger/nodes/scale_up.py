@@ -1,7 +1,7 @@
 """Place the waiting pods on nodes that exist or are on their way, and buy nodes for the rest."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
@@ -19,7 +19,7 @@ from gpuledger.policy.node_groups import NodeGroup
 from gpuledger.simulation.estimator import Bundle, Estimator, Expansion
 from gpuledger.simulation.explain import reasons_for, shortfall
 from gpuledger.simulation.node_supply import NodeSupply
-from gpuledger.simulation.requests import CannotTell, GangRequest, Placed, Unplaced
+from gpuledger.simulation.requests import CannotTell, GangRequest, Placed, Refused, Unplaced
 from gpuledger.simulation.shortlist import best_offer
 from gpuledger.simulation.turns import place_in_turn
 
@@ -74,7 +74,8 @@ class ScaleUp:
                 self._note(bundle.pods, *self.obstacles.of(bundle))
             for request in requests:
                 self._provide(request, provisioning)
-            self._note_purchases()
+            gangs = [*(each.request for each in left if each.request.name), *(each.gang for each in requests)]
+            self._note_purchases({pod.ref for gang in gangs if len(gang.pods) > 1 for pod in gang.pods})
             self.expected |= {placement.node: request.pod for request, placement in simulation.placed.values()}
         for pod in (pod for pod in waiting.arriving if not self._is_ours(pod)):
             if isinstance(found := simulation.place(GangRequest([pod]), avoid=self._avoid), Placed):
@@ -154,12 +155,18 @@ class ScaleUp:
         for bundle in (each for each in bundles if all(orders[each]) and not self._is_ours(each.pods[0])):
             if bundle.may_start(simulation):
                 simulation.place(bundle.request, within=bought[orders[bundle]])
+        # Room only gets scarcer here, so where a plain pod finds none, neither do those like it.
+        refused: dict[Hashable, Refused] = {}
         for bundle in bundles:
             found = None
             if bundle.pods[0].ref not in simulation.placed and bundle.may_start(simulation):
                 mark = simulation.mark()
                 # A pod keeps to the nodes that were bought for it, or it might take those of a choosier pod.
-                found = simulation.place(bundle.request, avoid=others.get(orders[bundle], self._avoid))
+                is_plain = bundle.is_plain and not self._is_ours(bundle.pods[0])
+                like = (simulation.finder.key(bundle.pods[0]), orders[bundle]) if is_plain else bundle
+                found = refused.get(like) or simulation.place(bundle.request, avoid=others.get(orders[bundle], self._avoid))
+                if isinstance(found, Refused) and not found.is_held_by_queue:
+                    refused[like] = found
                 if self._is_ours(bundle.pods[0]):
                     # Our scheduler's pods have had their turn. This only tells why they were left.
                     simulation.undo(mark)
@@ -257,7 +264,7 @@ class ScaleUp:
                     left.append(Bundle(simulation, GangRequest([pod])))
         return left
 
-    def _note_purchases(self) -> None:
+    def _note_purchases(self, in_gangs: Collection[Ref]) -> None:
         situation, supply = self._situation, self._supply
         for group in situation.groups:
             nodes, served = supply.bought[group], self._served.get(group, [])
@@ -269,7 +276,8 @@ class ScaleUp:
                 reasons.append(f"{plural(extra, 'node')} to reach its minimum size")
                 nodes += extra
             if nodes:
-                self.purchases.append(Purchase(group, nodes, served, ", and ".join(reasons)))
+                is_for_gang = any(pod.ref in in_gangs for pod in served)
+                self.purchases.append(Purchase(group, nodes, served, ", and ".join(reasons), is_for_gang))
                 self._note(served, "buy", f"{group.name} grows to {group.size + nodes}")
         # Raising a group's replicas before its marked Machine has gone would only bring that Machine back.
         shrinking = (each.group for each in self.purchases if any(mark_of(m.instance) for m in each.group.staying))

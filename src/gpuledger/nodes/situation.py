@@ -141,7 +141,7 @@ class Situation:
         return group.on_the_way - (group.unfilled if group in self.overdue else 0)
 
     def is_half_bought(self, group: NodeGroup, member: Member | None = None) -> bool:
-        """Whether it came with a purchase that has just failed in part, and so goes at once unless a pod needs it."""
+        """Whether it came with a gang's purchase that has just failed in part, and so goes unless a pod needs it."""
         if (since := self.record.half_bought.get(group.name)) is None or self.now >= self.record.give_back_until:
             return False
         if member is None:
@@ -254,9 +254,10 @@ class Situation:
                 record.unjoined[key] = unjoined.get(key) or Unjoined(timestamp(now), group.name in record.grown_at)
         kept_from = now - self.settings.node_group_backoff_reset_timeout
         record.grown_at = {name: at for name, at in record.grown_at.items() if at > kept_from}
-        # What replaces the failed part may fail in its turn, for as long as it takes to come up.
-        if now > record.give_back_until + options.max_node_provision_time + options.max_node_startup_time:
-            record.half_bought = {}
+        # A purchase, and then what replaces its failed part, may each fail for as long as a node takes to come up.
+        kept_from = now - 2 * (options.max_node_provision_time + options.max_node_startup_time)
+        record.grown_for_gang_at = {name: at for name, at in record.grown_for_gang_at.items() if at > kept_from}
+        record.half_bought = {name: at for name, at in record.half_bought.items() if at > kept_from}
 
     def _note_failures(self) -> None:
         record, now, settings = self.record, self.now, self.settings

@@ -71,6 +71,7 @@ def _describe(told: CloudNode, catalog: Catalog) -> Description:
         amounts,
         told.labels,
         told.taints,
+        {key: value for key, value in told.labels.items() if key in told.promised_labels},
         cards=count,
         dra_driver=told.dra_driver,
         devices=told.devices,

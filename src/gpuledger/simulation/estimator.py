@@ -8,6 +8,7 @@ from typing import TypeAlias
 from gpuledger.cluster.pods import Pod
 from gpuledger.policy.node_groups import NodeGroup
 from gpuledger.policy.node_templates import HOSTNAME_LABEL
+from gpuledger.policy.queues import CPU, MEMORY
 from gpuledger.simulation.node_supply import Fractions, NodeSupply, fractions_of
 from gpuledger.simulation.requests import GangRequest, Placed, Unplaced
 from gpuledger.simulation.shapes import PodShape
@@ -177,24 +178,37 @@ class _FirstFit:
         supply, group = self._supply, self._expansion.groups[0]
         for name in self._new_nodes():
             self._fill(name, left)
-        while any(left.values()):
+        while left:
             mark = self._simulation.mark()
             if not ((fresh := supply.add(group)) and (pattern := self._fill(fresh, left))):
                 self._simulation.undo(mark)
                 return
-            more = min(supply.room_for(group)[0], *(len(left[shape]) // n for shape, n in pattern.items()))
+            more = min(supply.room_for(group)[0], *(len(left.get(shape, ())) // n for shape, n in pattern.items()))
             if repeats and more:
                 supply.charge(group, more)
                 self._copies[fresh] += more
                 for shape, each in pattern.items():
                     self._serve(group, [left[shape].pop() for _ in range(each * more)])
+                    if not left[shape]:
+                        del left[shape]
 
     def _fill(self, name: str, left: dict[PodShape, list[Bundle]]) -> Counter[PodShape]:
-        pattern: Counter[PodShape] = Counter()
+        """Shapes that it uses up are taken out of `left`. One that is plainly too large is not tried."""
+        simulation, pattern = self._simulation, Counter[PodShape]()
+        node, free_milli = simulation.snapshot.nodes[name], simulation.cluster.free_milli
+        cpu, memory, version = free_milli(node, CPU), free_milli(node, MEMORY), simulation.versions[name]
         for shape, bundles in left.items():
-            while bundles and self._simulation.place_at(bundles[-1].pods, {bundles[-1].pods[0].ref: name}):
+            while bundles and version not in shape.devices.short:
+                _, needs_cpu, needs_memory = shape.size
+                if (needs_cpu and needs_cpu > cpu) or (needs_memory and needs_memory > memory):
+                    break
+                if not simulation.place_at(bundles[-1].pods, {bundles[-1].pods[0].ref: name}):
+                    break
                 self._serve(self._supply.group_of[name], [bundles.pop()])
                 pattern[shape] += 1
+                cpu, memory, version = free_milli(node, CPU), free_milli(node, MEMORY), simulation.versions[name]
+        for shape in [shape for shape in pattern if not left[shape]]:
+            del left[shape]
         return pattern
 
     def _serve(self, group: NodeGroup, bundles: list[Bundle]) -> None:

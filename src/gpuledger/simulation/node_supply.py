@@ -1,8 +1,9 @@
 """The nodes that groups could add, and the fewest of them with which a gang can be placed."""
 
 import math
+import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import TypeAlias
@@ -12,6 +13,7 @@ from gpuledger.placement.pod_request import Survey
 from gpuledger.placement.reasons import Reason, reasons
 from gpuledger.placement.verdicts import Code, Refusal
 from gpuledger.policy.node_groups import NodeGroup
+from gpuledger.policy.queues import CPU, MEMORY
 from gpuledger.simulation.finder import PASSING
 from gpuledger.simulation.requests import GangRequest, Placed, Unplaced
 from gpuledger.simulation.shapes import PodShape
@@ -78,14 +80,23 @@ class NodeSupply:
         if unknown := {shape: pod for pod in pods if (shape := finder.shape(pod)) not in self._refusals}:
             with simulation.trial():
                 self._add_samples()
-                for shape, pod in unknown.items():
-                    request, self._refusals[shape] = shape.request(pod), {}
-                    with simulation.question():
-                        for group in self.groups:
-                            node = simulation.snapshot.nodes[group.name]
-                            verdict = request.refusal or request.try_node(node, choosy=False)
-                            if refusal := verdict if isinstance(verdict, Refusal) else finder.closed(shape, group.name):
-                                self._refusals[shape][group] = refusal
+                # By family and group, the CPU and memory of a shape that fitted. So will one that asks for no more.
+                fitted: dict[tuple[Hashable, NodeGroup], list[int]] = {}
+                for shape, pod in sorted(unknown.items(), key=lambda item: item[0].size, reverse=True):
+                    size, self._refusals[shape] = [shape.first.needs_milli.get(name, 0) for name in (CPU, MEMORY)], {}
+                    for group in self.groups:
+                        if (known := fitted.get((shape.family, group))) and all(map(operator.le, size, known)):
+                            continue
+                        if refusal := self._try_sample(shape, pod, group):
+                            self._refusals[shape][group] = refusal
+                        else:
+                            fitted[shape.family, group] = size
+
+    def _try_sample(self, shape: PodShape, pod: Pod, group: NodeGroup) -> Refusal | None:
+        simulation, request = self.simulation, shape.request(pod)
+        with simulation.question():
+            verdict = request.refusal or request.try_node(simulation.snapshot.nodes[group.name], choosy=False)
+        return verdict if isinstance(verdict, Refusal) else simulation.finder.closed(shape, group.name)
 
     def refusals(self, pod: Pod) -> Mapping[NodeGroup, Refusal]:
         self.try_samples([pod])

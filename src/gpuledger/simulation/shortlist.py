@@ -25,13 +25,14 @@ def best_offer(
     supply, wanted = estimator.supply, Counter(shape for bundle in bundles for shape in bundle.shapes)
     suited = {group: {s: n for s, n in wanted.items() if supply.suits(s, group)} for group in groups}
     groups = [group for group, pods in suited.items() if pods and supply.room_for(group)[0] > 0]
-    most = len(groups)
-    if sum(sum(suited[group].values()) for group in groups) > _ALL_UP_TO:
-        estimates = (_estimate(group, suited[group], supply.room_for(group)[0]) for group in groups)
-        groups, most = [each.groups[0] for each in sorted(estimates, key=key)], _SHORTLIST
+    if sum(sum(suited[group].values()) for group in groups) <= _ALL_UP_TO:
+        return min((offer for group in groups if (offer := estimator.offer([group], bundles)).nodes), key=key, default=None)
     offers: list[Expansion] = []
-    for group in groups:
-        if len(offers) < most and (offer := estimator.offer([group], bundles)).nodes:
+    for estimate in sorted((_estimate(group, suited[group], supply.room_for(group)[0]) for group in groups), key=key):
+        # An estimate overlooks what is in the way, so a group seldom does better than its own.
+        if len(offers) == _SHORTLIST or any(key(each) <= key(estimate) for each in offers):
+            break
+        if (offer := estimator.offer(estimate.groups, bundles)).nodes:
             offers.append(offer)
     return min(offers, key=key, default=None)
 
@@ -43,17 +44,26 @@ def _estimate(group: NodeGroup, wanted: Mapping[PodShape, int], room: int) -> Ex
         shape: wanted[shape] for shape in sorted(wanted, key=lambda each: option.ordering(shares[each]), reverse=True)
     }
     has_cards = bool(group.template and group.template.gpus)
+    least = [min(column) - _TOLERANCE for column in zip(*shares.values(), strict=True)]
     while left and room:
         free, pattern = [1.0, 1.0, 1.0], {}
         for shape, count in left.items():
+            cards, cpu, memory = shares[shape]
+            if cpu > free[1] + _TOLERANCE or cards > free[0] + _TOLERANCE or memory > free[2] + _TOLERANCE:
+                continue
             fitting = (int(rest / share + _TOLERANCE) for rest, share in zip(free, shares[shape], strict=True) if share)
             if (taken := min([1 if shape.first.neighbours.apart else count, *fitting])) > 0:
                 pattern[shape] = taken
                 free = [rest - taken * share for rest, share in zip(free, shares[shape], strict=True)]
+                if any(rest < share for rest, share in zip(free, least, strict=True)):
+                    break
         if not pattern:
             break
         nodes = min(room, *(left[shape] // taken for shape, taken in pattern.items()))
-        left = {shape: rest for shape, count in left.items() if (rest := count - nodes * pattern.get(shape, 0))}
+        for shape, taken in pattern.items():
+            left[shape] -= nodes * taken
+            if not left[shape]:
+                del left[shape]
         room -= nodes
         option.nodes[group] += nodes
         option.pod_count += nodes * sum(pattern.values())

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from gpuledger.catalog.clouds import AWS_DISK_ZONE_LABEL, NEURON_CORE, ZONE_LABEL, ec2_resource
+from gpuledger.catalog.clouds import AWS_DISK_ZONE_LABEL, NEURON_CORE, ZONE_LABEL, ZONE_LABELS, ec2_resource
 from gpuledger.cluster.cloud_groups import DRA_DRIVER_KEY, CloudNode
 from gpuledger.cluster.machines import DEVICES_ANNOTATION
 from gpuledger.cluster.quantity import Quantity
@@ -63,6 +63,7 @@ class AwsTemplates:
             labels["kubernetes.io/arch"] = least.architecture
             labels |= {"node.kubernetes.io/instance-type": least.name} if least.name else {}
         labels |= {key[4:]: value for key, value in tags.items() if key.startswith("eks:")} | tags_under(tags, "label")
+        promised = tuple(key for key in tags_under(tags, "label") if key not in ZONE_LABELS)
         stated = ((key, *text.rpartition(":")[::2]) for key, text in tags_under(tags, "taint").items())
         taints = [Taint(*each) for each in stated]
         warnings += [f"the tag for the taint {each.key} is not VALUE:EFFECT" for each in taints if not _is_valid(each)]
@@ -87,6 +88,7 @@ class AwsTemplates:
             model=least.model if least else "",
             dra_driver=tags.get(DRA_DRIVER_KEY, "").strip(),
             devices=tags.get(DEVICES_ANNOTATION),
+            promised_labels=promised,
         )
         return GroupTemplate(node, names, least, warnings)
 
