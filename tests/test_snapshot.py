@@ -173,7 +173,12 @@ def test_with_controllers_it_replays_train_jobs_without_their_secrets(run, save)
     example = Path(__file__).parent.parent / "examples/train.yaml"
     objects = list(yaml.safe_load_all(example.read_text()))
     job = next(each for each in objects if each["kind"] == "TrainJob")
-    secrets = {"image": "hush", "command": ["sh", "hush"], "args": ["918273"], "env": [{"name": "A", "value": "918273"}]}
+    secrets = {
+        "image": "hush",
+        "command": ["sh", "hush"],
+        "args": ["918273"],
+        "env": [{"name": "A", "value": "918273"}],
+    }
     job["spec"]["trainer"] |= secrets
     for name, spec in (
         ("unknown", {"future": {"token": "hush"}}),

@@ -10,7 +10,19 @@ from tests import builders as b
 from tests.control_plane.admin import Admin, wait_for
 from tests.control_plane.chart import as_installed
 from tests.control_plane.meddler import LOSE_REPLY, meddling
-from tests.scheduler.builders import FENCE, crds, dra_node, gang, gpu_node, pod, pods, priority_class, queue
+from tests.scheduler.builders import (
+    FENCE,
+    crds,
+    dra_node,
+    gang,
+    gpu_node,
+    pod,
+    pod_group,
+    pods,
+    priority_class,
+    queue,
+    shard,
+)
 from tests.serving import serving
 
 
@@ -365,3 +377,36 @@ def test_a_job_is_a_gang_in_the_queue_that_it_names(admin, scheduler):
         assert "Job ml/train needs 3 pods together, and there is room for 2" in why(admin, name, "Unschedulable")
         admin.create(gpu_node("n2", 1))
         assert sorted(runs_on(admin, each["metadata"]["name"]) for each in admin.list("Pod")) == ["n1", "n1", "n2"]
+
+
+def test_queues_and_pod_groups_have_a_status_and_past_usage_outlasts_a_restart(admin, scheduler):
+    usage = {"usageParams": {"windowSize": "10m"}}
+    admin.create(gpu_node("n1", 4), queue("top", 4), queue("team", 4, parent="top"), shard(usageDBConfig=usage))
+    admin.create(
+        *gang("runs", 2, 1, limits={"cpu": "250m"}, spec={"queue": "team", "preemptibility": "non-preemptible"})
+    )
+    admin.create(*gang("waits", 5, 1, spec={"queue": "team"}))
+
+    def status(obj):
+        return admin.get(obj).get("status", {})
+
+    def past_usage(running):
+        return running.api("/api/v1/plan")["queues"][1]["pastUsage"]
+
+    with scheduler() as running:
+        held = {b.GPU: "2", "cpu": "500m"}
+        wanted = {"allocated": held, "allocatedNonPreemptible": held, "requested": held | {b.GPU: "7"}}
+        wait_for(lambda: status(queue("top")) == wanted | {"childQueues": ["team"]}, "the queue's status")
+        wait_for(lambda: status(pod_group("runs"))["resourcesStatus"]["allocated"] == held, "the group's status")
+        (condition,) = status(pod_group("waits"))["schedulingConditions"]
+        assert "needs 5 pods together" in condition["reasons"][0]["message"]
+        before = wait_for(lambda: past_usage(running), "some usage")
+        running.process.terminate()
+        running.process.wait()
+    for each in pods("runs", 2):
+        admin.delete(each)
+    for each in pods("waits", 5):
+        admin.delete(each)
+    with scheduler() as running:
+        wait_for(lambda: status(queue("team"))["allocated"] == {}, "the queue to be empty")
+        assert past_usage(running) >= before

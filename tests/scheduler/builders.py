@@ -21,10 +21,11 @@ FENCE = b.taint("gpuledger/only")
 
 def crds():
     folder = Path(__file__).parents[2] / "chart/files/crds"
-    return [yaml.safe_load((folder / f"{name}.scheduling.run.ai.yaml").read_text()) for name in ("queues", "podgroups")]
+    names = "queues.scheduling.run.ai", "podgroups.scheduling.run.ai", "schedulingshards.kai.scheduler"
+    return [yaml.safe_load((folder / f"{name}.yaml").read_text()) for name in names]
 
 
-def queue(name, quota=0, limit=-1, weight=1, *, parent=None, notes=None, cpu=None, memory=None, **spec):
+def queue(name, quota=0, limit=-1, weight=1, *, parent=None, notes=None, labels=None, cpu=None, memory=None, **spec):
     unbounded = {"quota": -1, "limit": -1, "overQuotaWeight": 1}
     spec["resources"] = {
         "gpu": {"quota": quota, "limit": limit, "overQuotaWeight": weight},
@@ -32,12 +33,18 @@ def queue(name, quota=0, limit=-1, weight=1, *, parent=None, notes=None, cpu=Non
         "memory": unbounded | (memory or {}),
     }
     spec |= {"parentQueue": parent} if parent else {}
-    return b.resource("scheduling.run.ai/v2", "Queue", name, metadata={"annotations": notes or {}}, spec=spec)
+    return b.resource(
+        "scheduling.run.ai/v2", "Queue", name, metadata={"annotations": notes or {}, "labels": labels or {}}, spec=spec
+    )
 
 
 def pod_group(name, minimum=None, *, metadata=None, **spec):
     spec |= {} if minimum is None else {"minMember": minimum}
     return b.resource("scheduling.run.ai/v2alpha2", "PodGroup", name, "ml", metadata, spec=spec)
+
+
+def shard(name="default", **spec):
+    return b.resource("kai.scheduler/v1", "SchedulingShard", name, spec=spec)
 
 
 def priority_class(name, value, **fields):

@@ -2,7 +2,28 @@ read:
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [list, watch]
+- apiGroups: [kai.scheduler]
+  resources: [schedulingshards]
+  verbs: [list, watch]
+- namespace: LEASE
+  apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [gpuledger-schedule-usage]
+  verbs: [get]
 write:
+- namespace: LEASE
+  apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [gpuledger-schedule-usage]
+  verbs: [patch]
+# Kubernetes cannot confine `create` to names.
+- namespace: LEASE
+  apiGroups: [""]
+  resources: [configmaps]
+  verbs: [create]
+- apiGroups: [scheduling.run.ai]
+  resources: [queues/status, podgroups/status]
+  verbs: [patch]
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [get]

@@ -31,6 +31,7 @@ from gpuledger.cluster.quantity import Exact, to_milli
 from gpuledger.cluster.selectors import NodeSelector, NodeSelectorTerm, Requirement
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.usage import counters_left
+from gpuledger.ledger.fractions import reservations
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.requests import unclaimed_requests
 from gpuledger.ledger.unexplained import held_unexplained
@@ -175,9 +176,12 @@ class ClusterState(Draft):
         self.put(replace(claim, status=replace(claim.status, allocation=allocation)))
 
     def remove(self, pod: Pod) -> None:
-        """Take a pod away. A claim is released only with its last pod."""
+        """Take a pod away. A claim is released only with its last pod, and so is the reservation of a shared card."""
         claims = [link.claim for link in claims_of(self.snapshot, pod) if link.claim]
         self.delete(pod)
+        for each in reservations(self.snapshot, pod.spec.node_name) if pod.asks_for_fraction else ():
+            if each.exists and not each.sharers and each.group in kai.groups(pod):
+                self.delete(each.placeholder)
         for claim in claims:
             consumers = tuple(each for each in claim.status.reserved_for if each.name != pod.metadata.name)
             in_use = any(each.resource == "podgroups" for each in consumers) or any(

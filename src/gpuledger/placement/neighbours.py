@@ -86,11 +86,11 @@ class Neighbours:
 def pods_read_by(pod: Pod) -> list[PodSet]:
     """The pods that each of its rules selects."""
     terms = (*pod.spec.affinity.pod_affinity.required, *pod.spec.affinity.pod_anti_affinity.required)
-    spreads = [_pods_of_spread(each, pod) for each in pod.spec.topology_spread_constraints]
+    spreads = [pods_of_spread(each, pod) for each in pod.spec.topology_spread_constraints]
     return [pods_of_term(term, pod) for term in terms] + spreads
 
 
-def _pods_of_spread(spread: Spread, pod: Pod) -> PodSet:
+def pods_of_spread(spread: Spread, pod: Pod) -> PodSet:
     labels = selected_labels(spread.label_selector, pod.metadata.labels, spread.match_label_keys)
     return PodSet(labels, frozenset([pod.metadata.namespace]), with_terminating=False)
 
@@ -99,7 +99,7 @@ class _SpreadRule:
     def __init__(self, cluster: ClusterState, pod: Pod, spread: Spread, keys: list[str]) -> None:
         self._cluster = cluster
         self._spread = spread
-        self._pods = _pods_of_spread(spread, pod)
+        self._pods = pods_of_spread(spread, pod)
         self._adds_itself = all(each.matches(pod.metadata.labels) for each in self._pods.labels)
         spec = replace(pod.spec, node_name="")
         # The domain of every node that counts.

@@ -205,7 +205,7 @@ class PodRequest:
     def _try_shares(self, node: Node) -> Shares | Refusal | None:
         cluster, name = self.cluster, node.metadata.name
         if self.fraction:
-            return as_fraction(cluster, self.fraction, node, self.best_room)
+            return as_fraction(cluster, self.pod, self.fraction, node, self.best_room)
         for cards in cluster.inventory.plugin_cards(name).values():
             if cards.shared:
                 found = in_pool(cluster, self.pod, node, cards.shared)
@@ -271,8 +271,12 @@ class PodRequest:
 
 
 def share_notes(pod: Pod) -> list[tuple[str, str]]:
-    """The annotations with which a pod may ask for a share of a card, or choose among cards."""
-    return sorted(item for item in pod.metadata.annotations.items() if item[0] in SHARING_ANNOTATIONS)
+    """The annotations with which a pod may ask for a share of a card, or choose among cards.
+
+    A fraction may also have been promised some cards already, or be malformed.
+    """
+    notes = sorted(item for item in pod.metadata.annotations.items() if item[0] in SHARING_ANNOTATIONS)
+    return [*notes, (",".join(kai.groups(pod)), kai.fault(pod))] if notes else notes
 
 
 class ShapeKey(NamedTuple):

@@ -10,6 +10,7 @@ from gpuledger.cluster.meta import NEW
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.ledger.fractions import Reservation, is_placeholder, reservations
 from gpuledger.ledger.shares import CardUse, occupancy, simulated_record, summed
 from gpuledger.placement.cluster_state import ClusterState
@@ -129,10 +130,12 @@ def _choices(cards: list[_Card], need: int) -> Iterator[list[_Card]]:
             yield from ([card, *others] for others in _choices(cards[at + 1 :], need - 1))
 
 
-def as_fraction(cluster: ClusterState, request: ShareRequest, node: Node, best_room: int | None) -> Shares | Refusal:
+def as_fraction(
+    cluster: ClusterState, pod: Pod, request: ShareRequest, node: Node, best_room: int | None
+) -> Shares | Refusal:
     """Units that are already reserved fill up first. A further one needs a reservation pod."""
     name = node.metadata.name
-    if not node.units(kai.RESOURCE).healthy or cluster.inventory.shared_pool(name):
+    if not node.units(kai.RESOURCE).healthy or cluster.inventory.shared_pool(name) or kai.has_mig_units(node):
         return Refusal(Code.RESOURCE_NOT_OFFERED, kai.RESOURCE)
     portion = kai.portion(request.share, node)
     if portion is None:
@@ -142,7 +145,13 @@ def as_fraction(cluster: ClusterState, request: ShareRequest, node: Node, best_r
             Code.SHARE_TOO_LARGE, kai.NAME, 0 if portion > 1 else node.units(kai.RESOURCE).healthy, request.cards
         )
     reserved = reservations(cluster.snapshot, name)
-    room = [(room_in(each), each.group) for each in reserved if each.exists and each.sharers]
+    # One with no sharer is about to be deleted, unless it was made for this pod.
+    own = [] if pod.spec.node_name or NEW in pod.metadata.name else kai.groups(pod)
+    room = [
+        (room_in(each), each.group)
+        for each in reserved
+        if each.exists and (each.sharers or each.group in own) and not each.placeholder.metadata.deletion_timestamp
+    ]
     fresh = (group for at in count() if (group := f"{at}{NEW}") not in {each.group for each in reserved})
     unreserved = [next(fresh) for _ in range(min(request.cards, free_units(cluster, node)))]
     room = sorted(each for each in room if each[0] >= portion) + [(1, group) for group in unreserved]
@@ -152,10 +161,18 @@ def as_fraction(cluster: ClusterState, request: ShareRequest, node: Node, best_r
         ]
         return Refusal(Code.SHARES_IN_USE, kai.NAME, len(room), request.cards, holders)
     if request.cards == 1:
-        room.sort(key=lambda each: int(1000 * each[0]) != best_room)
-    groups = [group for _, group in (room[:1] if request.cards == 1 else room[-request.cards :])]
+        room.sort(key=lambda each: (each[1] not in own, int(1000 * each[0]) != best_room))
+    else:
+        room.sort(key=lambda each: (each[1] not in own, -each[0]))
+    groups = [group for _, group in room[: request.cards]]
     placeholders = tuple(kai.reservation(name, group) for group in groups if group in unreserved)
     return Shares(labels=kai.group_labels(groups), placeholders=placeholders)
+
+
+def has_lost_reservation(snapshot: Snapshot, node: str) -> bool:
+    """Whether pods share a card there that the kubelet takes for free."""
+    reserved = reservations(snapshot, node) if node in snapshot.fractional_pods_by_node else ()
+    return any(kai.groups(pod) for each in reserved if not each.exists for pod, _ in each.sharers)
 
 
 def room_in(reservation: Reservation) -> Exact:

@@ -16,10 +16,11 @@ from gpuledger.errors import GpuledgerError
 from gpuledger.ledger.dra import holders_of
 from gpuledger.policy.queues import Hold, HoldCode
 from gpuledger.scheduler.allocations import clashes, unmet_condition
-from gpuledger.scheduler.plan import Unit, Wait
+from gpuledger.scheduler.fractions import FractionBinder
+from gpuledger.scheduler.plan import SharingSettings, Unit, Wait
 from gpuledger.scheduler.readiness import lists
 from gpuledger.scheduler.reserving import Reserver
-from gpuledger.scheduler.writes import ChangedError, Writes, is_definite
+from gpuledger.scheduler.writes import ChangedError, PreparationError, Writes, is_definite
 from gpuledger.simulation.recheck import Recheck
 from gpuledger.simulation.requests import Binding
 
@@ -40,23 +41,39 @@ class Outcome(NamedTuple):
 
 
 class Binder:
-    def __init__(self, writes: Writes, timeout_seconds: float) -> None:
+    def __init__(self, writes: Writes, timeout_seconds: float, sharing: SharingSettings | None) -> None:
         self._writes = writes
         self._snapshot = writes.snapshot
         self._timeout_seconds = timeout_seconds
-        self.reserver = Reserver(writes)
+        self._reserver = Reserver(writes)
+        self._fractions = FractionBinder(writes, sharing) if sharing else None
+        # The resourceVersion at which each fraction was seen to be in its groups.
+        self._versions: dict[Ref, str] = {}
         # By the pod's UID.
         self._preparing_since: dict[str, float] = {}
         self._errors: dict[Ref, GpuledgerError] = {}
 
+    def release(self, pods: Sequence[Pod]) -> None:
+        """Take back all that was reserved for pods that are not bound."""
+        self._reserver.release(pods)
+        if self._fractions:
+            self._fractions.release(pods)
+
+    def clean_up(self) -> None:
+        if self._fractions:
+            self._fractions.clean_up()
+
     def bind(self, units: Sequence[Unit]) -> Outcome:
-        self._errors = {}
+        self._errors, self._versions = {}, {}
         # Admission may refuse one pod of a gang, which must be known before any other is bound.
         gangs = [binding for unit in units if len(unit.bindings) > 1 for binding in unit.bindings]
         self._note(self._writes.each(lambda binding: self._post(binding, dry_run=True), gangs))
-        self._errors |= self.reserver.reserve(self._sound(units))
+        self._errors |= self._reserver.reserve(self._sound(units))
+        if self._fractions:
+            groups = {ref: each for unit in units for ref, each in unit.groups.items()}
+            self._errors |= self._fractions.reserve(self._sound(units), groups)
         self._claim_volumes(self._sound(units))
-        if not self.reserver.sees_earlier_writes():
+        if not self._reserver.sees_earlier_writes():
             return Outcome([], [], self._fail(units, set()))
         self._writes.overlay()
         waits = self._look_again(self._sound(units))
@@ -110,15 +127,17 @@ class Binder:
             failures += [FailedUnit(unit, *each) for each in errors[:1]]
             if not _any_in(unit, bound) and all(is_definite(error) for _, error in errors):
                 to_release += [binding.pod for binding in unit.bindings]
-        self.reserver.release(to_release)
+        self.release(to_release)
         return failures
 
     def _post(self, binding: Binding, *, dry_run: bool = False) -> None:
         metadata = binding.pod.metadata
+        # A binding that arrives late must not land once the pod has been given another card.
+        guard = {"resourceVersion": self._versions[binding.pod.ref]} if binding.pod.ref in self._versions else {}
         body = {
             "apiVersion": "v1",
             "kind": "Binding",
-            "metadata": {"name": metadata.name, "namespace": metadata.namespace, "uid": metadata.uid},
+            "metadata": {"name": metadata.name, "namespace": metadata.namespace, "uid": metadata.uid, **guard},
             "target": {"kind": "Node", "name": binding.node},
         }
         try:
@@ -147,7 +166,7 @@ class Binder:
                     notes = {SELECTED_NODE_ANNOTATION: binding.node}
                 if notes and binding.pod.metadata.uid in self._preparing_since:
                     # This is how a provisioner says that it cannot make the volume there.
-                    self._errors[binding.pod.ref] = _FailedError(
+                    self._errors[binding.pod.ref] = PreparationError(
                         f"no volume could be made for {real.ref} on {binding.node}"
                     )
                     continue
@@ -164,17 +183,21 @@ class Binder:
     def _look_again(self, bindings: Sequence[Binding]) -> dict[Ref, str]:
         """On the freshest view there is. Returns what each pod that is not ready waits for."""
         recheck, waits = Recheck(self._writes.loop.books), {}
-        for binding in bindings:
+        unnamed, errors = self._fractions.tell(bindings) if self._fractions else ({}, {})
+        self._errors |= errors
+        for binding in (each for each in bindings if each.pod.ref not in errors):
             ref, pod = binding.pod.ref, self._snapshot.pods.get(binding.pod.ref)
             try:
                 if not pod or pod.metadata.uid != binding.pod.metadata.uid or pod.metadata.deletion_timestamp:
                     raise ChangedError(f"{ref} has been deleted")
                 if change := recheck.what_changed(pod, binding):
                     raise ChangedError(change)
-                if causes := list(self._unready(pod)):
+                if pod.asks_for_fraction:
+                    self._versions[ref] = pod.metadata.resource_version
+                if causes := [*self._unready(pod), *filter(None, [unnamed.get(ref)])]:
                     now = self._writes.loop.clock()
                     if now > self._preparing_since.get(pod.metadata.uid, now) + self._timeout_seconds:
-                        raise _FailedError(f"it waited too long for {causes[0]}")
+                        raise PreparationError(f"it waited too long for {causes[0]}")
                     waits[ref] = causes[0]
             except ChangedError as error:
                 self._errors[ref] = error
@@ -191,7 +214,7 @@ class Binder:
                 raise ClashError(clash)
             condition, has_failed = unmet_condition(claim)
             if has_failed:
-                raise _FailedError(condition)
+                raise PreparationError(condition)
             yield from filter(None, [condition])
         for volume in pod.spec.volumes:
             source = volume.persistent_volume_claim
@@ -205,15 +228,11 @@ class ClashError(ChangedError):
     """Someone else gave out the same device."""
 
 
-class _FailedError(ChangedError):
-    """A device or a volume could not be made ready."""
-
-
 def needs_pause(error: GpuledgerError) -> bool:
     """Whether trying again at once would most likely fail in the same way."""
     if isinstance(error, StatusError):
         return error.status not in (404, 409)
-    return isinstance(error, _FailedError | ClashError)
+    return isinstance(error, PreparationError | ClashError)
 
 
 def _any_in(unit: Unit, refs: Container[Ref]) -> bool:

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from aiohttp import web
 from msgspec.structs import replace as changed
 
 from gpuledger.cluster.disruption import PodDisruptionBudget
-from gpuledger.cluster.meta import Object
+from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.scheduling import SchedulingShard
 from gpuledger.cluster.times import backoff_seconds, moment_of
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.listing import Lister
@@ -17,6 +19,7 @@ from gpuledger.connect.live import read_succeeded
 from gpuledger.errors import GpuledgerError, InputError
 from gpuledger.ledger.wording import listing
 from gpuledger.runtime.control import Controller, Loop
+from gpuledger.runtime.listener import Listener
 from gpuledger.runtime.logs import log
 from gpuledger.scheduler.binder import Binder, ClashError, Outcome, needs_pause
 from gpuledger.scheduler.decide import decide
@@ -24,11 +27,14 @@ from gpuledger.scheduler.evictor import evict, rehearse
 from gpuledger.scheduler.metrics import SchedulerMetrics
 from gpuledger.scheduler.plan import BindFailure, Clearance, Decision, SchedulerMemory, SchedulerSettings
 from gpuledger.scheduler.reporter import Reporter
+from gpuledger.scheduler.status_writer import StatusWriter
+from gpuledger.scheduler.usage_store import UsageStore
+from gpuledger.scheduler.webhook import FractionWebhook
 from gpuledger.scheduler.writes import Writes, is_definite
 from gpuledger.simulation.profiles import is_fenced
 from gpuledger.workloads.gangs import key_of
 
-KINDS: tuple[type[Object], ...] = (PodDisruptionBudget,)
+KINDS: tuple[type[Object], ...] = (PodDisruptionBudget, SchedulingShard)
 _MOST_BINDINGS = 512
 _LONGEST_PAUSE_SECONDS = 60
 # A large gang takes many writes, so on a server that drops answers it fails often and still gets further each time.
@@ -44,14 +50,26 @@ _QUIET_SECONDS = 30
 class Scheduler(Controller[Decision]):
     follows_changes = True
 
-    def __init__(self, loop: Loop, settings: SchedulerSettings, bind_timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        settings: SchedulerSettings,
+        bind_timeout_seconds: float,
+        usage_ref: Ref,
+        webhook: Listener | None,
+    ) -> None:
+        """`usage_ref` names the ConfigMap for the history of usage."""
+        self._webhook = webhook
+        self._usage = UsageStore(loop.writer, usage_ref)
         self._loop = loop
         self._snapshot = loop.books.snapshot
         self._settings = replace(settings, applies=True, most_bindings=_MOST_BINDINGS) if loop.applies else settings
         self._memory = SchedulerMemory()
         self._metrics = SchedulerMetrics(loop.metrics)
         self._writes = Writes(loop)
-        self._binder = Binder(self._writes, bind_timeout_seconds)
+        self._binder = Binder(self._writes, bind_timeout_seconds, settings.sharing)
+        self._statuses = StatusWriter(self._writes)
+        self._warnings: list[str] = []
         self._reporter = Reporter(self._writes)
         self._decision: Decision | None = None
         self._applied: Decision | None = None
@@ -72,7 +90,18 @@ class Scheduler(Controller[Decision]):
     def take_over(self) -> None:
         # Another leader may have mended in the meantime what we saw as broken.
         self._memory.short_since.clear()
+        self._usage.forget()
+        self._statuses.forget()
         self._has_changed = True
+
+    def finish(self) -> None:
+        if self._loop.leading:
+            self._usage.save(self._memory, self._loop.clock(), at_once=True)
+
+    def extend(self, app: web.Application) -> None:
+        if (listener := self._webhook) and (sharing := self._settings.sharing):
+            webhook = FractionWebhook(self._settings.profile.name, sharing.runtime_class)
+            app.cleanup_ctx.append(lambda _: webhook.serve(listener))
 
     def decide(self) -> Decision:
         self._writes.overlay()
@@ -99,11 +128,16 @@ class Scheduler(Controller[Decision]):
             self._writes.settle_doubts()
             self._again()
             return
-        if plan is self._applied:
-            return
-        self._applied = plan
+        if plan is not self._applied:
+            self._applied = plan
+            self._carry_out(plan)
+        self._binder.clean_up()
+        self._statuses.write(plan.statuses)
+        self._usage.save(self._memory, self._loop.clock())
+
+    def _carry_out(self, plan: Decision) -> None:
         paused = {key for key, setback in self._memory.setbacks.items() if self._loop.clock() < setback.until}
-        self._binder.reserver.release(plan.releases)
+        self._binder.release(plan.releases)
         outcome = self._binder.bind([unit for unit in plan.units if unit.gang not in paused])
         self._note(outcome)
         clearances = self._rehearsed(plan.clearances) if plan.clearances and not outcome.failures else []
@@ -125,8 +159,15 @@ class Scheduler(Controller[Decision]):
             self._again()
 
     def _decide(self) -> Decision:
+        if any(each.spec.usage for each in self._snapshot.table(SchedulingShard).values()):
+            self._usage.load(self._memory, self._loop.clock())
         decision = decide(self._loop.books, self._settings, self._memory, self._loop.clock())
         self._memory = decision.memory
+        if self._loop.applies:
+            known = {gap.message for gap in self._gaps}.union(self._warnings)
+            for warning in (each for each in decision.plan.warnings if each not in known):
+                log.warning(warning)
+            self._warnings = decision.plan.warnings
         return decision
 
     def _again(self) -> None:

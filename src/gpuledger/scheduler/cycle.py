@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from gpuledger.catalog import kai
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.policy.queues import GPU, Hold, HoldCode
@@ -16,7 +17,7 @@ from gpuledger.simulation.victims import Victims
 from gpuledger.workloads.gang import GangKey
 
 # Without all of one of these, who is owed what is in doubt.
-_NEEDED_TO_EVICT = ("Pod", "Node", "ResourceClaim", "ResourceSlice", "Queue", "PriorityClass", None)
+_NEEDED_TO_EVICT = ("Pod", "Node", "ResourceClaim", "ResourceSlice", "Queue", "PriorityClass", "SchedulingShard", None)
 _MOST_RESERVATION_TRIES = 8
 _REMEMBER_SECONDS = 600
 IN_LINE = Hold(HoldCode.NOT_YET, "It is in line behind pods that are being bound.")
@@ -59,6 +60,10 @@ class Cycle:
     def is_full(self) -> bool:
         return self._bindings >= (self.settings.most_bindings or self._bindings + 1)
 
+    def allows(self, action: str, job: QueuedGang) -> bool:
+        """Whether an action that evicts may run for the job."""
+        return self.may_evict and action not in self.accounts.queues.settings(job.terms.pool or job.queue.pool).disabled
+
     def next_turn(self, job: QueuedGang) -> Turn | None:
         return next_turn(self.simulation, job, self.available[job])
 
@@ -67,16 +72,16 @@ class Cycle:
 
     def likeness(self, turn: Turn) -> Hashable:
         """Equal for turns that would fail alike."""
-        job, request = turn.job, turn.request(self.simulation)
-        if request.has_topology or len(turn.pods) > 1:
+        job = turn.job
+        if len(turn.pods) > 1 or turn.request(self.simulation).has_topology:
             return turn.pods[0].ref
         return self.simulation.finder.key(turn.pods[0]), job.queue, job.terms.preemptible
 
     def bind(self, turn: Turn) -> None:
         """For a turn whose pods have been placed."""
-        self._units.append(
-            Unit(turn.job.gang.key, [self.simulation.binding(pod.ref) for pod in turn.pods], turn.is_minimum)
-        )
+        bindings, placed = [self.simulation.binding(pod.ref) for pod in turn.pods], self.simulation.snapshot.pods
+        groups = {pod.ref: kai.groups(placed[pod.ref]) for pod in turn.pods if pod.asks_for_fraction}
+        self._units.append(Unit(turn.job.gang.key, bindings, turn.is_minimum, groups))
         self._bindings += len(turn.pods)
         self._take_out(turn)
 

@@ -1,16 +1,30 @@
 """What goes into a decision and what comes out of it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
+from gpuledger.policy.past_usage import PoolHistory
 from gpuledger.policy.queues import Hold
 from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.simulation.requests import Binding
 from gpuledger.views.result import Result, View
 from gpuledger.workloads.gang import GangKey
+
+
+class SharingSettings(NamedTuple):
+    """How reservation pods are made."""
+
+    image: str
+    namespace: str
+    service_account: str
+    runtime_class: str
+    # Whether the device plugin hands cards over through CDI.
+    uses_cdi: bool
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,8 @@ class SchedulerSettings:
     applies: bool = False
     # A plan ends soon after this many, so that it is not out of date before it is carried out.
     most_bindings: int | None = None
+    # Without it, a plan that is carried out binds no fraction.
+    sharing: SharingSettings | None = None
 
 
 class BindFailure(NamedTuple):
@@ -38,7 +54,7 @@ class BindFailure(NamedTuple):
 
 @dataclass
 class SchedulerMemory:
-    """Losing it only makes waits start again."""
+    """Only `usage` is stored. Losing the rest only makes waits start again."""
 
     waiting_since: dict[GangKey, float] = field(default_factory=dict)
     # For gangs that have bound pods, but too few.
@@ -49,6 +65,8 @@ class SchedulerMemory:
     spared: dict[Ref, float] = field(default_factory=dict)
     # By namespace. Watches leave finished pods out, so these are fetched where they could matter.
     succeeded: dict[str, list[Pod]] = field(default_factory=dict)
+    # By node pool, for those in which past usage counts.
+    usage: dict[str, PoolHistory] = field(default_factory=dict)
 
 
 class Unit(NamedTuple):
@@ -58,6 +76,8 @@ class Unit(NamedTuple):
     bindings: list[Binding]
     # If so, the gang's later units depend on it.
     is_minimum: bool
+    # For each pod that gets a fraction, the groups whose cards it shares. Those yet to be made are marked as new.
+    groups: Mapping[Ref, Sequence[str]] = MappingProxyType({})
 
 
 class Clearance(NamedTuple):
@@ -65,7 +85,7 @@ class Clearance(NamedTuple):
 
     victims: list[Pod]
     reason: str
-    # Empty where a gang is evicted for being short of its minimum.
+    # Empty where pods are evicted for no other's sake.
     claimants: list[Pod]
 
 
@@ -75,6 +95,12 @@ class Wait(NamedTuple):
     # Where room is being made for it.
     nominated: str = ""
     is_marked: bool = True
+
+
+class ObjectStatus(NamedTuple):
+    object: Object
+    # As a merge patch.
+    status: dict[str, Any]
 
 
 class BindingRow(View, frozen=True):
@@ -105,6 +131,8 @@ class QueueRow(View, frozen=True):
     fair_share: Exact
     allocated: Exact
     pending: Exact
+    # Its part of its node pool's GPUs over the usage window. None where past usage does not count.
+    past_usage: Exact | None
 
 
 class SchedulePlan(Result, frozen=True, kw_only=True):
@@ -121,10 +149,11 @@ class Decision:
     units: list[Unit]
     clearances: list[Clearance]
     waits: list[Wait]
-    # Waiting pods that an attempt which was cut short has left in some claim's `reservedFor`.
+    # Waiting pods that an attempt which was cut short has left in some claim's `reservedFor`, or in a card's group.
     releases: list[Pod]
     # Those with a gang that seems short of pods, some of which may have succeeded.
     short_namespaces: set[str]
+    statuses: list[ObjectStatus]
 
     def to_data(self) -> dict[str, Any]:
         return self.plan.to_data()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from gpuledger.catalog import kai
 from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.meta import Ref
@@ -21,6 +22,8 @@ _WATCH_LAG_SECONDS = 3
 # A pod that outlives its grace period by this much is stuck, and no room is expected from it.
 _STUCK_SECONDS = 60
 _PATIENT_TIMES = 4
+# On the reservation pods that we have made.
+MANAGED = {"app.kubernetes.io/managed-by": "gpuledger"}
 
 
 def hold_of_gang(gang: Gang, settings: SchedulerSettings, memory: SchedulerMemory, now: float) -> Hold | None:
@@ -46,6 +49,8 @@ def hold_of_pod(snapshot: Snapshot, pod: Pod, settings: SchedulerSettings, now: 
         )
     if not settings.applies:
         return None
+    if pod.asks_for_fraction and not kai.fault(pod) and (words := _lacking_for_fraction(pod, settings)):
+        return Hold(HoldCode.UNSUPPORTED, f"It asks for a part of a GPU, and {words}.")
     recorded = {each.name for each in pod.status.resource_claim_statuses}
     absent = [
         f"a claim from the template {each.resource_claim_template_name}"
@@ -63,6 +68,14 @@ def hold_of_pod(snapshot: Snapshot, pod: Pod, settings: SchedulerSettings, now: 
     )
 
 
+def _lacking_for_fraction(pod: Pod, settings: SchedulerSettings) -> str:
+    if settings.sharing is None:
+        return "GPU sharing is off: its scheduler was started without --reservation-image"
+    if kai.CONFIG_ANNOTATION not in pod.metadata.annotations:
+        return "the webhook that prepares such pods has not seen it. Create it again while that runs"
+    return ""
+
+
 def hold_of_the_rest(gang: Gang, holds: Mapping[Ref, Hold]) -> Hold:
     """For those of a gang's pods that never had a turn."""
     blocked = next((pod for pod in gang.pending if pod.ref in holds), None)
@@ -74,7 +87,9 @@ def hold_of_the_rest(gang: Gang, holds: Mapping[Ref, Hold]) -> Hold:
 
 
 def is_reserved(snapshot: Snapshot, pod: Pod) -> bool:
-    """Whether an unbound pod is in some claim's `reservedFor`."""
+    """Whether an unbound pod is in some claim's `reservedFor`, or in the group of a shared card."""
+    if pod.asks_for_fraction and kai.groups(pod):
+        return True
     claims = (link.claim for link in claims_of(snapshot, pod) if link.claim) if pod.may_use_devices() else ()
     return any(lists(claim, pod) for claim in claims)
 
@@ -84,17 +99,37 @@ def lists(claim: ResourceClaim, pod: Pod) -> bool:
     return any((each.name, each.uid) == (metadata.name, metadata.uid) for each in claim.status.reserved_for)
 
 
-def clear_leavers(simulation: Simulation, now: float) -> None:
+def clear_leavers(simulation: Simulation, settings: SchedulerSettings, now: float) -> None:
     """Take away what will be gone without our doing anything more."""
     snapshot = simulation.snapshot
     for node in [name for name in snapshot.pods_by_node if name != UNBOUND]:
         for pod in [each for each in snapshot.pods_by_node[node] if each.metadata.deletion_timestamp]:
             if now < (moment_of(pod.metadata.deletion_timestamp) or now) + _STUCK_SECONDS:
                 simulation.evict(pod)
+    for pod in unneeded_reservations(snapshot, settings.sharing.namespace, now) if settings.sharing else ():
+        simulation.evict(pod)
     # The controller manager releases a claim a moment after its last pod has gone.
     for claim in [each for each in snapshot.claims.values() if _is_abandoned(snapshot, each)]:
         simulation.release(claim)
     simulation.charge_queues()
+
+
+def unneeded_reservations(snapshot: Snapshot, namespace: str, now: float) -> list[Pod]:
+    """The reservation pods whose group has no pod, bound or not. KAI labels a pod only once its reservation runs."""
+    pods = [pod for pod in snapshot.pods_by_namespace[namespace] if kai.is_reservation(pod)]
+    sharers = snapshot.fractional_pods_by_node
+    needed = {group for node in sharers for pod in sharers[node] for group in kai.groups(pod)} if pods else set()
+    return [
+        pod
+        for pod in (() if snapshot.lacks("Pod") else pods)
+        if needed.isdisjoint(kai.groups(pod))
+        and not pod.metadata.deletion_timestamp
+        and (MANAGED.items() <= pod.metadata.labels.items() or now > _created(pod) + _STUCK_SECONDS)
+    ]
+
+
+def _created(pod: Pod) -> float:
+    return moment_of(pod.metadata.creation_timestamp) or 0
 
 
 def _is_abandoned(snapshot: Snapshot, claim: ResourceClaim) -> bool:
@@ -107,4 +142,4 @@ def _is_abandoned(snapshot: Snapshot, claim: ResourceClaim) -> bool:
 
 def _is_new(pod: Pod, now: float) -> bool:
     """The API server's clock may be ahead of ours."""
-    return abs(now - (moment_of(pod.metadata.creation_timestamp) or 0)) < _WATCH_LAG_SECONDS
+    return abs(now - _created(pod)) < _WATCH_LAG_SECONDS

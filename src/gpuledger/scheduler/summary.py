@@ -24,6 +24,7 @@ def queue_rows(queues: Queues) -> list[QueueRow]:
             queue.fair_share[GPU],
             queue.used[GPU],
             queue.asked[GPU],
+            queue.past_usage.get(GPU, 0) if queues.settings(queue.pool).usage else None,
         )
         for queue in downwards()
     ]

@@ -24,6 +24,10 @@ class ChangedError(GpuledgerError):
     """The cluster is no longer as the plan took it to be. A new plan is the cure."""
 
 
+class PreparationError(ChangedError):
+    """A device or a volume could not be made ready."""
+
+
 def is_definite(error: GpuledgerError) -> bool:
     """Whether the write is known not to have happened. One that timed out may have, or still may."""
     return isinstance(error, ChangedError) or (isinstance(error, StatusError) and error.status < 500)

@@ -7,15 +7,18 @@ from functools import partial
 
 from gpuledger.catalog import kai
 from gpuledger.cluster.meta import EMPTY, NEW
-from gpuledger.cluster.pods import FRACTION_ANNOTATIONS, Pod
+from gpuledger.cluster.owners import owner_chain
+from gpuledger.cluster.pods import Pod
 from gpuledger.placement.funnel import STEPS
 from gpuledger.placement.node_filters import check_selection, check_taints
 from gpuledger.placement.pending_claims import ClaimReader
 from gpuledger.placement.pod_request import PodRequest, Survey, shape_key
+from gpuledger.placement.shares import has_lost_reservation
 from gpuledger.placement.verdicts import Code, Placement, Refusal, cannot_tell
+from gpuledger.policy.node_pools import PoolSettings, pool_of, settings_by_pool
 from gpuledger.policy.queues import CPU, MEMORY
 from gpuledger.simulation.least_waste import LeastWaste
-from gpuledger.simulation.preferences import dislike
+from gpuledger.simulation.preferences import SoftRules, dislike
 from gpuledger.simulation.profiles import Strategy
 from gpuledger.simulation.ranking import Ranking, Score
 from gpuledger.simulation.requests import Area
@@ -58,7 +61,8 @@ class NodeFinder:
         self._devices: dict[Hashable, DeviceVerdicts] = defaultdict(DeviceVerdicts)
         self._hardware: dict[Hashable, int | None] = {}
         self._device_states: dict[Hashable, int | None] = {}
-        self._least_waste: dict[str, LeastWaste] = {}
+        self._least_waste: dict[Hashable, LeastWaste] = {}
+        self._pools = settings_by_pool(state.snapshot)
 
     def forget_pods(self) -> None:
         if len(self._rankings) > _MAX_RANKINGS:
@@ -81,24 +85,38 @@ class NodeFinder:
 
     def _known(self, pod: Pod) -> tuple[PodShape, Hashable, Pod]:
         metadata, state = pod.metadata, self.state
-        own = (id(pod.spec), id(metadata.annotations), metadata.namespace) if NEW in metadata.name else id(pod)
+        is_new = NEW in metadata.name
+        own = (id(pod.spec), id(metadata.annotations), metadata.namespace, self._pool_of(pod)) if is_new else id(pod)
         if own not in self._shape_of:
-            family, size, identity = shape_key(state.snapshot, pod)
+            (spec, size, identity), pool = shape_key(state.snapshot, pod), self._pool_of(pod)
+            family = spec, pool
             if (shape := self._shapes.get((family, size))) is None:
                 first, profile = PodRequest(state.cluster, pod), state.profile(pod.spec.scheduler_name)
+                if pool is not None:
+                    profile = profile.for_pool(pool, self._pools.get(pool, PoolSettings()))
                 devices = self._devices[first.device_key]
                 shape = PodShape(state, first, profile, family, devices, node_changes=state.node_changes)
                 self._shapes[family, size] = shape
             self._shape_of[own] = shape, identity, pod
         return self._shape_of[own]
 
+    def _pool_of(self, pod: Pod) -> str | None:
+        """None for a scheduler that knows no node pools."""
+        state = self.state
+        if job := state.job_of(pod):
+            return job.terms.pool or job.queue.pool
+        if not state.profile(pod.spec.scheduler_name).has_queues:
+            return None
+        owners = [owner for _, owner in owner_chain(state.snapshot, pod) if owner]
+        return next(filter(None, map(pool_of, reversed([pod, *owners]))), "")
+
     def refusal_of(self, shape: PodShape, request: PodRequest) -> Refusal | None:
         """What rules out every node."""
         pod, accounts = request.pod, self.state.accounts.get(request.pod.spec.scheduler_name)
         if request.refusal:
             return request.refusal
-        if shape.profile.is_ours and pod.asks_for_fraction:
-            return Refusal(Code.UNSUPPORTED_FRACTION, min(pod.metadata.annotations.keys() & set(FRACTION_ANNOTATIONS)))
+        if shape.profile.is_ours and pod.metadata.annotations and (fault := kai.fault(pod)):
+            return Refusal(Code.UNSUPPORTED_FRACTION, fault)
         if accounts and (hold := accounts.hold_of.get(pod.ref)):
             is_unread = self.state.snapshot.lacks("Queue")
             return (
@@ -156,7 +174,10 @@ class NodeFinder:
     def candidates(self, shape: PodShape, request: PodRequest, area: Area, avoid: Collection[str]) -> Iterator[str]:
         """Best first, the nodes that are not known to refuse the shape."""
         versions, refused = self.state.versions, shape.refused
-        for name in self._in_order(shape, request, area):
+        names = self._in_order(shape, request, area)
+        if shape.profile.is_ours and SoftRules.apply_to(request.pod.spec):
+            names = SoftRules(self.state.cluster, request.pod).in_order(names)
+        for name in names:
             if (version := versions[name]) in refused or name in avoid:
                 continue
             likeness = self._likeness.get((version, shape.attributes)) if shape.by_likeness else None
@@ -191,19 +212,23 @@ class NodeFinder:
         )
 
     def _packing(self, shape: PodShape) -> LeastWaste:
-        if shape.profile.name not in self._least_waste:
-            self._least_waste[shape.profile.name] = LeastWaste(self.state, shape.profile)
-        return self._least_waste[shape.profile.name]
+        if (key := (shape.profile.name, shape.profile.pool)) not in self._least_waste:
+            self._least_waste[key] = LeastWaste(self.state, shape.profile)
+        return self._least_waste[key]
 
     def closed(self, shape: PodShape, name: str) -> Refusal | None:
         """Why its scheduler would not put it there, however much room there is."""
         state = self.state
-        if not shape.profile.is_ours:
+        if not shape.profile.has_queues:
             return None
         if name not in state.snapshot.nodes:
             return NO_ROOM
         if refusal := shape.profile.excludes(state.snapshot.nodes[name]):
             return refusal
+        if not shape.profile.is_ours:
+            return None
+        if shape.wants_gpus and has_lost_reservation(state.snapshot, name):
+            return Refusal(Code.ROOM_RESERVED, "the pods that share a card whose reservation pod has gone")
         if name in state.reserved and shape.first.pod.may_use_devices():
             return Refusal(Code.ROOM_RESERVED, state.reserved[name])
         if state.first_headroom(name).has_two_allocators and shape.wants_gpus:
@@ -282,7 +307,7 @@ class NodeFinder:
         by_state: dict[int | None, Refusal] = {}
         spec, shares = pod.spec, not (self.state.is_lazy or request.features)
         for name in sorted(nodes if area is None else area):
-            excluded = shape.profile.excludes(nodes[name]) if shape.profile.is_ours else None
+            excluded = shape.profile.excludes(nodes[name]) if shape.profile.has_queues else None
             alike = self.device_state(shape, name) if shares else None
             if alike in by_state and not excluded:
                 verdict: Placement | Refusal = by_state[alike]
@@ -309,7 +334,15 @@ class NodeFinder:
             if not state.is_lazy:
                 tastes = (spec.tolerations, shape.wants_gpus) if shape.profile.is_ours else ()
                 key = repr(
-                    (shape.profile.name, least, spec.node_name, spec.node_selector, spec.affinity.node_affinity, tastes)
+                    (
+                        shape.profile.name,
+                        shape.profile.pool,
+                        least,
+                        spec.node_name,
+                        spec.node_selector,
+                        spec.affinity.node_affinity,
+                        tastes,
+                    )
                 )
             if key not in self._rankings:
                 changes = state.changed if state.is_lazy or shape.profile.is_ours else state.opened
@@ -328,7 +361,7 @@ class NodeFinder:
     def _score(self, shape: PodShape, name: str) -> Score | None:
         state, spec, profile = self.state, shape.first.pod.spec, shape.profile
         node = state.snapshot.nodes.get(name)
-        if node is None or check_selection(spec, node) or (profile.is_ours and profile.excludes(node)):
+        if node is None or check_selection(spec, node) or (profile.has_queues and profile.excludes(node)):
             return None
         if state.is_lazy and not state.has_changed(name):
             self.verdict(shape, shape.first, name, explains=True)

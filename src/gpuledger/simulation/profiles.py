@@ -7,8 +7,10 @@ from typing import NamedTuple
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.selectors import LabelSelector
 from gpuledger.placement.verdicts import Code, Refusal
+from gpuledger.policy.node_pools import PoolSettings, pool_of
 
 SCHEDULER_NAME = "gpuledger"
+KAI_SCHEDULER = "kai-scheduler"
 # Taints that come and go by themselves.
 _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node.cluster.x-k8s.io/", "ToBeDeleted")
 
@@ -34,15 +36,30 @@ class SchedulerProfile(NamedTuple):
     is_ours: bool = True
     # Such a scheduler also makes a gang of a workload whose pods name no PodGroup.
     has_queues: bool = True
+    # For the pods of one node pool, its name.
+    pool: str | None = None
+
+    def for_pool(self, pool: str, settings: PoolSettings) -> "SchedulerProfile":
+        """The pool's own strategies hold where the default has not been changed."""
+        gpu, cpu = (
+            Strategy(stated) if own is Strategy.LEAST_WASTE and stated in (Strategy.BINPACK, Strategy.SPREAD) else own
+            for own, stated in (
+                (self.gpu_placement, settings.gpu_placement),
+                (self.cpu_placement, settings.cpu_placement),
+            )
+        )
+        return self._replace(pool=pool, gpu_placement=gpu, cpu_placement=cpu)
 
     def excludes(self, node: Node) -> Refusal | None:
         if not self.node_selector.matches(node.metadata.labels):
             return Refusal(Code.SCHEDULER_NODE_SELECTOR, self.name)
+        if self.pool is not None and pool_of(node) != self.pool:
+            return Refusal(Code.NODE_POOL, self.pool)
         return Refusal(Code.UNFENCED) if self.only_fenced_nodes and not is_fenced(node) else None
 
 
 DEFAULT_PROFILES = (SchedulerProfile(),)
-_KAI = SchedulerProfile("kai-scheduler", is_ours=False)
+_KAI = SchedulerProfile(KAI_SCHEDULER, is_ours=False)
 _ANY_OTHER = SchedulerProfile("", is_ours=False, has_queues=False)
 
 

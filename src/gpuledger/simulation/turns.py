@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.pools import is_node
+from gpuledger.cluster.quantity import Exact
 from gpuledger.policy.fair_share import divide
+from gpuledger.policy.node_pools import pool_of
 from gpuledger.policy.queues import CPU, GPU, MEMORY, RESOURCES, Amounts, QueueState, total
 from gpuledger.policy.quota import QueuedGang
 from gpuledger.simulation.requests import GangRequest, Placed
@@ -28,25 +30,34 @@ class Turn(NamedTuple):
         return GangRequest.of(simulation.snapshot, self.job.gang, self.pods)
 
 
-def share_out(simulation: Simulation, scheduler_name: str) -> None:
-    """Divide among its queues what its sound nodes have, less what is held there by pods that are in no queue."""
-    snapshot, accounts, pool = simulation.snapshot, simulation.accounts[scheduler_name], total([])
-    profile = simulation.profile(scheduler_name)
+def share_out(simulation: Simulation, scheduler_name: str) -> dict[str, Amounts]:
+    """Divide among its queues what each node pool has, and return that.
+
+    It is what the pool's sound nodes have, less what is held there by pods that are in no queue.
+    """
+    snapshot, accounts = simulation.snapshot, simulation.accounts[scheduler_name]
+    profile, queues = simulation.profile(scheduler_name), accounts.queues
+    pools: dict[str, dict[str, Exact]] = defaultdict(lambda: total([]))
     simulation.charge_queues()
     nodes = {
         name: node for name, node in snapshot.nodes.items() if node.state == "Ready" and not profile.excludes(node)
     }
     for site in (*nodes, *(site for site in accounts.cards if not is_node(site))):
+        # With no Queue there is nothing to keep apart.
+        pool = pools[pool_of(nodes[site]) if site in nodes and queues.by_name else ""]
         held = accounts.cards.get(site, {})
         others = sum([sum(held[ref].values()) for ref in held if ref not in accounts.job_of])
         pool[GPU] += simulation.headroom(site).cards - others
-    for name, node in nodes.items():
-        pool[CPU] += simulation.cluster.free_milli(node, CPU)
-        pool[MEMORY] += simulation.cluster.free_milli(node, MEMORY) // 1000
-        for pod in snapshot.pods_by_node[name]:
-            for resource, amount in accounts.sizes.get(pod.ref, {}).items():
-                pool[resource] += amount
-    divide(accounts.queues.roots, pool)
+        if node := nodes.get(site):
+            pool[CPU] += simulation.cluster.free_milli(node, CPU)
+            pool[MEMORY] += simulation.cluster.free_milli(node, MEMORY) // 1000
+            for pod in snapshot.pods_by_node[site]:
+                for resource, amount in accounts.sizes.get(pod.ref, {}).items():
+                    pool[resource] += amount
+    for name in {queue.pool for queue in queues.roots}:
+        roots, window = [queue for queue in queues.roots if queue.pool == name], queues.settings(name).usage
+        divide(roots, pools[name], window.k_value if window else 0)
+    return dict(pools)
 
 
 def place_in_turn(simulation: Simulation, pods: Iterable[Pod], avoid: Collection[str] = ()) -> None:
@@ -141,6 +152,8 @@ def _standing(queue: QueueState, asked: Amounts) -> tuple[Any, ...]:
         -queue.priority,
         any(not share[each] for each in wanted),
         max(saturation(queue, each) for each in scarce),
+        # Shares are rounded to whole cards, so where jobs are large it is this that makes queues take turns.
+        queue.past_usage.get(GPU, 0) / (queue.weight[GPU] or 1),
         share[GPU],
         queue.created,
         queue.name,

@@ -26,7 +26,7 @@ def run(cycle: Cycle) -> None:
         """In the words of `why`. They are worked out once for each shape and occasion."""
         if unplaced.is_held_by_queue:
             return unplaced.hold
-        if unplaced.pod.asks_for_fraction:
+        if unplaced.refusal.code == "unsupported-fraction":
             first = reasons_for(simulation, unplaced)[0]
             return Hold(HoldCode.UNSUPPORTED, f"{first.message} {first.advice}")
         is_plain = unplaced.refusal.code == "shortfall" and not unplaced.placed and unplaced.area is None

@@ -1,10 +1,11 @@
 """Plan for the room that is coming free or that evictions could make. After this, nothing more may be bound."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.wording import listing
+from gpuledger.policy.node_pools import PREEMPT, RECLAIM
 from gpuledger.policy.queues import Hold, HoldCode
 from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.cycle import IN_LINE, Cycle
@@ -13,6 +14,9 @@ from gpuledger.scheduler.plan import Clearance
 from gpuledger.scheduler.readiness import clear_leavers
 from gpuledger.simulation.requests import Placed
 from gpuledger.simulation.turns import Turn, take_turns
+from gpuledger.simulation.victims import EvictionPolicy
+
+_POLICIES: dict[str, Callable[[Turn], EvictionPolicy]] = {RECLAIM: Reclaim, PREEMPT: Preemption}
 
 
 def run(cycle: Cycle) -> None:
@@ -39,8 +43,9 @@ def run(cycle: Cycle) -> None:
         if (likeness := (cycle.likeness(turn), terms.priority, may_evict)) not in obstacles:
             cycle.victims.obstacle = ""
             victims: list[Pod] | None = [] if isinstance(simulation.place(turn.request(simulation)), Placed) else None
-            for policy in (Reclaim(turn), Preemption(turn)) if may_evict and victims is None else ():
-                if (victims := cycle.victims.make_room(turn, policy)) is not None:
+            for action, policy_for in _POLICIES.items() if may_evict and victims is None else ():
+                policy = policy_for(turn)
+                if cycle.allows(action, job) and (victims := cycle.victims.make_room(turn, policy)) is not None:
                     evict(victims, policy.reason(), turn.pods)
                     break
             if victims is not None:
@@ -56,7 +61,7 @@ def run(cycle: Cycle) -> None:
         return cycle.pass_over(turn)
 
     cycle.start_over()
-    clear_leavers(simulation, cycle.now)
+    clear_leavers(simulation, cycle.settings, cycle.now)
     for turn in cycle.promised:
         simulation.place_at(turn.pods, cycle.nominated)
     take_turns(simulation, cycle.first_turns(), serve)

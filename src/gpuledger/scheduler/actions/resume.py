@@ -44,7 +44,7 @@ def run(cycle: Cycle) -> None:
 def _keep_promises(cycle: Cycle, waiting: list[Turn]) -> None:
     simulation = cycle.simulation
     with simulation.trial():
-        clear_leavers(simulation, cycle.now)
+        clear_leavers(simulation, cycle.settings, cycle.now)
         promised = [turn for turn in waiting if simulation.place_at(turn.pods, _nominations(turn))]
     theirs = {node for turn in promised for node in _nominations(turn).values()}
     for turn in promised:

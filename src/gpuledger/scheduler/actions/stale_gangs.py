@@ -1,6 +1,7 @@
 """Evict a gang that stays below its minimum. It holds GPUs and can do nothing with them."""
 
 from gpuledger.ledger.wording import plural
+from gpuledger.policy.node_pools import STALE_GANGS
 from gpuledger.scheduler.cycle import Cycle
 from gpuledger.scheduler.plan import Clearance
 
@@ -21,7 +22,9 @@ def run(cycle: Cycle) -> None:
         grace = job.terms.staleness_grace_seconds
         grace = cycle.settings.staleness_grace_seconds if grace is None else grace
         pods = list(active.values())
-        is_stale = cycle.may_evict and 0 <= grace <= cycle.now - since and gang.root.lacking(active, ()) is None
+        is_stale = (
+            cycle.allows(STALE_GANGS, job) and 0 <= grace <= cycle.now - since and gang.root.lacking(active, ()) is None
+        )
         if pods and is_stale and cycle.untouchable.isdisjoint(active) and not budgets.refusal(pods):
             budgets.spend(pods)
             reason = f"{gang.key} has had only {len(pods)} of the {plural(gang.minimum, 'pod')} that it needs."
