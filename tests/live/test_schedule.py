@@ -391,7 +391,7 @@ def test_queues_and_pod_groups_have_a_status_and_past_usage_outlasts_a_restart(a
         return admin.get(obj).get("status", {})
 
     def past_usage(running):
-        return running.api("/api/v1/plan")["queues"][1]["pastUsage"]
+        return running.api("plan")["queues"][1]["pastUsage"]
 
     with scheduler() as running:
         held = {b.GPU: "2", "cpu": "500m"}

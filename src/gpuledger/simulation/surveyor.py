@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
+from heapq import nlargest
 from typing import Any, NamedTuple
 
 from gpuledger.cluster.pods import Pod
@@ -58,7 +59,9 @@ class _Split(NamedTuple):
 
 
 class Surveyor:
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Simulation, *, closest_nodes: int = 50) -> None:
+        """Advice on CPU and memory looks at that many nodes."""
+        self._closest_nodes = closest_nodes
         self._simulation = simulation
         self._families: dict[Hashable, _Family] = {}
         self._seen = len(simulation.changed)
@@ -74,7 +77,7 @@ class Surveyor:
         if not (request.refusal or request.neighbours.selects_namespaces):
             if (key := (shape.family, finder.identity(pod))) not in self._families:
                 self._families[key] = _Family(self._simulation, shape.without_size(pod))
-            if summary := self._families[key].summary(request):
+            if summary := self._families[key].summary(request, self._closest_nodes):
                 return summary
         survey = finder.survey(pod)
         return SurveySummary(survey.schedulable, list(survey.fitting), iter(reasons(request, survey)))
@@ -104,7 +107,7 @@ class _Family:
         self._sizes = [sorted({totals[at] for totals in self._totals.values()}) for at in range(len(SIZE_RESOURCES))]
         self._splits: dict[tuple[int, ...], _Split] = {}
 
-    def summary(self, request: PodRequest) -> SurveySummary | None:
+    def summary(self, request: PodRequest, closest_nodes: int) -> SurveySummary | None:
         if not self._is_usable:
             return None
         cpu, memory = needs = [request.needs_milli.get(name, 0) for name in SIZE_RESOURCES]
@@ -118,16 +121,17 @@ class _Family:
         late = {name: refused[name] for name in roomy if name in refused} if len(fitting) < len(roomy) else {}
 
         def in_order() -> Iterator[Reason]:
+            short = partial(_short, request, closest_nodes=closest_nodes)
             found = split.settled + self._findings(late)
             for name, nodes in split.too_small.items():
-                found += _short(request, Code.RESOURCE_TOO_SMALL, name, [each for each in nodes if each[0]])
-                found += _short(request, Code.RESOURCE_NOT_OFFERED, name, [each for each in nodes if not each[0]])
+                found += short(Code.RESOURCE_TOO_SMALL, name, [each for each in nodes if each[0]])
+                found += short(Code.RESOURCE_NOT_OFFERED, name, [each for each in nodes if not each[0]])
             in_use = (
                 [(max(0, has), name) for has, _, name in split.open if has < cpu],
                 [(max(0, has), name) for has_cpu, has, name in split.open if has < memory and has_cpu >= cpu],
             )
             for name, nodes in zip(SIZE_RESOURCES, in_use, strict=True):
-                found += _short(request, Code.RESOURCE_IN_USE, name, nodes)
+                found += short(Code.RESOURCE_IN_USE, name, nodes)
             yield from (each.words() for each in sorted(found, key=lambda each: each.order))
 
         is_unsure = any(each.unsure for each in late.values())
@@ -164,15 +168,19 @@ class _Family:
         ]
 
 
-def _short(request: PodRequest, code: Code, resource: str, nodes: list[tuple[int, str]]) -> list[_Finding]:
+def _short(
+    request: PodRequest, code: Code, resource: str, nodes: list[tuple[int, str]], closest_nodes: int
+) -> list[_Finding]:
     """For nodes that each have too little of a resource, given in order of name with what they have."""
     if not nodes:
         return []
-    most, closest = max(nodes, key=lambda each: each[0])
-    best = Refusal(code, resource, ratio(most, 1000), ratio(request.needs_milli[resource], 1000))
+    need = ratio(request.needs_milli[resource], 1000)
+    best = Refusal(code, resource, ratio(max(nodes)[0], 1000), need)
 
     def words() -> Reason:
+        closest = sorted(nlargest(closest_nodes, nodes, key=lambda each: each[0]), key=lambda each: each[1])
+        refusals = {name: Refusal(code, resource, ratio(has, 1000), need) for has, name in closest}
         total = ratio(sum([has for has, _ in nodes]), 1000)
-        return _reason(Group(request, {closest: best}, total), [name for _, name in nodes])
+        return _reason(Group(request, refusals, total), [name for _, name in nodes])
 
     return [_Finding((_order(best), -len(nodes), nodes[0][1]), words)]

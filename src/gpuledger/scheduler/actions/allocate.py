@@ -61,7 +61,7 @@ def run(cycle: Cycle) -> None:
         return cycle.pass_over(turn)
 
     take_turns(simulation, cycle.first_turns(), serve)
-    surveyor = Surveyor(simulation)
+    surveyor = Surveyor(simulation, closest_nodes=1)
     for unplaced, pods in unexplained.values():
         with simulation.question():
             found = islice(surveyor.summary(unplaced.pod).reasons, _MOST_REASONS) if pods else ()
