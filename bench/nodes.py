@@ -121,7 +121,10 @@ def at_scale(nodes: int) -> dict[str, float]:
 
 def all_different(*, through_dra: bool) -> dict[str, float]:
     """1,000 pods of one GPU, for three empty groups. Each asks for its own amount of CPU, or all for the same."""
-    hardware = [n.dra(count=cards, cpu=12 * cards) if through_dra else n.plugin(units=cards, cpu=12 * cards) for cards in (2, 4, 8)]
+    hardware = [
+        n.dra(count=cards, cpu=12 * cards) if through_dra else n.plugin(units=cards, cpu=12 * cards)
+        for cards in (2, 4, 8)
+    ]
     groups = [obj for name, each in zip("abc", hardware, strict=True) for obj in n.fleet(name, each, most=1000)]
     claims, seconds = [b.nvidia_class(), b.template("one", b.ask(1))], {}
     asks: Json = {"templates": ["one"]} if through_dra else {}

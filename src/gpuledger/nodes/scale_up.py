@@ -164,7 +164,9 @@ class ScaleUp:
                 # A pod keeps to the nodes that were bought for it, or it might take those of a choosier pod.
                 is_plain = bundle.is_plain and not self._is_ours(bundle.pods[0])
                 like = (simulation.finder.key(bundle.pods[0]), orders[bundle]) if is_plain else bundle
-                found = refused.get(like) or simulation.place(bundle.request, avoid=others.get(orders[bundle], self._avoid))
+                found = refused.get(like) or simulation.place(
+                    bundle.request, avoid=others.get(orders[bundle], self._avoid)
+                )
                 if isinstance(found, Refused) and not found.is_held_by_queue:
                     refused[like] = found
                 if self._is_ours(bundle.pods[0]):

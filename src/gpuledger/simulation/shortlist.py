@@ -26,7 +26,9 @@ def best_offer(
     suited = {group: {s: n for s, n in wanted.items() if supply.suits(s, group)} for group in groups}
     groups = [group for group, pods in suited.items() if pods and supply.room_for(group)[0] > 0]
     if sum(sum(suited[group].values()) for group in groups) <= _ALL_UP_TO:
-        return min((offer for group in groups if (offer := estimator.offer([group], bundles)).nodes), key=key, default=None)
+        return min(
+            (offer for group in groups if (offer := estimator.offer([group], bundles)).nodes), key=key, default=None
+        )
     offers: list[Expansion] = []
     for estimate in sorted((_estimate(group, suited[group], supply.room_for(group)[0]) for group in groups), key=key):
         # An estimate overlooks what is in the way, so a group seldom does better than its own.
