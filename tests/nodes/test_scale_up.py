@@ -236,6 +236,24 @@ def test_one_pass_grows_several_groups(plan):
     assert targets(plan(*groups, *many(5, ONE), *many(1, {AMD: 1}, "q"))) == {"a": 2, "b": 1}
 
 
+def test_price_expander(plan, save):
+    def group(name, cards, model, instance_type=""):
+        labels = {"labels": f"node.kubernetes.io/instance-type={instance_type}"}
+        return fleet(name, plugin(units=cards), devices={"model": model}, capacity=labels)
+
+    groups = *group("large", 8, "H100", "p5"), *group("small", 1, "L4"), *group("unpriced", 4, "T4")
+
+    def bought(pods, **prices):
+        file = save(json.dumps({"version": 1, **prices}), "prices.json")
+        found = plan(*groups, *many(pods, ONE), flags=["--expander=price", f"--prices={file}"])
+        assert "unpriced" in found["warnings"][0]
+        return list(targets(found).values())
+
+    assert bought(8, gpus={"H100": 3, "L4": 1}) == [0, 8, 0]
+    assert bought(8, gpus={"H100": 3, "L4": 1}, nodes={"p5": 7}) == [1, 0, 0]
+    assert bought(4, gpus={"H100": 3, "L4": 1}, nodes={"p5": 7}) == [0, 4, 0]
+
+
 def test_priority_expander(plan):
     groups = [*fleet("spot", plugin(units=8), most=1), *fleet("two", plugin(units=2)), *fleet("other", plugin(units=1))]
 

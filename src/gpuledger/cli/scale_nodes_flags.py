@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpuledger.cli.flags import FILE, Flag, switch, time_flag, together
+from gpuledger.cli.flags import FILE, Flag, prices_option, switch, time_flag, together
 from gpuledger.cli.scale_nodes_foreign_flags import foreign_options
 from gpuledger.errors import InputError
 
@@ -57,9 +57,10 @@ node_options = together(
     _flag(
         "expander",
         "least-waste",
-        "A chain of least-waste, priority, most-pods, least-nodes and random.",
+        "A chain of least-waste, priority, price, most-pods, least-nodes and random.",
         metavar="NAMES",
     ),
+    prices_option,
     _switch("balance-similar-node-groups", False, "Spread a purchase over groups that differ only in zone."),
     _many("balancing-ignore-label", "KEY", "Similar groups may differ in this label too."),
     _many("balancing-label", "KEY", "Groups are similar if they agree in just these labels."),
@@ -140,9 +141,12 @@ def settings_of(flags: dict[str, Any], provider: "ProviderChoice") -> "NodeSetti
     )
     for name in ("cores_total", "memory_total"):
         flags[name] = parse_range(f"--{name.replace('_', '-')}", flags[name]) if flags[name] else None
+    expanders = parse_expanders(flags.pop("expander"))
+    if "price" in expanders and not (flags["prices"].gpus or flags["prices"].nodes):
+        raise InputError("--expander: price needs a file of prices; name it with --prices")
     return NodeSettings(
         rules=rules,
-        expanders=parse_expanders(flags.pop("expander")),
+        expanders=expanders,
         gpu_totals=tuple(map(parse_gpu_total, flags.pop("gpu_total"))),
         **flags,
     )

@@ -11,7 +11,7 @@ from gpuledger.nodes.situation import Situation
 from gpuledger.nodes.waiting import age_of
 from gpuledger.policy.budgets import Budgets
 from gpuledger.policy.node_templates import belongs_to_node
-from gpuledger.workloads.gangs import gangs_by_pod
+from gpuledger.workloads.gangs import gangs_by_pod, key_of
 
 _SAFE = f"{AUTOSCALER_PREFIX}safe-to-evict"
 _CONTROLLERS: dict[str, type[Object]] = {"ReplicaSet": ReplicaSet, "StatefulSet": StatefulSet, "Job": Job}
@@ -30,12 +30,20 @@ def occupants(pods: Collection[Pod], now: float) -> list[Pod]:
     return [pod for pod in pods if not (pod.finished or belongs_to_node(pod) or is_overdue(pod))]
 
 
+def _is_among(pod: Pod, nodes: Collection[str], refs: Collection[Ref]) -> bool:
+    """A member that has succeeded counts towards its gang's size."""
+    return pod.spec.node_name in nodes and (pod.finished or pod.ref in refs)
+
+
 class Blockers:
     def __init__(self, situation: Situation, budgets: Budgets, nodes: Collection[str]) -> None:
         """For the pods on `nodes`."""
         self._situation = situation
         self._budgets = budgets
-        self._gangs = gangs_by_pod(situation.snapshot, lambda pod: pod.spec.node_name in nodes) if nodes else {}
+        snapshot = situation.snapshot
+        pods = (pod for node in nodes for pod in snapshot.pods_by_node[node])
+        in_groups = {pod.ref for pod in pods if key_of(snapshot, pod).kind != "Pod"}
+        self._gangs = gangs_by_pod(snapshot, lambda pod: _is_among(pod, nodes, in_groups)) if in_groups else {}
 
     def why(self, pod: Pod) -> str:
         """The end of a sentence that starts with the pod's name, or ""."""

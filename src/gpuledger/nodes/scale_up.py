@@ -232,7 +232,7 @@ class ScaleUp:
             bundles = [each for each in bundles if each not in apart]
             bundles += [Bundle(self._simulation, GangRequest([pod])) for each in apart for pod in each.pods]
         # A gang may need several groups: a leader without GPUs, or more workers than one group may have.
-        ranked = sorted(groups, key=lambda each: (self._expanders.rank(each), each.template and each.template.gpus))
+        ranked = sorted(groups, key=lambda each: (self._expanders.standing(each), each.template and each.template.gpus))
         for bundle in [each for each in bundles if len(each.pods) > 1 and len(ranked) > 1]:
             if (offer := estimator.offer(ranked, [bundle])).nodes:
                 bundles = take(offer)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from gpuledger.errors import InputError
 from gpuledger.policy.cluster_api import Discovery
 from gpuledger.policy.node_groups import GroupRules
+from gpuledger.policy.prices import Prices
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 
-EXPANDERS = ("least-waste", "priority", "most-pods", "least-nodes", "random")
+EXPANDERS = ("least-waste", "priority", "most-pods", "least-nodes", "price", "random")
 
 
 class Range(NamedTuple):
@@ -23,6 +24,7 @@ class NodeSettings:
     rules: GroupRules = GroupRules()  # noqa: RUF009
     profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES
     expanders: tuple[str, ...] = ("least-waste",)
+    prices: Prices = Prices()  # noqa: RUF009
     balance_similar_node_groups: bool = False
     balancing_label: tuple[str, ...] = ()
     balancing_ignore_label: tuple[str, ...] = ()
