@@ -1,17 +1,34 @@
 """`scale-replicas`: the real `decide` in a closed-loop simulation, and its time for 500 variants on 5,000 nodes."""
 
 import gc
+import operator
 import random
 import statistics
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from bench.fleet import SHAPES, apart, fleet
 from bench.measure import target
-from bench.replicas_loads import HARDWARE, LOADS, MAX_REPLICAS, PASS_SECONDS, Fleet, Policy, QueueHpa, Server, simulate
+from bench.replicas_hpa import PLAIN, TUNINGS, Hpa
+from bench.replicas_loads import (
+    HARDWARE,
+    LOADS,
+    MAX_REPLICAS,
+    PASS_SECONDS,
+    Arrivals,
+    Fleet,
+    Policy,
+    Scrape,
+    Server,
+    generated,
+    replayed,
+    simulate,
+)
 from gpuledger.api import load_catalog
 from gpuledger.cluster.controllers import Deployment
 from gpuledger.cluster.meta import Ref
@@ -26,14 +43,16 @@ from gpuledger.telemetry import servers
 from tests import builders as b
 from tests.replicas import builders as r
 
-SEEDS = (0, 1, 2)
+# The policy was tuned with the seed 0.
+SEED = 1
 VARIANTS, NODES, ROUNDS = 500, 5000, 3
 
 
 class Autoscaler:
     """Shows the fleet to `decide` as a cluster and its readings, with the default settings."""
 
-    def __init__(self, analyzer: str) -> None:
+    def __init__(self, analyzer: str = "tokens", *, reads_router: bool = True) -> None:
+        self._reads_router = reads_router
         nodes = [b.node(each.name, {b.GPU: 2 * MAX_REPLICAS}) for each in HARDWARE]
         variants = [
             r.variant(each.name, 1, cost=each.cost, least=1, most=MAX_REPLICAS, on=each.name) for each in HARDWARE
@@ -41,7 +60,7 @@ class Autoscaler:
         self._books = Books(Snapshot(r.typed(*nodes, *variants)), load_catalog(None), follow=True)
         self._memory, self._tuning = ReplicaMemory(), Tuning(analyzer, max_metric_age=120)
 
-    def __call__(self, fleet: Fleet, now: int) -> dict[str, int]:
+    def __call__(self, fleet: Fleet, now: int, offered: float) -> dict[str, int]:
         snapshot, readings = self._books.snapshot, {}
         pods = {Ref("ml", each.name): (name, each) for name, members in fleet.items() for each in members}
         for pod in [pod for ref, pod in snapshot.pods.items() if ref not in pods]:
@@ -52,35 +71,59 @@ class Autoscaler:
             readings |= {ref: _reading(server)} if server.scrapes else {}
         for ref, deployment in list(snapshot.table(Deployment).items()):
             snapshot.put(replace(deployment, spec=replace(deployment.spec, replicas=len(fleet[ref.name]))))
-        plan = decide(self._books, servers.Readings(readings, at=now), {}, self._memory, self._tuning, now).plan
+        backlogs = {Ref("ml", r.MODEL): servers.Backlog(offered=offered)} if self._reads_router else {}
+        plan = decide(
+            self._books, servers.Readings(readings, backlogs, at=now), {}, self._memory, self._tuning, now
+        ).plan
         return {row.name.removeprefix("ml/"): row.desired for row in plan.variants}
 
 
 def _reading(server: Server) -> servers.Server:
     recent = list(server.scrapes)[-int(Windows().peak // PASS_SECONDS) :]
-    usage, waiting, *_ = map(max, zip(*recent, strict=True))
-    finished, prompts, outputs = (new - old for new, old in zip(recent[-1][2:], server.scrapes[0][2:], strict=True))
-    means = (prompts / finished, outputs / finished) if finished else ()
+    # Over the long window, and over the short one.
+    long, short = (Scrape(*map(operator.sub, recent[-1], first)) for first in (server.scrapes[0], recent[0]))
+    means = (long.prompt_tokens / long.finished, long.output_tokens / long.finished) if long.finished else ()
+    usage, waiting = max(each.kv_usage for each in recent), max(each.waiting for each in recent)
     reading = servers.Server(usage, waiting, len(server.running), server.hardware.kv_tokens, *means)
     if len(recent) == 1:
         return reading
-    rate = (sum(recent[-1][3:]) - sum(recent[0][3:])) / (len(recent) - 1) / PASS_SECONDS
-    return reading._replace(least_waiting=min(each[1] for each in recent), tokens_per_second=rate)
+    return reading._replace(
+        least_waiting=min(each.waiting for each in recent),
+        tokens_per_second=(short.prompt_tokens + short.output_tokens) / (len(recent) - 1) / PASS_SECONDS,
+        token_seconds=short.gap_seconds / short.gaps if short.gaps else None,
+        waiting_now=recent[-1].waiting,
+    )
 
 
-def simulation() -> None:
+def _compared(name: str, arrivals: Arrivals) -> bool:
+    """Met if every tuning of the HPA that uses no more GPU-hours is late more often."""
     policies: dict[str, Callable[[], Policy]] = {
-        "tokens": lambda: Autoscaler("tokens"),
+        "tokens": Autoscaler,
+        "tokens, with no router's metrics": lambda: Autoscaler(reads_router=False),
         "percent": lambda: Autoscaler("percent"),
-        "HPA on queue": QueueHpa,
-        # With hindsight: one size that is enough for the peak of every load.
-        "fixed 1 + 6": lambda: lambda *_: {"small": 1, "big": 6},
     }
-    print(f"Simulated; the mean of {len(SEEDS)} seeds.\n{'load':<14}{'policy':<14}{'cost':>6}{'late':>8}{'changes':>9}")
-    for name, load in LOADS.items():
-        for policy, make in policies.items():
-            cost, late, changes = map(statistics.fmean, zip(*(simulate(load, make(), s) for s in SEEDS), strict=True))
-            print(f"{name:<14}{policy:<14}{cost:6.0f}{late:8.1%}{changes:9.0f}", flush=True)
+    rows = {policy: simulate(arrivals, make()) for policy, make in policies.items()}
+    ours, tuned = rows["tokens"], {tuning: simulate(arrivals, Hpa(tuning)) for tuning in TUNINGS}
+    best = min((t for t in tuned if tuned[t].gpu_hours <= ours.gpu_hours), key=lambda t: tuned[t].late_share)
+    rows |= {f"plain HPA: {PLAIN}": tuned[PLAIN], f"best HPA at no more GPU-hours: {best}": tuned[best]}
+    if as_punctual := [each for each in tuned if tuned[each].late_share <= ours.late_share]:
+        cheapest = min(as_punctual, key=tuned.__getitem__)
+        rows[f"cheapest HPA that is as punctual: {cheapest}"] = tuned[cheapest]
+    print(f"{name:<60}{'GPU-hours':>10}{'cost':>6}{'late':>9}{'changes':>9}")
+    for policy, (gpu_hours, cost, late, changes) in rows.items():
+        print(f"  {policy:<58}{gpu_hours:10.1f}{cost:6.0f}{late:9.3%}{changes:9.0f}")
+    is_met = ours.late_share < tuned[best].late_share
+    print(f"{'met ' if is_met else 'MISS'}  {name}: late less often than the best HPA at no more GPU-hours", flush=True)
+    return is_met
+
+
+def simulation(names: Sequence[str]) -> bool:
+    """Each name is one of our loads, or the path of a trace."""
+    print(f"SIMULATION, against {len(TUNINGS)} tunings of the HPA. Our own loads have the seed {SEED}.")
+    gc.set_threshold(200_000, 100, 100)
+    runs = ((name, generated(LOADS[name], SEED) if name in LOADS else replayed(Path(name))) for name in names)
+    met = [_compared(Path(name).name, arrivals) for name, arrivals in runs]
+    return all(met)
 
 
 def add_variants(snapshot: Snapshot) -> list[list[Ref]]:
@@ -137,5 +180,8 @@ def speed() -> bool:
 
 
 def main() -> bool:
-    simulation()
-    return speed()
+    return all([simulation(list(LOADS)), speed()])
+
+
+if __name__ == "__main__":
+    sys.exit(not simulation(sys.argv[1:] or list(LOADS)))

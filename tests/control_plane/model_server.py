@@ -5,6 +5,8 @@ import threading
 
 from tests.control_plane.stand_in import StandIn, series
 
+_TOKEN_SECONDS = 0.02
+
 
 class ModelServer(StandIn):
     """Every answer names the server in its `x-served-by` header."""
@@ -63,6 +65,8 @@ class ModelServer(StandIn):
         family("request_success_total", "counter", {"": self.finished}, model_name=self.model, finished_reason="stop")
         family("request_prompt_tokens", "histogram", {"_sum": self._prompt_sum, "_count": self.finished})
         family("request_generation_tokens", "histogram", {"_sum": self._output_sum, "_count": self.finished})
+        gaps = {"_sum": self._output_sum * _TOKEN_SECONDS, "_count": self._output_sum}
+        family("inter_token_latency_seconds", "histogram", gaps)
         return "".join(lines)
 
     def get(self, exchange):

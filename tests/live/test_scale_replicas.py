@@ -9,9 +9,11 @@ import pytest
 from gpuledger.connect.prometheus import Prometheus
 from gpuledger.replicas.queries import Queries, Windows
 from gpuledger.telemetry.series import NO_ENDPOINT
+from gpuledger.telemetry.servers import FAILED, SENT
 from tests import builders as b
 from tests.control_plane.admin import wait_for
 from tests.control_plane.chart import as_installed
+from tests.control_plane.envoy import Envoy
 from tests.control_plane.model_pods import ModelPods, Refusals, external_metrics
 from tests.control_plane.model_server import ModelServer
 from tests.control_plane.processes import free_port
@@ -20,6 +22,7 @@ from tests.control_plane.relay import relay
 from tests.control_plane.stand_in import series
 from tests.needs import fetched
 from tests.replicas import builders as r
+from tests.router.builders import queueing, routing
 from tests.serving import serving
 
 QUICK = ("--interval=300ms", "--peak-window=2s", "--rate-window=5s", "--scale-down-delay=2s", "--wake-interval=100ms")
@@ -196,6 +199,20 @@ def test_a_real_hpa_follows_the_metric_and_only_the_step_from_zero_is_written(
     assert admin.get(hpa)["status"]["desiredReplicas"] == 3
 
 
+def test_a_request_for_a_model_at_zero_waits_wakes_it_and_is_served(plane, admin, pods, autoscaler):
+    admin.create(NODE, made := r.variant("a", 0, port=pods.pod_port))
+    pool = ["--endpoint-selector=app=a", f"--endpoint-target-ports={pods.pod_port}", "--pool-namespace=ml"]
+    with (
+        routing("--kubeconfig", as_installed(plane, "route"), *pool, "--config-text", queueing()) as router,
+        Envoy(router.grpc_port) as envoy,
+        autoscaler("--scrape=direct", "--metrics", f"{router.url}/metrics") as controller,
+    ):
+        wait_for(lambda: for_hpas(controller), "the first plan")
+        assert count(admin, made) == 0
+        assert envoy.complete().status == 200
+        assert count(admin, made) == 1
+
+
 def test_it_does_not_apply_beside_upstreams_controller(admin, autoscaler):
     labels = {"app.kubernetes.io/name": "workload-variant-autoscaler"}
     admin.create(NODE, b.pod("wva", metadata={"labels": labels}))
@@ -242,7 +259,11 @@ def test_queries(start_prometheus):
         "prompt_tokens_histogram_sum": [10**6 + 9000 * at for at in range(5)],
         "generation_tokens_histogram_sum": [3000 * at for at in range(5)],
         "prompt_tokens_histogram_count": [10 * at for at in range(5)],
+        "inter_token_latency_seconds_sum": [60 * at for at in range(5)],
+        "inter_token_latency_seconds_count": [3000 * at for at in range(5)],
     }
+    for name, labels in ((SENT, {}), *((FAILED, {"error_code": each}) for each in ("ServiceUnavailable", "Internal"))):
+        history += scrapes(name, {"namespace": "ml", "model_name": "busy", **labels}, [0, 30, 60, 360])
     for name, values in figures.items():
         history += scrapes(f"sglang:{name}", {"namespace": "ml", "pod": "fresh"}, values)
         history += scrapes(f"sglang:{name}", {"namespace": "ml", "pod": "stale"}, values + [None] * 5)
@@ -250,10 +271,13 @@ def test_queries(start_prometheus):
     server.backfill(*history)
     client = Prometheus(server.url, token_file=None, ca_file=None, timeout_seconds=30)
     queries = Queries(client, {"cluster": odd}, Windows(peak=61, rate=121, max_age=120))
-    assert {model.name for model in queries.backlogs(now)} == {odd, "born", "born at a new router"}
+    backlogs = queries.backlogs(now)
+    assert backlogs.pop(("ml", "busy")) == (0, 0, 0, 20)
+    assert {model.name for model in backlogs} == {odd, "born", "born at a new router"}
     ((pod, reading),) = queries.servers(now).items()
     assert (pod.name, reading.kv_usage, reading.waiting, reading.least_waiting) == ("fresh", 0.5, 8, 6)
     assert (reading.prompt_tokens, reading.tokens_per_second) == pytest.approx((900, 400), rel=0.02)
+    assert reading.token_seconds == pytest.approx(0.02)
 
 
 @pytest.mark.shared

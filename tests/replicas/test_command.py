@@ -7,6 +7,7 @@ import pytest
 from gpuledger.replicas.pages import Pages
 from gpuledger.replicas.queries import Windows
 from gpuledger.telemetry.series import NO_ENDPOINT
+from gpuledger.telemetry.servers import FAILED, SENT
 from tests.control_plane.model_server import ModelServer
 from tests.control_plane.stand_in import series
 from tests.replicas import builders as r
@@ -101,6 +102,23 @@ def test_a_queue_under_both_its_names_and_two_scrape_jobs_counts_once(plan):
     assert "84,400 tokens" in plan(text)["variants"][0]["reason"]
 
 
+def test_a_routers_counts_become_the_rate_of_requests_that_it_was_offered(save):
+    path = save("", "page.prom")
+    pages = Pages([str(path)], Windows(), is_only_look=False)
+
+    def read(now, sent, shed):
+        labels, errors = (
+            {"namespace": "ml", "target_model_name": "llama"},
+            {"ResourceExhausted": shed, "BadRequest": now},
+        )
+        lines = [page({FAILED: count}, labels | {"error_code": code}) for code, count in errors.items()]
+        path.write_text(page({SENT: sent}, labels) + "".join(lines))
+        return [each.offered for each in pages.read([], lambda: now).backlogs.values()]
+
+    assert [read(0, 1000, 0), read(15, 1030, 15), read(16, 1033, 15), read(30, 28, 15)] == [[], [3], [3], [2]]
+    assert read(500, 9000, 15) == []
+
+
 def test_pages_read_again_and_again_give_windows(save):
     path, server = save("", "page.prom"), ModelServer(labels=POD, kv_usage=0.9, waiting=9, prompt_tokens=9000)
     pages = Pages([str(path)], Windows(peak=30, rate=60), is_only_look=False)
@@ -116,6 +134,7 @@ def test_pages_read_again_and_again_give_windows(save):
     server.kv_usage, server.waiting, server.prompt_tokens = 0.1, 7, 1000
     reading, is_wanted = read(15, 41)
     assert (reading.kv_usage, reading.least_waiting, reading.tokens_per_second, is_wanted) == (0.9, 7, 1200, True)
+    assert (reading.token_seconds, reading.waiting, reading.waiting_now) == (pytest.approx(0.02), 9, 7)
     reading, is_wanted = read(50, 41)
     assert (reading.kv_usage, reading.prompt_tokens, is_wanted) == (0.1, 1000, False)
     assert [read(60)[1], read(70, 1)[1]] == [False, True]

@@ -120,26 +120,6 @@ def test_a_model_at_zero_gets_the_last_gpu_before_one_that_serves():
     assert Cluster(*objects).decide(load(1, 500), backlog=Backlog(1)).targets == {"asleep": 1, "busy": 1}
 
 
-FLAT_OUT = load(0.8, 50, least_waiting=20, tokens_per_second=5000)
-
-
-def test_replicas_that_throughput_shows_to_be_needed_stay_even_after_a_restart():
-    """Their caches are nearly empty, but each serves 3,000 of the 5,000 tokens a second that it can."""
-    working, objects = load(0.05, tokens_per_second=3000), (NODE, *r.serving("a", 4))
-    assert Cluster(*objects).passes(600, working)[-1] == {"a": 1}
-    cluster, restarted = Cluster(*objects).decide(FLAT_OUT), Cluster(*objects, now=30)
-    restarted.memory.restore(cluster.memory.stored())
-    for each in (cluster, restarted):
-        assert each.passes(600, working) == [{"a": 4}] * 40
-        assert each.passes(600, load(0.05, tokens_per_second=1500))[-1] == {"a": 2}
-    assert cluster.passes(600, working._replace(prompt_tokens=20_000))[-1] == {"a": 1}
-
-
-def test_a_backlog_that_the_starting_replicas_will_clear_adds_no_more():
-    cluster = Cluster(NODE, *r.serving("a", 1), r.variant("a", 5)).decide(FLAT_OUT._replace(waiting=400))
-    assert (cluster.targets, cluster.desired) == ({"a": 9}, {"a": 5})
-
-
 @pytest.mark.parametrize(
     "text", ["", "[]", '{"version": 2}', '{"version":1,"limits":[],"rates":[],"capacities":[["ml/a",[0,[0,0]]]]}']
 )

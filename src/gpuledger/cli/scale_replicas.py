@@ -57,7 +57,7 @@ def _routers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
     type=click.Choice(["tokens", "percent"]),
     default="tokens",
     show_default=True,
-    help="Size by tokens of KV cache, or step one replica at a time by percentages.",
+    help="Size by tokens, or step one replica at a time by percentages.",
 )
 @click.option("--count-on-node-groups", is_flag=True, help="Also grant replicas that fit on nodes yet to be added.")
 @click.option(
@@ -94,9 +94,10 @@ def _routers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 @time_flag("--quiet-period", default="10m", help="How long without a request before that, where no ConfigMap says.")
 @time_flag("--scale-up-delay", default="0s", help="How long a higher target must hold.", zero=True)
 @time_flag("--scale-down-delay", default="5m", help="How long a lower target must hold.", zero=True)
+@time_flag("--burst-memory", default="1h", help="For how long room is kept for bursts that recur.", zero=True)
 @time_flag("--startup-timeout", default="15m", help="How long a replica that is not ready counts as on its way.")
 @time_flag(
-    "--peak-window", default="1m", help="The window for the highest cache use and queue, and for refused requests."
+    "--peak-window", default="1m", help="The window for peaks of caches and queues, rates, and refused requests."
 )
 @time_flag("--rate-window", default="5m", help="The window for mean tokens and the hit rate.")
 @time_flag("--max-metric-age", default=None, help="Older samples are not used.  [default: 2m, or 5m for a single plan]")

@@ -18,6 +18,7 @@ from gpuledger.replicas.bookings import Bookings
 from gpuledger.replicas.damping import quiet_seconds
 from gpuledger.replicas.limiter import Claim, hand_out
 from gpuledger.replicas.memory import ReplicaMemory
+from gpuledger.replicas.offered import by_offered_load
 from gpuledger.replicas.percent import analyze_percent
 from gpuledger.replicas.plan import ReplicaPlan
 from gpuledger.replicas.quotas import Quotas
@@ -74,6 +75,10 @@ def decide(
             (r for r in rosters if r.unready), key=lambda r: -models[r.variant.model][0].settings.priority
         ):
             roster.place_unready(room)
+        for roster in rosters:
+            ref = roster.variant.ref
+            for seconds in roster.startups(memory.unready_since.get(ref, {}), now, tuning.startup_timeout):
+                memory.learn(memory.startups, str(ref), seconds, now)
         memory.unready_since = {
             r.variant.ref: r.note_overdue(memory.unready_since.get(r.variant.ref, {}), now, tuning.startup_timeout)
             for r in rosters
@@ -82,7 +87,7 @@ def decide(
         claims = [each for teams in models.values() for each in _claims(teams, memory, tuning, now, learns)]
         hand_out(claims, room, quotas, by_tokens=tuning.analyzer == "tokens")
 
-    rows = dict(each for claim in claims for each in rows_for(claim, memory, tuning, now, learns=learns).items())
+    rows = dict(each for claim in claims for each in rows_for(claim, memory, tuning, now).items())
     memory.last_pass_at, memory.learned_from = now, readings.at
     memory.forget_old({variant.ref for variant in variants}, models, now)
     plan = ReplicaPlan(
@@ -175,6 +180,7 @@ def _claims(teams: Sequence[Team], memory: ReplicaMemory, tuning: Tuning, now: f
             verdict = analyze_percent(team)
         else:
             verdict = analyze_tokens(team, memory, now, learns=learns)
+            verdict = by_offered_load(team, verdict, memory, tuning, now, learns=learns, is_only_team=len(teams) == 1)
         yield Claim(team, verdict, keeps_minimums=bool(team.readings))
 
 

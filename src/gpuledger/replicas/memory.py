@@ -3,17 +3,24 @@
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from statistics import median
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.settings import decode_stored
+from gpuledger.replicas.forecast import LoadHistory
+
+K = TypeVar("K")
 
 FORMAT_VERSION = 1
 _REMEMBERED_VALUES = 10
 # Engines and their flags change, and a value is renewed only when a replica is overloaded again.
 _FORGET_SECONDS = 7 * 86400
+_FORGET_SPEED_SECONDS = 6 * 3600
+# Until a replica of the variant has been seen to start.
+_GUESSED_STARTUP_SECONDS = 120
 
 
 class Traits(NamedTuple):
@@ -31,11 +38,20 @@ class Learned(NamedTuple):
     values: tuple[float, ...]
 
 
-class _StoredCapacities(msgspec.Struct):
+class SpeedSample(NamedTuple):
+    at: float
+    # Tokens a second: those that one answer gained, and all that the replica served.
+    speed: float
+    served: float
+
+
+class _StoredCapacities(msgspec.Struct, omit_defaults=True):
     version: int
     limits: list[tuple[Traits, Learned]]
     rates: list[tuple[Traits, Learned]]
     capacities: list[tuple[str, Learned]]
+    estimates: list[tuple[Traits, Learned]] = []
+    startups: list[tuple[str, Learned]] = []
 
 
 @dataclass
@@ -44,6 +60,13 @@ class ReplicaMemory:
     limits: dict[Traits, Learned] = field(default_factory=dict)
     # The tokens that it served in a second while its queue stayed long.
     rates: dict[Traits, Learned] = field(default_factory=dict)
+    # The same, as its falling speed points to it; and the samples of that speed, by their step.
+    estimates: dict[Traits, Learned] = field(default_factory=dict)
+    speeds: dict[Traits, dict[int, SpeedSample]] = field(default_factory=dict)
+    # By variant, the seconds that its last replicas took to become ready.
+    startups: dict[str, Learned] = field(default_factory=dict)
+    # By model and role.
+    loads: dict[tuple[Ref, str], LoadHistory] = field(default_factory=dict)
     # By variant, one replica's capacity and the size of its cache, from when it last ran.
     capacities: dict[str, Learned] = field(default_factory=dict)
     learned_from: float | None = None
@@ -62,9 +85,20 @@ class ReplicaMemory:
         self.activity.clear()
 
     @staticmethod
-    def learn(table: dict[Traits, Learned], traits: Traits, value: float, now: float) -> None:
-        earlier = table[traits].values if traits in table else ()
-        table[traits] = Learned(now, (*earlier, round(value))[-_REMEMBERED_VALUES:])
+    def learn(table: dict[K, Learned], key: K, value: float, now: float) -> None:
+        earlier = table[key].values if key in table else ()
+        table[key] = Learned(now, (*earlier, round(value))[-_REMEMBERED_VALUES:])
+
+    @staticmethod
+    def learn_slowly(table: dict[K, Learned], key: K, value: float, now: float) -> None:
+        """Small changes are passed over, so that there is seldom anything new to store."""
+        at, (known, *_) = table.get(key, Learned(now, (0,)))
+        if abs(value - known) > known / 50 or now - at > _FORGET_SECONDS / 7:
+            table[key] = Learned(now, (max(1, round(value)),))
+
+    def startup_seconds(self, variant: Ref) -> float:
+        learned = self.startups.get(str(variant))
+        return median(learned.values) if learned else _GUESSED_STARTUP_SECONDS
 
     def learn_capacity(self, variant: Ref, capacity: float, kv_tokens: float, now: float) -> None:
         """Small changes are passed over, so that there is seldom anything new to store."""
@@ -77,21 +111,38 @@ class ReplicaMemory:
         for table, kept in ((self.counts, variants), (self.targets, variants), (self.activity, models)):
             for key in [key for key in table if key not in kept]:
                 del table[key]
-        self.limits = {key: each for key, each in self.limits.items() if now - each.at < _FORGET_SECONDS}
-        self.rates = {key: each for key, each in self.rates.items() if now - each.at < _FORGET_SECONDS}
-        self.capacities = {key: each for key, each in self.capacities.items() if now - each.at < _FORGET_SECONDS}
+        self.loads = {key: each for key, each in self.loads.items() if key[0] in models}
+        self.limits, self.rates, self.estimates = (
+            _recent(each, now) for each in (self.limits, self.rates, self.estimates)
+        )
+        self.capacities, self.startups = _recent(self.capacities, now), _recent(self.startups, now)
+        for samples in self.speeds.values():
+            for step in [step for step, each in samples.items() if now - each.at > _FORGET_SPEED_SECONDS]:
+                del samples[step]
+        self.speeds = {key: samples for key, samples in self.speeds.items() if samples}
 
     def stored(self) -> str:
         parts = _StoredCapacities(
-            FORMAT_VERSION, sorted(self.limits.items()), sorted(self.rates.items()), sorted(self.capacities.items())
+            FORMAT_VERSION,
+            sorted(self.limits.items()),
+            sorted(self.rates.items()),
+            sorted(self.capacities.items()),
+            sorted(self.estimates.items()),
+            sorted(self.startups.items()),
         )
         return msgspec.json.encode(parts).decode()
 
     def restore(self, text: str) -> None:
         """A ValueError says why the text cannot be read."""
         stored = decode_stored(text, _StoredCapacities, FORMAT_VERSION)
-        figures = [each.values for _, each in (*stored.limits, *stored.rates, *stored.capacities)]
+        tables = (*stored.limits, *stored.rates, *stored.capacities, *stored.estimates, *stored.startups)
+        figures = [each.values for _, each in tables]
         is_whole = all(figures) and all(len(each.values) == 2 for _, each in stored.capacities)
         if not (is_whole and all(1 <= value < 2**63 for values in figures for value in values)):
             raise ValueError("it has a figure that is missing or out of range")
         self.limits, self.rates, self.capacities = dict(stored.limits), dict(stored.rates), dict(stored.capacities)
+        self.estimates, self.startups = dict(stored.estimates), dict(stored.startups)
+
+
+def _recent(table: dict[K, Learned], now: float) -> dict[K, Learned]:
+    return {key: each for key, each in table.items() if now - each.at < _FORGET_SECONDS}

@@ -18,9 +18,12 @@ from gpuledger.replicas.queries import Windows
 from gpuledger.telemetry.scanner import Sample, scan
 from gpuledger.telemetry.series import NO_ENDPOINT
 from gpuledger.telemetry.servers import (
+    COUNTERS,
+    FAILED,
     MEANINGS,
     PEAKS,
-    TOKENS,
+    RATES,
+    SENT,
     TOTALS,
     WANTED,
     Figures,
@@ -34,6 +37,8 @@ from gpuledger.telemetry.servers import (
 )
 
 _SCHEMES = ("http://", "https://")
+# While a model is at zero, routers are read every second, which is too short a time for a rate.
+_LEAST_RATE_SECONDS = 10
 
 
 class ScrapeTarget(NamedTuple):
@@ -61,6 +66,8 @@ class Pages:
         self._history: dict[Ref, deque[tuple[float, Figures]]] = {}
         # By page and series: a counter's value, and when it last rose.
         self._counters: dict[str, dict[Hashable, tuple[float, float | None]]] = {}
+        # By page, the router's counts of requests at its last few readings.
+        self._counts: dict[str, deque[tuple[float, dict[Hashable, float]]]] = {}
 
     def read(self, endpoints: Sequence[ScrapeTarget], clock: Callable[[], float]) -> Readings:
         pods = {f"pod {each.pod}": each for each in endpoints}
@@ -80,7 +87,7 @@ class Pages:
             samples = [each._replace(labels=origin | dict(each.labels)) for each in samples] if origin else samples
             figures |= (own := figures_of(samples, pod.pod if pod and not pod.is_router else None))
             if not pod or pod.is_router:
-                pages.append(samples)
+                pages.append(self._with_rates(name, samples, now))
                 risen += self._risen(name, samples, now) if samples or not found else []
             if found and not samples:
                 warnings.append(f"{name} has no sample from within {self._windows.max_age:g} s of now")
@@ -91,6 +98,7 @@ class Pages:
                 warnings.append(f"{name} does not say whose figures it has: it needs namespace and pod labels")
         named = {*getters, *map(display_name, self._files)}
         self._counters = {name: each for name, each in self._counters.items() if name in named}
+        self._counts = {name: each for name, each in self._counts.items() if name in named}
         now = clock()
         return Readings(self._servers(figures, now), backlogs_of(pages, risen), is_complete, tuple(warnings), now)
 
@@ -124,6 +132,21 @@ class Pages:
         token = read_token(self._router_token_file) if endpoint.is_router and self._router_token_file else ""
         return page_at(f"http://{host}:{endpoint.port}/metrics", token=token, max_bytes=MAX_POD_PAGE_BYTES)
 
+    def _with_rates(self, page: str, samples: list[Sample], now: float) -> list[Sample]:
+        """A router's counts of requests become rates, from its second reading on."""
+        counts = {(s.name, frozenset(s.labels.items())): s for s in samples if s.name in (SENT, FAILED)}
+        history = self._counts.setdefault(page, deque())
+        while len(history) > 1 and now - history[1][0] >= _LEAST_RATE_SECONDS:
+            history.popleft()
+        then, earlier = history[0] if history else (now, {})
+        history.append((now, {key: each.value for key, each in counts.items()}))
+        others = [each for each in samples if each.name not in (SENT, FAILED)]
+        if not 0 < now - then <= self._windows.peak:
+            return others
+        # A count that has fallen is a new process's.
+        risen = ((s, s.value - (old if (old := earlier.get(key, 0)) <= s.value else 0)) for key, s in counts.items())
+        return others + [each._replace(value=more / (now - then)) for each, more in risen]
+
     def _risen(self, page: str, samples: list[Sample], now: float) -> list[Sample]:
         earlier, risen = self._counters.get(page, {} if self._is_only_look else None), []
         counters = self._counters[page] = {}
@@ -141,7 +164,7 @@ class Pages:
         self._history = {ref: each for ref, each in self._history.items() if each[-1][0] >= oldest}
         for ref, latest in figures.items():
             history = self._history.setdefault(ref, deque())
-            if history and any(latest.get(name, 0) < history[-1][1].get(name, 0) for name in TOTALS):
+            if history and any(latest.get(name, 0) < history[-1][1].get(name, 0) for name in COUNTERS):
                 history.clear()  # It has been restarted.
             history.append((now, latest))
             while history[0][0] < oldest:
@@ -159,7 +182,7 @@ def _recent(history: deque[tuple[float, Figures]], windows: Windows) -> Recent:
         {"waiting": min(each.get("waiting", 0) for _, each in short)} if span >= windows.peak / 2 else {},
         {
             name: (latest[name] - short[0][1][name]) / span
-            for name in TOKENS
+            for name in RATES
             if span and name in latest.keys() & short[0][1]
         },
         {name: latest[name] - first.get(name, 0) for name in TOTALS if name in latest},

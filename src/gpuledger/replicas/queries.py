@@ -8,10 +8,12 @@ from gpuledger.connect.prometheus import Prometheus, matcher
 from gpuledger.telemetry.scanner import Sample
 from gpuledger.telemetry.series import NO_ENDPOINT
 from gpuledger.telemetry.servers import (
+    FAILED,
     MEANINGS,
     PEAKS,
     QUEUES,
-    TOKENS,
+    RATES,
+    SENT,
     TOTALS,
     WANTED,
     Backlog,
@@ -56,7 +58,7 @@ class Queries:
         recent = (
             over("max_over_time", PEAKS, windows.peak),
             over("min_over_time", ("waiting",), windows.peak),
-            over("rate", TOKENS, windows.peak),
+            over("rate", RATES, windows.peak),
             over("increase", TOTALS, windows.rate),
         )
         return {
@@ -67,6 +69,9 @@ class Queries:
     def backlogs(self, now: float) -> dict[Ref, Backlog]:
         latest = self._fresh([*QUEUES, NO_ENDPOINT], now)
         jobs = sorted({sample.labels.get("job", "") for sample in latest if sample.name == NO_ENDPOINT})
+        window = _duration(self._windows.peak)
+        for name in sorted({SENT, FAILED}.intersection(self.prometheus.names(now - self._windows.peak, now))):
+            latest += self._ask(f"irate({self._series(name)}[{window}])", now, name)
         return backlogs_of([latest], [each for job in jobs for each in self._ask(self._risen(job), now, NO_ENDPOINT)])
 
     def _risen(self, job: str) -> str:

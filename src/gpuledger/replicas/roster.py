@@ -13,6 +13,7 @@ from gpuledger.cluster.owners import LWS_LABEL
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.selectors import LabelSelector, Requirement
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.times import moment_of
 from gpuledger.replicas.bookings import Bookings, NoRoom
 from gpuledger.replicas.variants import Variant
 from gpuledger.telemetry.servers import Server
@@ -91,6 +92,13 @@ class VariantReplicas:
             waiting = [pod for pod in pods if not (pod.spec.node_name or pod.spec.scheduling_gates)]
             if (new or waiting) and isinstance(found := bookings.take(new, waiting), NoRoom) and found.is_certain:
                 self.stuck[key] = f"has no room: {found.cause}"
+
+    def startups(self, since: Mapping[str, float], now: float, timeout_seconds: float) -> list[float]:
+        """The seconds that each replica took which was not ready at the last pass, and now is."""
+        ready = [key for key in since if key in self.replicas and all(pod.ready for pod in self.replicas[key])]
+        born = (moment_of(self.replicas[key][0].metadata.creation_timestamp) or since[key] for key in ready)
+        # An old pod that is ready again has not just started.
+        return [now - at for at in born if 1 <= now - at <= timeout_seconds]
 
     def note_overdue(self, since: Mapping[str, float], now: float, timeout_seconds: float) -> dict[str, float]:
         """Returns since when each replica has been unready, for the next pass."""

@@ -9,19 +9,13 @@ from gpuledger.replicas.memory import ReplicaMemory
 from gpuledger.replicas.plan import VariantPlan
 from gpuledger.replicas.roster import VariantReplicas
 from gpuledger.replicas.settings import Tuning
-from gpuledger.replicas.throughput import by_throughput
 
 
-def rows_for(
-    claim: Claim, memory: ReplicaMemory, tuning: Tuning, now: float, *, learns: bool
-) -> dict[VariantReplicas, VariantPlan]:
-    decided = {roster: _target(roster, claim) for roster in claim.team.rosters}
-    targets = {roster: target for roster, (target, _) in decided.items()}
-    checked, rows = by_throughput(claim.team, claim.verdict, targets, memory, now, learns=learns), {}
-    for roster, (target, action) in decided.items():
-        desired = damped(roster, checked[roster], memory, tuning, now)
-        if checked[roster] != target:
-            action += f", but by the tokens that replicas serve in a second it needs {checked[roster]}"
+def rows_for(claim: Claim, memory: ReplicaMemory, tuning: Tuning, now: float) -> dict[VariantReplicas, VariantPlan]:
+    rows = {}
+    for roster in claim.team.rosters:
+        target, action = _target(roster, claim)
+        desired = damped(roster, target, memory, tuning, now)
         rows[roster] = _row(roster, claim, target, target if claim.verdict.is_wake else desired, action)
     return rows
 

@@ -33,6 +33,8 @@ class Tuning(NamedTuple):
     up_delay: float = 0
     down_delay: float = 300
     startup_timeout: float = 900
+    burst_memory: float = 3600
+    peak_window: float = 60
     # Older readings are no readings, and a longer pause between two passes starts every wait again.
     max_metric_age: float = 300
 

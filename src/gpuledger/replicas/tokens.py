@@ -1,6 +1,6 @@
 """The `tokens` analyzer: demand and capacity in tokens of KV cache, so that unlike replicas can be compared."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import ceil, floor
 from statistics import fmean, median
 from typing import NamedTuple
@@ -59,7 +59,8 @@ def analyze_tokens(team: Team, memory: ReplicaMemory, now: float, *, learns: boo
     verdict.words += f", {demand / expected:.0%} of capacity" if expected else ""
     verdict.words += " with the replicas that are starting" if any(roster.starting for roster in team.rosters) else ""
     if not verdict.need:
-        verdict.is_covered, verdict.cuts = demand <= supply * settings.scale_up_threshold, _cuts(team, verdict)
+        dearest = sorted(team.rosters, key=lambda r: (-r.variant.cost, verdict.capacities[r], r.variant.ref))
+        verdict.is_covered, verdict.cuts = demand <= supply * settings.scale_up_threshold, cuts_for(dearest, verdict)
     return verdict
 
 
@@ -115,10 +116,11 @@ def _at_router(team: Team, typical: _Request) -> float:
     return prompts + backlog.size * typical.output * (team.role != "prefill")
 
 
-def _cuts(team: Team, verdict: Verdict) -> dict[VariantReplicas, int]:
+def cuts_for(rosters: Sequence[VariantReplicas], verdict: Verdict) -> dict[VariantReplicas, int]:
+    """The spare tokens are taken from the variants in this order."""
     spare, capacities = verdict.spare_tokens, verdict.capacities
-    counts = {roster: roster.variant.current for roster in team.rosters}
-    for roster in sorted(team.rosters, key=lambda each: (-each.variant.cost, capacities[each], each.variant.ref)):
+    counts = {roster: roster.variant.current for roster in rosters}
+    for roster in rosters:
         others_serve = any(each.ready and counts[each] >= each.least_serving for each in counts if each is not roster)
         least = max(roster.variant.least, 0 if others_serve else roster.least_serving)
         if (cut := min(int(spare // capacities[roster]), counts[roster] - least)) > 0 and not roster.variant.is_paused:

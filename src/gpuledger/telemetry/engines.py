@@ -24,6 +24,7 @@ class Engine(NamedTuple):
     # Histograms: add `_sum` or `_count`.
     prompt_tokens: tuple[str, ...] = ()
     output_tokens: tuple[str, ...] = ()
+    token_gaps: tuple[str, ...] = ()
     # Counters.
     prefix_hits: tuple[str, ...] = ()
     prefix_queries: tuple[str, ...] = ()
@@ -50,6 +51,7 @@ VLLM = Engine(
     lora=_spellings("vllm:lora_requests_info"),
     prompt_tokens=_spellings("vllm:request_prompt_tokens"),
     output_tokens=_spellings("vllm:request_generation_tokens"),
+    token_gaps=_spellings("vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds"),
     prefix_hits=_counters("vllm:prefix_cache_hits", "vllm:gpu_prefix_cache_hits"),
     prefix_queries=_counters("vllm:prefix_cache_queries", "vllm:gpu_prefix_cache_queries"),
     requests=_counters("vllm:request_success"),
@@ -65,6 +67,7 @@ SGLANG = Engine(
     kv_tokens=_spellings("sglang:max_total_num_tokens"),
     prompt_tokens=_spellings("sglang:prompt_tokens_histogram"),
     output_tokens=_spellings("sglang:generation_tokens_histogram"),
+    token_gaps=_spellings("sglang:inter_token_latency_seconds"),
     prefix_hits=_counters("sglang:cached_tokens"),
     prefix_queries=_counters("sglang:prompt_tokens"),
     requests=_counters("sglang:num_requests"),

@@ -16,6 +16,13 @@ Figures: TypeAlias = Mapping[str, float]
 PEAKS = ("kv_usage", "waiting")
 TOKENS = ("prompt_sum", "output_sum")
 TOTALS = (*TOKENS, "prompt_count", "output_count", "prefix_hits", "prefix_queries")
+# The time between two tokens of an answer.
+GAPS = ("gap_sum", "gap_count")
+RATES = (*TOKENS, *GAPS)
+COUNTERS = (*TOTALS, *GAPS)
+# Together, the requests that came to llm-d's router or to ours. Of the errors, only those count that had no room.
+SENT, FAILED = "llm_d_epp_request_total", "llm_d_epp_request_error_total"
+_NO_ROOM = ("ResourceExhausted", "ServiceUnavailable")
 QUEUES = {
     f"{prefix}_flow_control_queue_{unit}": unit
     for prefix in ("inference_extension", "llm_d_epp")
@@ -40,12 +47,13 @@ def _meanings() -> dict[str, Meaning]:
         for part in ("sum", "count"):
             names[f"prompt_{part}"] = [f"{name}_{part}" for name in engine.prompt_tokens]
             names[f"output_{part}"] = [f"{name}_{part}" for name in engine.output_tokens]
+            names[f"gap_{part}"] = [f"{name}_{part}" for name in engine.token_gaps]
         found |= {name: Meaning(key, rank, engine) for key, each in names.items() for rank, name in enumerate(each)}
     return found
 
 
 MEANINGS = _meanings()
-WANTED = frozenset((*MEANINGS, *QUEUES, NO_ENDPOINT))
+WANTED = frozenset((*MEANINGS, *QUEUES, NO_ENDPOINT, SENT, FAILED))
 
 
 class Server(NamedTuple):
@@ -64,6 +72,10 @@ class Server(NamedTuple):
     # Over the window of the peaks: the shortest queue, and the tokens of the requests that ended.
     least_waiting: float | None = None
     tokens_per_second: float | None = None
+    # And the mean time between two tokens of an answer.
+    token_seconds: float | None = None
+    # `waiting` is the window's peak.
+    waiting_now: float | None = None
 
 
 class Recent(NamedTuple):
@@ -83,6 +95,8 @@ class Backlog(NamedTuple):
     bytes: float = 0
     # Above 0 if a request has lately found no endpoint.
     refused: float = 0
+    # The requests that come in a second, whatever becomes of them, between the last two scrapes.
+    offered: float = 0
 
 
 class Readings(NamedTuple):
@@ -111,7 +125,7 @@ def figures_of(samples: Iterable[Sample], origin: Ref | None = None) -> dict[Ref
             value = _whole(labels.get(engine.block_size_label)) * _whole(labels.get(engine.block_count_label))
         best, earlier = known.get(measure, (rank + 1, 0.0))
         if rank == best:
-            value = value + earlier if measure in TOTALS or measure == "requests" else max(value, earlier)
+            value = value + earlier if measure in COUNTERS or measure == "requests" else max(value, earlier)
         if rank <= best:
             known[measure] = rank, value
     return {server: {measure: value for measure, (_, value) in each.items()} for server, each in found.items()}
@@ -137,16 +151,19 @@ def server_from(latest: Figures, recent: Recent) -> Server:
         hits and min(1, hits),
         latest.get("requests"),
         trough.get("waiting"),
-        sum(rate.values()) if len(rate) == len(TOKENS) else None,
+        sum(rate[name] for name in TOKENS) if all(name in rate for name in TOKENS) else None,
+        rate["gap_sum"] / rate["gap_count"] if rate.get("gap_sum") and rate.get("gap_count") else None,
+        latest.get("waiting"),
     )
 
 
 def backlogs_of(pages: Iterable[Iterable[Sample]], refusals: Iterable[Sample]) -> dict[Ref, Backlog]:
-    """`refusals` are those of the router's counters that have lately risen."""
+    """On `pages`, a router's counts of requests are rates. `refusals` are its counters that have lately risen."""
     distinct: dict[tuple[Ref, str, int, frozenset[tuple[str, str]]], float] = {}
     for number, samples in enumerate(pages):
         for name, labels, value, _ in samples:
-            if unit := QUEUES.get(name):
+            is_offered = name == SENT or (name == FAILED and labels.get("error_code") in _NO_ROOM)
+            if unit := "offered" if is_offered else QUEUES.get(name):
                 model = Ref(_namespace(labels), labels.get("target_model_name") or labels.get(MODEL_LABEL, ""))
                 key = model, unit, number, frozenset(each for each in labels.items() if each[0] not in _SCRAPE_LABELS)
                 distinct[key] = max(value, distinct.get(key, 0))
