@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import grpc
 import pytest
 import yaml
 
@@ -213,6 +214,20 @@ def test_a_snapshot_replays_the_plan_without_the_provider(plane, admin, cloud, r
     assert replayed == live(*words, "--once", *cloud.flags)
     assert [group["target"] for group in replayed["groups"]] == [2, 3]
     assert not any(node["spec"]["providerID"] in text for node in admin.list("Node"))
+
+
+@on("externalgrpc", slow=["externalgrpc"])
+def test_a_group_that_will_not_take_replicas_back_keeps_no_other_from_shrinking(plane, admin, cloud):
+    cloud.add_group("stuck", n.plugin(), size=1, least=1)
+    cloud.groups["stuck"]["size"] = 2
+    cloud.before["NodeGroupDecreaseTargetSize"] = [lambda call: call.abort(grpc.StatusCode.UNIMPLEMENTED, "")] * 9
+    admin.create(b.pod("keeper", None, {b.GPU: 4}))
+    wait_for(lambda: pods_on_nodes(admin), "its node to be in use")
+    with autoscaler(plane, *cloud.flags, "--max-node-provision-time=2s", "--scale-down-delay-after-failure=1h"):
+        wait_for(lambda: "NodeGroupDecreaseTargetSize" in cloud.calls, "the refusal")
+        cloud.add_group("idle", n.plugin(), size=1)
+        wait_for(lambda: cloud.size("idle") == 0, "the other group to shrink")
+    assert cloud.calls.count("NodeGroupDecreaseTargetSize") == 1
 
 
 @on(*PROVIDERS, slow=PROVIDERS)

@@ -261,7 +261,7 @@ def test_it_advises_beside_cluster_autoscaler_and_applies_only_to_listed_groups(
     assert [capi.get(each)["spec"]["replicas"] for each in (ours, theirs)] == [1, 0]
 
 
-def test_a_separate_management_cluster_with_v1beta1_and_a_providers_template(plane, admin, tmp_path):
+def test_a_separate_management_cluster_with_v1beta1_and_a_providers_template(plane, admin, tmp_path, live, run, save):
     infrastructure = f"infrastructure.{n.V1BETA1}"
     capacity = {"capacity": {"cpu": "64", "memory": "512Gi", b.GPU: "4"}}
     with ControlPlane(fetched(), tmp_path) as other:
@@ -269,6 +269,10 @@ def test_a_separate_management_cluster_with_v1beta1_and_a_providers_template(pla
         template = b.resource(infrastructure, "DockerMachineTemplate", "a", n.NAMESPACE, status=capacity)
         other.admin.create(template, n.node_group("a", version=n.V1BETA1, kind="MachineSet"))
         (web,) = admin.create(app("web", 2, {b.GPU: 4}))
+        all_marked_unschedulable(admin, 2)
+        saved = live("snapshot", "--controllers", f"--cloud-config={other.admin_kubeconfig}")["items"]
+        replayed = run("scale-nodes", "-f", save(saved), "--gpu-pod-batch-time=0s", "-o", "json").stdout
+        assert json.loads(replayed)["groups"][0]["target"] == 2
         with (
             Machines(admin, {"a": n.plugin()}, version=n.V1BETA1, management=other.admin) as machines,
             autoscaler(plane, f"--cloud-config={other.admin_kubeconfig}", "--leader-elect"),

@@ -58,7 +58,11 @@ class Drainer:
             if steps[0].action == "release":
                 raise
             # A step that will go on being refused must not hold its node until the time is up.
-            record.failed_at = self._loop.clock()
+            if any(step.node for step in steps):
+                record.failed_at = self._loop.clock()
+            elif group := steps[0].group:
+                # That may go on for good, and must not keep other groups from shrinking.
+                record.refused_at[group.name] = self._loop.clock()
             for step in steps:
                 if not (step.instance and step.instance.key in record.deleted):
                     self.release(step._replace(reason=str(error), failed=True))

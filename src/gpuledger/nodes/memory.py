@@ -77,6 +77,8 @@ class Record(Struct, rename="camel"):
     half_bought: dict[str, float] = {}
     give_back_until: float = 0
     resizes: dict[str, Resize] = {}
+    # By group, when it last refused to give up what never became a node.
+    refused_at: dict[str, float] = {}
     # By the key of a cloud's instance. `deleted` has when that was asked for.
     unjoined: dict[str, Unjoined] = {}
     deleted: dict[str, float] = {}

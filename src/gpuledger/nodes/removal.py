@@ -116,7 +116,8 @@ class Removals:
 
     def _give_up(self, group: NodeGroup, replicas: int, unwanted: dict[str, str]) -> Iterator[RemovalStep]:
         situation, settings = self._situation, self._settings
-        is_rested = self._now >= situation.record.failed_at + settings.scale_down_delay_after_failure
+        failed_at = max(situation.record.failed_at, situation.record.refused_at.get(group.name, 0))
+        is_rested = self._now >= failed_at + settings.scale_down_delay_after_failure
         if not (replicas or unwanted) or situation.no_shrinking or not is_rested or why_not_shrink(group):
             return
         if replicas := min(replicas, max(0, group.size - group.min_size)):

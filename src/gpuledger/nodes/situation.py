@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuledger.cluster import provisioning, trainjobs
 from gpuledger.cluster.cloud_groups import CloudGroup
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.quantity import Exact, ratio, to_milli
@@ -112,6 +113,12 @@ class Situation:
             each.name: each for each in ungrouped_members(snapshot, books.catalog, now, settings.rules, others)
         }
         gaps = [gap for each in (snapshot, sources.management, sources.cloud) if each for gap in each.gaps]
+        # A snapshot may lack what only other controllers read.
+        unread_kinds = (
+            *trainjobs.RUNTIME_KINDS,
+            *(() if settings.enable_provisioning_requests else provisioning.KINDS),
+        )
+        gaps = [gap for gap in gaps if all(gap.kind != kind.__name__ for kind in unread_kinds)]
         self.warnings += [gap.message for gap in gaps]
         self.complete = books.complete and not gaps
         # A Node may outlast the instance that we deleted, and is then in no group.
@@ -254,6 +261,8 @@ class Situation:
                 record.unjoined[key] = unjoined.get(key) or Unjoined(timestamp(now), group.name in record.grown_at)
         kept_from = now - self.settings.node_group_backoff_reset_timeout
         record.grown_at = {name: at for name, at in record.grown_at.items() if at > kept_from}
+        rested_from = now - self.settings.scale_down_delay_after_failure
+        record.refused_at = {name: at for name, at in record.refused_at.items() if at > rested_from}
         # A purchase, and then what replaces its failed part, may each fail for as long as a node takes to come up.
         kept_from = now - 2 * (options.max_node_provision_time + options.max_node_startup_time)
         record.grown_for_gang_at = {name: at for name, at in record.grown_for_gang_at.items() if at > kept_from}
