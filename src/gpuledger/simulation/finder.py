@@ -203,12 +203,20 @@ class NodeFinder:
             among = ranked() if state.is_lazy else state.snapshot.nodes if area is None else area
             return self._packing(shape).nodes(shape, request, area, is_short, among)
         nodes, (_, cpu, memory), free = state.snapshot.nodes, shape.size, state.cluster.free_milli
+        lacking = shape.lacking
+
+        def has_room(name: str) -> bool:
+            if (
+                (cpu and free(nodes[name], CPU) < cpu)
+                or (memory and free(nodes[name], MEMORY) < memory)
+                or (states and self.device_state(shape, name) in states)
+            ):
+                lacking.add(versions[name])
+                return False
+            return True
+
         return (
-            name
-            for name in ranked()
-            if versions[name] not in short
-            and not ((cpu and free(nodes[name], CPU) < cpu) or (memory and free(nodes[name], MEMORY) < memory))
-            and not (states and self.device_state(shape, name) in states)
+            name for name in ranked() if (at := versions[name]) not in lacking and at not in short and has_room(name)
         )
 
     def _packing(self, shape: PodShape) -> LeastWaste:

@@ -45,6 +45,8 @@ class PodShape:
     devices: DeviceVerdicts
     # By the version of a node.
     refused: dict[int, Refusal] = field(default_factory=dict)
+    # The versions of nodes that were passed over without a verdict, for want of CPU, memory or devices.
+    lacking: set[int] = field(default_factory=set)
     # How far down its lists of alternatives a pod would have to go there.
     ranks: dict[int, int] = field(default_factory=dict)
     by_likeness: dict[int, Refusal] = field(default_factory=dict)
