@@ -1,4 +1,4 @@
-"""Fetch the control plane's programs, Prometheus and Helm from conda-forge into .cache, once."""
+"""Fetch the control plane's programs, Prometheus, Helm and llama.cpp from conda-forge into .cache, once."""
 
 import asyncio
 from pathlib import Path
@@ -7,6 +7,7 @@ PACKAGES = {
     "control-plane": ("kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16"),
     "prometheus": ("prometheus=2.34.0",),
     "helm": ("kubernetes-helm=3.19.0",),
+    "llama": ("llama.cpp ==9222 cpu*",),
 }
 CACHE = Path(__file__).parents[2] / ".cache"
 
