@@ -22,7 +22,7 @@ from gpuledger.connect.files import read_snapshot
 from gpuledger.connect.listing import Lister, decode_item
 from gpuledger.ledger.books import Books
 from gpuledger.runtime.memory import collect_from_now_on
-from gpuledger.server.metrics import metrics_page
+from gpuledger.server.metrics import families, metrics_page
 from tests import builders as b
 
 RESOURCES = {
@@ -74,7 +74,7 @@ def churn(snapshot: Snapshot) -> Iterator[list[Line]]:
 
 def _time_metrics(books: Books) -> float:
     start = time.perf_counter()
-    metrics_page(books, None, None, stale=False)
+    metrics_page({"": families(books)})
     return time.perf_counter() - start
 
 

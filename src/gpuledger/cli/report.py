@@ -9,16 +9,18 @@ from click.shell_completion import CompletionItem
 from msgspec.structs import replace
 
 from gpuledger.cli.check import summary
-from gpuledger.cli.flags import profile_options
+from gpuledger.cli.flags import prices_option, profile_options
 from gpuledger.cli.options import Options, field_names, filter_options, shared_options, warn
 from gpuledger.cli.sorting import sort_attribute, sort_option, sorted_by
 from gpuledger.cli.table import Column, render, usage_bar
 from gpuledger.cli.telemetry import telemetry_columns
 from gpuledger.cli.terminal import paragraph
 from gpuledger.cluster.quantity import Exact
-from gpuledger.errors import InputError
+from gpuledger.cluster.times import moment_of
+from gpuledger.errors import GpuledgerError, InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.wording import listing, number, plural
+from gpuledger.policy.prices import Prices
 from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.views.clusters import joint_report
 from gpuledger.views.needs import TO_EXPLAIN, kinds_to_report, needs_owners
@@ -52,6 +54,7 @@ grouping_option = click.option(
 @filter_options("nodes by label in rows of hardware, and pods in the others")
 @sort_option
 @click.option("-w", "--watch", "watching", is_flag=True, help="Keep running, and print again on every change.")
+@prices_option
 @profile_options
 @shared_options
 def command(
@@ -61,6 +64,7 @@ def command(
     selector: str | None,
     sort_by: str | None,
     watching: bool,
+    prices: Prices,
     profiles: list[SchedulerProfile],
 ) -> None:
     """Show which GPUs exist, who holds them and what is free.
@@ -90,7 +94,7 @@ def command(
     if options.output == "html":
         if watching or namespace or selector:
             raise InputError("the page shows the whole cluster once; `gpuledger serve` keeps it current")
-        _write_page(options)
+        _write_page(options, prices, profiles)
     elif not watching:
         show(joint_report(options.ask_each(of_cluster)) if options.has_several_clusters else of_cluster(options))
     elif options.has_several_clusters or options.paths:
@@ -101,14 +105,28 @@ def command(
         watch(options, partial(view, options), show, **needs)
 
 
-def _write_page(options: Options) -> None:
-    from gpuledger.views.fleet import fleet
+def _write_page(options: Options, prices: Prices, profiles: list[SchedulerProfile]) -> None:
+    from gpuledger.views.fleet import fleet, page_backlog
     from gpuledger.views.page import page
 
-    books = options.books(owners=True, for_placement=True, also=TO_EXPLAIN)
-    result = fleet(books, options.telemetry(books))
-    click.echo(page(result), nl=False)
-    warn(result.warnings)
+    def of_cluster(options: Options) -> dict[str, Any]:
+        books = options.books(owners=True, for_placement=True, also=TO_EXPLAIN)
+        telemetry, when = options.telemetry(books), moment_of(books.snapshot.taken_at) or options.clock()
+        shown = fleet(books, telemetry, cluster=options.cluster_name, now=when, prices=prices, profiles=profiles)
+        return {"fleet": shown.to_data(), "backlog": page_backlog(books, telemetry, profiles).to_data()}
+
+    answers = options.ask_each(of_cluster)
+    errors = {name: each for name, each in answers.items() if isinstance(each, GpuledgerError)}
+    if len(errors) == len(answers):
+        raise next(iter(errors.values()))
+    read = {name: each for name, each in answers.items() if not isinstance(each, GpuledgerError)}
+    click.echo(page({**read, **{name: {"error": str(error)} for name, error in errors.items()}}), nl=False)
+    warn(
+        [
+            *(f"{name}: {error}" for name, error in errors.items()),
+            *(w for e in read.values() for w in e["fleet"]["warnings"]),
+        ]
+    )
 
 
 def _table(result: Report, namespace: str | None, wide: bool) -> str:

@@ -13,7 +13,9 @@ from gpuledger.cluster import machines
 from gpuledger.cluster.cloud_groups import CloudGroup
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.times import timestamp
 from gpuledger.errors import ClusterError, InputError
+from gpuledger.views.needs import TO_ANSWER_ALL
 from gpuledger.views.snapshot import CONFIG_MAPS, DECISION_KINDS, export
 
 if TYPE_CHECKING:
@@ -41,13 +43,14 @@ def command(options: Options, anonymize: bool, controllers: bool, **flags: Any) 
     elsewhere = machines.SERVED_KINDS if choice and (choice.is_cloud or choice.cloud_config) else ()
     unlisted = (ConfigMap, machines.MachineType, CloudGroup, *elsewhere)
     listed = [kind for kind in DECISION_KINDS if controllers and kind not in unlisted]
-    books = options.books(owners=True, for_placement=True, also=listed)
+    books = options.books(owners=True, for_placement=True, also=[*TO_ANSWER_ALL, *listed])
     if controllers and not options.paths:
         from gpuledger.connect.live import read_named
 
         read_named(options.lister(None), books.snapshot, ConfigMap, CONFIG_MAPS)
     problems = _add_groups(books.snapshot, choice, options) if choice else []
-    data = export(books.snapshot, books.catalog, anonymize=anonymize, controllers=controllers)
+    taken_at = books.snapshot.taken_at if options.paths and not options.fixed_time else timestamp(options.clock())
+    data = export(books.snapshot, books.catalog, anonymize=anonymize, controllers=controllers, taken_at=taken_at)
     sys.stdout.write(as_yaml(data) if options.output == "yaml" else as_json(data))
     warn([*(gap.message for gap in books.snapshot.gaps), *problems])
 

@@ -1,6 +1,5 @@
 """`gpuledger what-if`."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,25 +13,15 @@ from gpuledger.ledger.wording import listing, number, plural
 from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.views.needs import TO_MOVE, kinds_to_apply, kinds_to_explain
 from gpuledger.views.report import Totals
-from gpuledger.views.what_if import Changes, PodMove, StuckPod, WhatIf, what_if
+from gpuledger.views.what_if import Changes, PodMove, StuckPod, WhatIf, node_counts, what_if
 
 _MOST_ROWS = 30
 _LISTS = ("moves", "stranded", "blocked", "starts", "waiting")
 
 
-def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Counter[str]:
-    found: Counter[str] = Counter()
-    for text in values:
-        node, count = text.rpartition("=")[::2]
-        if not (node and count.isascii() and count.isdecimal() and len(count) < 10):
-            raise click.BadParameter(f"{text!r} is not NODE=N, such as gpu-7=4")
-        found[node] += int(count)
-    return found
-
-
 @click.command("what-if", short_help="See what a drain, more nodes, or another workload would do.")
 @click.option("--drain", multiple=True, metavar="NODE", help="Cordon this node and evict its pods.")
-@click.option("--add-nodes", multiple=True, metavar="NODE=N", callback=_counts, help="Add N empty nodes like NODE.")
+@click.option("--add-nodes", multiple=True, metavar="NODE=N", help="Add N empty nodes like NODE.")
 @click.option("--delete", multiple=True, metavar="KIND/NAMESPACE/NAME", help="Delete this workload and its pods.")
 @click.option("--with", "manifests", multiple=True, type=FILE, help="Apply this manifest.")
 @click.option("-n", "--namespace", metavar="NAME", help="For a workload or manifest that names none.")
@@ -41,7 +30,7 @@ def _counts(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> C
 def command(
     options: Options,
     drain: tuple[str, ...],
-    add_nodes: Counter[str],
+    add_nodes: tuple[str, ...],
     delete: tuple[str, ...],
     manifests: tuple[str, ...],
     namespace: str | None,
@@ -55,7 +44,7 @@ def command(
     if not (drain or add_nodes or delete or manifests):
         raise click.UsageError("give at least one of --drain, --add-nodes, --delete and --with")
     nodes = [name.removeprefix("node/") for name in drain]
-    changes = Changes(nodes, add_nodes, delete, [options.manifest(each, namespace) for each in manifests])
+    changes = Changes(nodes, node_counts(add_nodes), delete, [options.manifest(each, namespace) for each in manifests])
     kinds = [*TO_MOVE, *kinds_to_apply(changes.apply), *(kind for each in delete for kind in kinds_to_explain(each))]
     books = options.books(owners=True, for_placement=True, also=kinds)
     result = what_if(books, changes, namespace=namespace or options.default_namespace, profiles=profiles)

@@ -48,7 +48,7 @@ def command(
         options.show(
             many,
             table=lambda: _many(many, options.wide),
-            csv=lambda data: (field_names(WaitingWorkload), data["workloads"]),
+            csv=lambda data: (field_names(WaitingWorkload, without=("starting",)), data["workloads"]),
         )
         exit_with(many.schedulable)
 

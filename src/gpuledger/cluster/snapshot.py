@@ -62,6 +62,8 @@ class Snapshot:
 
     def __init__(self, objects: Iterable[Object] = (), gaps: Iterable[Gap] = ()) -> None:
         self.gaps = list(gaps)
+        # When it was saved, if it comes from `gpuledger snapshot` and that says so.
+        self.taken_at = ""
         # Told of each change, with the object that went and the one that came, once the indexes have it.
         self.observers: list[Callable[[Object | None, Object | None], None]] = []
         self._tables: dict[type[Object], dict[Any, Any]] = {}

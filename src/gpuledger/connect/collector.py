@@ -35,6 +35,7 @@ class Collector:
         # Each source, with where its objects are among them.
         self.parts: list[tuple[str, slice]] = []
         self.has_snapshot = False
+        self.taken_at = ""
         self._gaps: list[Gap] = []
         # By kind: where a page was seen that promises more, or None once a last page was.
         self._open_pages: dict[str, str | None] = {}
@@ -66,6 +67,8 @@ class Collector:
         if schema_version is not None and str(schema_version) != str(SNAPSHOT_VERSION):
             raise InputError(f"it is a snapshot of version {schema_version}, which needs a newer gpuledger")
         self.has_snapshot |= schema_version is not None
+        if schema_version is not None and isinstance(metadata, dict):
+            self.taken_at = str(metadata.get("creationTimestamp") or "")
         if isinstance(kind, str) and kind.endswith("List"):
             self._recognised += 1
             of = kind.removesuffix("List")

@@ -49,7 +49,7 @@ def read_manifest(path: AnyPath) -> Documents:
 
 
 def _collect(paths: Sequence[AnyPath], progress: Progress | None, collector: Collector) -> Collector:
-    files = [file for path in dict.fromkeys(paths) for file in _expand(os.fspath(path))]
+    files = [file for path in dict.fromkeys(paths) for file in files_in(os.fspath(path))]
     sizes = [_size(file) for file in files]
     total, done = sum(sizes) if all(sizes) else None, 0
 
@@ -89,6 +89,7 @@ def read_snapshot(paths: Sequence[AnyPath], progress: Progress | None = None, *,
             gc.freeze()
     if twins:
         refuse_two_clusters([Dump(source, collector.objects[part]) for source, part in collector.parts], twins)
+    snapshot.taken_at = collector.taken_at
     if not collector.has_snapshot:
         snapshot.gaps += left_out(snapshot)
     return snapshot
@@ -162,7 +163,8 @@ def _read_objects(blocks: Iterator[bytes], collector: Collector) -> None:
     return read_yaml(blocks, collector)
 
 
-def _expand(path: str) -> list[str]:
+def files_in(path: str) -> list[str]:
+    """The path itself, unless it is a folder."""
     folder = Path(path)
     if path == STDIN or not path or not folder.is_dir():
         return [path]

@@ -11,6 +11,7 @@ from gpuledger.workloads.gangs import gang_around
 
 _SAFE_TO_EVICT = f"{AUTOSCALER_PREFIX}safe-to-evict"
 _KARPENTER_KEEP = "karpenter.sh/do-not-disrupt"
+KEEP_ANNOTATIONS = (_SAFE_TO_EVICT, _KARPENTER_KEEP)
 _SERVICES = ("ReplicaSet", "StatefulSet", "ReplicationController")
 # These make the pod again, but what it had computed is lost.
 _JOBS = ("Job", "VolcanoJob", "RayCluster", "PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "JAXJob")

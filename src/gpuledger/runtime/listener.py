@@ -9,7 +9,7 @@ import signal
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -18,11 +18,26 @@ from gpuledger.connect.prometheus import read_token
 from gpuledger.errors import InputError
 from gpuledger.runtime.certificate import Certificate
 from gpuledger.runtime.logs import log
-from gpuledger.runtime.worker import Worker
 
 _PROBES = ("/healthz", "/readyz")
+# An application's page that holds no data, and can ask for the token itself.
+SIGN_IN_PAGE = web.AppKey[Handler]("sign_in_page")
 _DRAIN_SECONDS = 10
 _CHECK_SECONDS = 0.5
+
+
+class Backend(Protocol):
+    """What runs behind a listener."""
+
+    @property
+    def alive(self) -> bool: ...
+
+    @property
+    def stale(self) -> str: ...
+
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 class Listener(NamedTuple):
@@ -48,7 +63,7 @@ class Listener(NamedTuple):
         tls = Certificate(cert_file or "", key_file, flags).context if cert_file or key_file else None
         return cls(host.strip("[]") or "127.0.0.1", int(port), token_file, tls)
 
-    def serve(self, app: web.Application, worker: Worker) -> None:
+    def serve(self, app: web.Application, worker: Backend) -> None:
         """Ends on a signal, or with the worker's error if it fails."""
         worker.start()
         try:
@@ -76,7 +91,7 @@ class Listener(NamedTuple):
             log.warning("anyone who can reach this address can read it; see --token-file")
         return runner
 
-    async def _serve(self, app: web.Application, worker: Worker) -> None:
+    async def _serve(self, app: web.Application, worker: Backend) -> None:
         loop, stopping = asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
@@ -95,13 +110,23 @@ class Listener(NamedTuple):
             if request.path in _PROBES:
                 return await handler(request)
             if self.token_file and not hmac.compare_digest(_token_in(request), _expected(self.token_file)):
-                raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="Give the token as the password"'})
+                return await _refusal(request)
             # Otherwise a page elsewhere could point its own name at loopback, and read from us.
             if not self.token_file and _is_loopback(self.host) and not _is_loopback(_host_in(request)):
                 raise web.HTTPMisdirectedRequest(text="Use localhost, or start gpuledger with --token-file.\n")
             return await handler(request)
 
         return guard
+
+
+async def _refusal(request: web.Request) -> web.StreamResponse:
+    """A Basic challenge makes a browser ask for the token in a dialog. Our own page has a form, and wants none."""
+    page = request.app.get(SIGN_IN_PAGE) if request.path == "/" else None
+    is_ours = page or "X-Gpuledger-Page" in request.headers
+    response = await page(request) if page else web.Response(text="401: Unauthorized")
+    response.set_status(web.HTTPUnauthorized.status_code)
+    response.headers["WWW-Authenticate"] = "Bearer" if is_ours else 'Basic realm="Give the token as the password"'
+    return response
 
 
 def _expected(token_file: str) -> bytes:

@@ -1,32 +1,24 @@
-"""The routes of `serve`. Each runs on the worker, which owns the books."""
+"""The HTTP side of `serve`: the page, the metrics and the JSON API."""
 
 import asyncio
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import gzip
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpuledger.connect.files import read_manifest_bytes
-from gpuledger.errors import InputError
-from gpuledger.ledger.books import Books
-from gpuledger.runtime.worker import Worker
+from gpuledger.errors import ClusterError, GpuledgerError, InputError, suggestion
+from gpuledger.policy.prices import Prices
+from gpuledger.runtime.listener import SIGN_IN_PAGE
+from gpuledger.server.clusters import ServedCluster, ServedClusters
 from gpuledger.server.metrics import metrics_page
-from gpuledger.server.scraper import Scraper
-from gpuledger.simulation.profiles import SchedulerProfile
-from gpuledger.views.check import check
-from gpuledger.views.fit import fit
-from gpuledger.views.fleet import fleet
-from gpuledger.views.measured import measure
+from gpuledger.server.page_data import PageData
+from gpuledger.server.questions import ROUTES, Question, Route
+from gpuledger.views.fleet import fleet, page_backlog
 from gpuledger.views.page import POLICY, page
-from gpuledger.views.report import report
-from gpuledger.views.result import View
-from gpuledger.views.size import size
-from gpuledger.views.who import who
-from gpuledger.views.why import pending, why
-from gpuledger.workloads.manifest import Manifest
+from gpuledger.views.result import Result
 
 MAX_MANIFEST_BYTES = 2**20
 _API = "/api/v1/"
@@ -34,115 +26,98 @@ _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
 class Service:
-    def __init__(self, books: Books, worker: Worker, scraper: Scraper, profiles: Sequence[SchedulerProfile]) -> None:
-        self._profiles = profiles
-        self._books = books
-        self._worker = worker
-        self._scraper = scraper
-        # The last answer for the web page, what it was made from, and until when it is given out whatever changes.
-        self._fleet: tuple[bytes, object, float] = (b"", None, 0)
+    def __init__(self, clusters: ServedClusters, prices: Prices, clock: Callable[[], float]) -> None:
+        self._clusters = clusters.by_name
+
+        def data_of(cluster: ServedCluster) -> dict[str, PageData]:
+            readings, profiles = cluster.scraper.readings, cluster.profiles
+            shown = partial(fleet, cluster=cluster.name, prices=prices, profiles=profiles)
+            return {
+                "fleet": PageData(cluster, lambda books: shown(books, readings(), now=clock())),
+                "backlog": PageData(cluster, lambda books: page_backlog(books, readings(), profiles)),
+            }
+
+        self._data = {name: data_of(cluster) for name, cluster in self._clusters.items()}
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_MANIFEST_BYTES, middlewares=[_json_errors])
-        books, readings, profiles = self._books, self._scraper.readings, self._profiles
-        filters = ("namespace", "selector")
-        app.add_routes(
-            [
-                web.get("/", self._page),
-                web.get("/metrics", self._metrics),
-                web.get(_API, _index),
-                web.get("/api/v1/fleet", self._fleet_json),
-                web.get(
-                    "/api/v1/report",
-                    self._json(lambda **q: report(books, **q, telemetry=readings(), profiles=profiles), "by", *filters),
-                ),
-                web.get("/api/v1/check", self._json(lambda **q: check(books, **q, telemetry=readings()), *filters)),
-                web.get(
-                    "/api/v1/who/{node}",
-                    self._json(lambda **q: who(books, **q, telemetry=readings()), "gpu", *filters),
-                ),
-                web.get("/api/v1/why", self._json(lambda **q: pending(books, **q, profiles=profiles), *filters)),
-                web.get(
-                    "/api/v1/why/{namespace}/{pod}",
-                    self._json(lambda namespace, pod: why(books, f"{namespace}/{pod}", profiles=profiles)),
-                ),
-                web.get(
-                    "/api/v1/why/{kind}/{namespace}/{name}",
-                    self._json(
-                        lambda kind, namespace, name: why(books, f"{kind}/{namespace}/{name}", profiles=profiles)
-                    ),
-                ),
-                web.post("/api/v1/size", self._json(lambda **q: size(books, _manifest(**q)), "namespace")),
-                web.post(
-                    "/api/v1/fit",
-                    self._json(
-                        lambda asNew="", **q: fit(books, _manifest(**q), as_new=asNew == "true", profiles=profiles),
-                        "namespace",
-                        "asNew",
-                    ),
-                ),
-            ]
-        )
-        app.on_startup.append(self._start_scraping)
+        app.add_routes([web.get("/", _page), web.get("/metrics", self._metrics), web.get(_API, _index)])
+        app.add_routes([web.get(f"{_API}page", self._status), web.get(_API + "{part:fleet|backlog}", self._page_data)])
+        for route in ROUTES:
+            add = app.router.add_get if route.method == "GET" else app.router.add_post
+            add(_API + route.path, partial(self._answer, route))
+        app[SIGN_IN_PAGE] = _page
+        app.on_startup.append(self._warm_up)
         return app
 
-    async def _on_worker(self, job: Callable[[], Any]) -> Any:
-        return await asyncio.wrap_future(self._worker.submit(job))
+    def _chosen(self, request: web.Request, *, may_be_all: bool = False) -> list[ServedCluster]:
+        name, clusters = request.query.get("cluster"), self._clusters
+        if name is not None and name not in clusters:
+            raise InputError(f"there is no cluster {name}{suggestion(name, clusters)}")
+        if name is None and len(clusters) > 1 and not may_be_all:
+            raise InputError(f"choose one of {', '.join(clusters)} with the parameter cluster")
+        return [clusters[name]] if name else list(clusters.values())
 
-    def _json(self, view: Callable[..., View], *parameters: str) -> Handler:
-        async def handle(request: web.Request) -> web.Response:
-            arguments: dict[str, Any] = {**request.query, **request.match_info}
-            arguments |= {"body": await request.read()} if request.method == "POST" else {}
+    async def _answer(self, route: Route, request: web.Request) -> web.Response:
+        if unknown := request.query.keys() - {*route.parameters, "cluster"}:
+            raise InputError(f"unknown parameter {min(unknown)}; this takes {', '.join(route.parameters) or 'none'}")
+        values = {name: request.query.getall(name) for name in request.query}
+        values |= {name: [value] for name, value in request.match_info.items()}
+        body, clusters = await request.read(), self._chosen(request, may_be_all=route.join is not None)
 
-            def answer() -> bytes:
-                if unknown := request.query.keys() - set(parameters):
-                    raise InputError(f"unknown parameter {min(unknown)}; this takes {', '.join(parameters) or 'none'}")
-                return msgspec.json.encode(view(**arguments).to_data() | {"stale": bool(self._worker.stale)})
+        async def ask(cluster: ServedCluster) -> Result | GpuledgerError:
+            try:
+                return await cluster.ask(lambda books: route.answer(Question(books, cluster, values, body)))
+            except ClusterError as error:
+                return error
 
-            return web.Response(body=await self._on_worker(answer), content_type="application/json", headers=_HEADERS)
-
-        return handle
-
-    async def _page(self, _: web.Request) -> web.Response:
-        headers = _HEADERS | {"Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'"}
-        return web.Response(text=page(None), content_type="text/html", headers=headers)
+        answers = dict(zip((each.name for each in clusters), await asyncio.gather(*map(ask, clusters)), strict=True))
+        result = route.join(answers) if route.join and len(answers) > 1 else answers[clusters[0].name]
+        if isinstance(result, GpuledgerError):
+            raise result
+        is_stale = any(each.stale for each in clusters)
+        text = await asyncio.to_thread(lambda: msgspec.json.encode(result.to_data() | {"stale": is_stale}))
+        return web.Response(body=text, content_type="application/json", headers=_HEADERS)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        def render() -> bytes:
-            telemetry = self._scraper.readings()
-            return metrics_page(self._books, telemetry, measure(self._books, telemetry), stale=bool(self._worker.stale))
+        found = await asyncio.gather(*(each.metrics() for each in self._clusters.values()))
+        body = await asyncio.to_thread(metrics_page, dict(zip(self._clusters, found, strict=True)))
+        return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
-        return web.Response(
-            body=await self._on_worker(render), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        )
+    async def _status(self, request: web.Request) -> web.Response:
+        """What an open page asks every few seconds. It never waits for a worker, so silence means a hang."""
+        for name, data in self._data.items():
+            data["fleet"].refresh()
+            if request.query.get("backlog") == name:
+                data["backlog"].refresh()
+        clusters = [
+            {"name": name, "stale": each.stale, "error": each.error}
+            | {part: data.serial for part, data in self._data[name].items()}
+            for name, each in self._clusters.items()
+        ]
+        return web.json_response({"clusters": clusters}, headers=_HEADERS)
 
-    async def _fleet_json(self, _: web.Request) -> web.Response:
-        def render() -> bytes:
-            body, made_from, good_until = self._fleet
-            start, state = time.monotonic(), (self._worker.updates, self._scraper.rounds)
-            if made_from != state and start >= good_until:
-                data = fleet(self._books, self._scraper.readings(), self._profiles).to_data() | {
-                    "stale": bool(self._worker.stale)
-                }
-                body, end = msgspec.json.encode(data), time.monotonic()
-                # However many browsers are open, the page gets at most a fifth of the worker's time.
-                self._fleet = body, state, end + 4 * (end - start)
-            return body
+    async def _page_data(self, request: web.Request) -> web.Response:
+        body, headers = await self._data[self._chosen(request)[0].name][request.match_info["part"]].gzipped(), _HEADERS
+        if "gzip" in request.headers.get("Accept-Encoding", ""):
+            return web.Response(
+                body=body, content_type="application/json", headers=headers | {"Content-Encoding": "gzip"}
+            )
+        return web.Response(body=gzip.decompress(body), content_type="application/json", headers=headers)
 
-        response = web.Response(body=await self._on_worker(render), content_type="application/json", headers=_HEADERS)
-        response.enable_compression()
-        return response
-
-    async def _start_scraping(self, _: web.Application) -> None:
-        self._scraper.start(self._books, self._worker)
+    async def _warm_up(self, _: web.Application) -> None:
+        """So that the first visitor need not wait."""
+        for data in self._data.values():
+            data["fleet"].refresh()
 
 
-async def _index(request: web.Request) -> web.Response:
-    routes = [
-        f"{route.method} {route.resource.canonical}"
-        for route in request.app.router.routes()
-        if route.resource and route.method != "HEAD" and route.resource.canonical.startswith(_API)
-    ]
+async def _page(_: web.Request) -> web.Response:
+    headers = _HEADERS | {"Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'"}
+    return web.Response(text=page(None), content_type="text/html", headers=headers)
+
+
+async def _index(_: web.Request) -> web.Response:
+    routes = [f"{route.method} {_API}{route.path}" for route in ROUTES]
     return web.json_response({"schemaVersion": 1, "routes": routes}, headers=_HEADERS)
 
 
@@ -151,8 +126,8 @@ async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResp
     headers = dict(_HEADERS)
     try:
         return await handler(request)
-    except InputError as error:
-        status, message = 400, str(error)
+    except GpuledgerError as error:
+        status, message = 503 if isinstance(error, ClusterError) else 400, str(error)
     except web.HTTPNotFound:
         status, message = 404, f"there is no such route; {_API} lists them"
     except web.HTTPMethodNotAllowed as error:
@@ -161,12 +136,3 @@ async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResp
     except web.HTTPRequestEntityTooLarge:
         status, message = 413, f"the request is larger than the limit of {MAX_MANIFEST_BYTES // 2**20} MiB"
     return web.json_response({"error": message}, status=status, headers=headers)
-
-
-def _manifest(body: bytes, namespace: str | None = None) -> Manifest:
-    source = "the request"
-    try:
-        contents = read_manifest_bytes(body, source)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
-    return Manifest(source, *contents, namespace=namespace)

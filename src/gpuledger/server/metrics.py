@@ -13,46 +13,64 @@ from gpuledger.cluster.owners import top_owner
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.entries import Counts, add_up
 from gpuledger.ledger.findings import SEVERITY_OF
+from gpuledger.server.team_metrics import team_figures
+from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 from gpuledger.telemetry import series
-from gpuledger.telemetry.idleness import measured_and_idle
-from gpuledger.telemetry.join import Measurements, Telemetry
+from gpuledger.telemetry.join import Telemetry
+from gpuledger.telemetry.series import OTHER
 from gpuledger.views.check import relevant_findings
+from gpuledger.views.holdings import held_cards
+from gpuledger.views.measured import measure
 
 # Past these, the smallest are summed under OTHER, so totals stay right and Prometheus stays safe.
 MAX_WORKLOAD_SERIES = 2000
 MAX_NAMESPACE_SERIES = 1000
-OTHER = "(other)"
-
 _Key = tuple[str, ...]
 
 
-def metrics_page(books: Books, telemetry: Telemetry | None, measurements: Measurements | None, *, stale: bool) -> bytes:
+def metrics_page(by_cluster: Mapping[str, Iterable[Metric]]) -> bytes:
+    """Where there are several clusters, every series gets the label `cluster`."""
+    joined: dict[str, Metric] = {}
+    for name, found in by_cluster.items():
+        extra = {"cluster": name} if len(by_cluster) > 1 else {}
+        for each in found:
+            family = joined.setdefault(each.name, Metric(each.name, each.documentation, each.type))
+            family.samples += [sample._replace(labels=sample.labels | extra) for sample in each.samples]
+
     class Families(Collector):
         def collect(self) -> Iterable[Metric]:
-            return _families(books, telemetry, measurements, stale)
+            return joined.values()
 
     registry = CollectorRegistry()
     registry.register(Families())
     return generate_latest(registry)
 
 
-def _families(
-    books: Books, telemetry: Telemetry | None, measurements: Measurements | None, stale: bool
+def state_families(*, complete: bool, stale: bool) -> Iterator[Metric]:
+    yield _gauge(series.COMPLETE, "1 if nothing that the count needs is missing.", (), [((), complete)])
+    yield _gauge(series.STALE, "1 while the API server is not being followed.", (), [((), stale)])
+
+
+def families(
+    books: Books,
+    telemetry: Telemetry | None = None,
+    profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES,
+    *,
+    stale: bool = False,
 ) -> Iterator[Metric]:
+    measurements = measure(books, telemetry)
     models: dict[_Key, list[Counts]] = defaultdict(list)
     held, measured, idle, pending, queued = (defaultdict[_Key, float](float) for _ in range(5))
-    for site, account in books.accounts.items():
-        model_of = {line.name: line.model for line in account.lines}
+    for account in books.accounts.values():
         for line in account.lines:
             models[line.vendor, line.model].append(line.counts)
-        for holding in account.holdings:
-            key = (*_workload(books, holding.holder), model_of[holding.line])
-            held[key] += float(holding.share)
-            if telemetry and measurements and (gauges := measurements.gauges_of(site, holding)):
-                seen, unused = measured_and_idle(gauges, holding, telemetry.idle_below)
-                if seen:
-                    measured[key] += float(seen)
-                    idle[key] += float(unused)
+    cards = list(held_cards(books, telemetry, measurements))
+    for holder, model, share, seen, unused in cards:
+        key = (*_workload(books, holder), model)
+        held[key] += float(share)
+        if seen:
+            measured[key] += float(seen)
+            idle[key] += float(unused)
     for waiting in books.waiting:
         pending[(*_workload(books, waiting.pod), "")] += float(waiting.gpus)
     for each in books.queued:
@@ -73,14 +91,21 @@ def _families(
     ):
         names = _bounded(values)
         yield _gauge(name, about, series.HOLDER_LABELS[:-1], ((names[key][:-1], n) for key, n in values.items()))
+    by_queue, by_label = team_figures(books, cards, profiles)
+    for metrics, labels, figures, whose in (
+        (series.BY_QUEUE, series.QUEUE_LABELS, by_queue, "queue"),
+        (series.BY_LABEL, series.LABEL_LABELS, by_label, "value of a label"),
+    ):
+        for at, (name, what) in enumerate(zip(metrics, ("Held", "Measured", "Idle"), strict=True)):
+            shown = ((key, each[at]) for key, each in figures.items() if each[min(at, 1)])
+            yield _gauge(name, f"{what} cards of each {whose}.", labels, shown)
     codes = Counter(each.code for each in relevant_findings(books, None, None, telemetry, measurements))
     counts = (((code, severity), codes[code]) for code, severity in SEVERITY_OF.items())
     yield _gauge(series.FINDINGS, "Findings of `gpuledger check`.", ("code", "severity"), counts)
     if system := books.snapshot.table(Namespace).get("kube-system"):
         about = "The UID of the namespace kube-system, which identifies the cluster."
         yield _gauge(series.CLUSTER, about, [series.CLUSTER_LABEL], [((system.metadata.uid,), 1)])
-    yield _gauge(series.COMPLETE, "1 if nothing that the count needs is missing.", (), [((), books.complete)])
-    yield _gauge(series.STALE, "1 while the API server is not being followed.", (), [((), stale)])
+    yield from state_families(complete=books.complete, stale=stale)
 
 
 def _workload(books: Books, holder: Object) -> _Key:

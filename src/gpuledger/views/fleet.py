@@ -1,126 +1,157 @@
-"""Everything that the web page shows. Its JSON is the page's own, and may change in any release."""
+"""What the web page shows of one cluster. Its JSON is the page's own, and may change in any release."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.owners import top_owner
 from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.times import timestamp
 from gpuledger.ledger.books import Books
-from gpuledger.ledger.entries import Holding, Line
-from gpuledger.ledger.findings import Finding
+from gpuledger.ledger.entries import Holder
+from gpuledger.policy.prices import Prices
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
-from gpuledger.telemetry.join import Measurements, Telemetry
+from gpuledger.telemetry.join import Telemetry
+from gpuledger.views.card_map import CardMap, Piece
+from gpuledger.views.groupings import Grouping
+from gpuledger.views.holdings import HeldCards, held_cards
 from gpuledger.views.measured import measure
 from gpuledger.views.report import HolderRow, Row, Totals, holder_rows, report
 from gpuledger.views.result import Result
-from gpuledger.views.why import PendingPod, pending
+from gpuledger.views.why import Pending, pending
 
-MAX_FINDINGS = 500
-_MAX_CARDS_DRAWN = 256
-
-
-class Piece(NamedTuple):
-    """A part of a card that has one state or one holder."""
-
-    share: Exact
-    # "free", "unavailable", "unknown", or the position of its holder.
-    holder: int | str
-    utilization: float | None
-    # The device's name. It is empty where a plugin does not say which card this is.
-    device: str
+_NO_PRICES = Prices()
 
 
 class MapNode(NamedTuple):
     name: str
     state: str
-    models: str
+    models: list[str]
     exact: bool
+    # GPUs, allocated, free, unavailable and unknown.
+    counts: tuple[Exact, ...]
     cards: list[list[Piece]]
 
 
 class MapHolder(NamedTuple):
     namespace: str
     name: str
+    kind: str
+    workload_kind: str
     workload: str
+    queue: str
+    allocated: Exact
+    measured: Exact
+    idle: Exact
+    # For an hour. None without a price for each model of which it has idle cards.
+    idle_cost: float | None
+
+
+class MapFinding(NamedTuple):
+    code: str
+    severity: str
+    kind: str
+    object: str
+    message: str
+    node: str | None
+    namespace: str | None
 
 
 class Fleet(Result, frozen=True, kw_only=True):
+    cluster: str
+    time: str
     totals: Totals
     models: list[Row]
     teams: list[HolderRow]
-    findings: list[Finding]
-    all_findings: int
-    pending: list[PendingPod]
-    has_telemetry: bool
+    queues: list[HolderRow]
+    findings: list[MapFinding]
+    # By a finding's code.
+    advice: dict[str, str]
+    # None without telemetry.
+    idle_below: float | None
+    currency: str
     holders: list[MapHolder]
     nodes: list[MapNode]
 
 
-def fleet(books: Books, telemetry: Telemetry | None, profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES) -> Fleet:
-    measurements = measure(books, telemetry)
-    by_model = report(books, telemetry=telemetry)
-    holders: dict[MapHolder, int] = {}
-    nodes = []
+def fleet(
+    books: Books,
+    telemetry: Telemetry | None,
+    *,
+    cluster: str,
+    now: float,
+    prices: Prices = _NO_PRICES,
+    profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES,
+) -> Fleet:
+    snapshot, measurements = books.snapshot, measure(books, telemetry)
+    by_model, grouping = report(books, telemetry=telemetry), Grouping(books, "queue", profiles)
+    held: dict[tuple[str, Ref], list[HeldCards]] = defaultdict(list)
+    for each in held_cards(books, telemetry, measurements):
+        held[each.holder.kind, each.holder.ref].append(each)
+    positions = {key: at for at, key in enumerate(held)}
+    rates = {row.name: prices.of_gpu(row.name) for row in by_model.rows}
+
+    def position_of(holder: Holder) -> int:
+        return positions[holder.kind, holder.ref]
+
+    def described(own: list[HeldCards]) -> MapHolder:
+        holder, top = own[0].holder, top_owner(snapshot, own[0].holder)
+        idle = [(each.idle, rates.get(each.model)) for each in own if each.idle]
+        cost = None if any(rate is None for _, rate in idle) else sum(float(n) * (rate or 0) for n, rate in idle)
+        figures = (sum(column) for column in zip(*(each[2:] for each in own), strict=True))
+        allocated, measured, unused = figures
+        return MapHolder(
+            *holder.ref,
+            holder.kind,
+            top.kind,
+            top.ref.name,
+            grouping.row_of(holder).name,
+            allocated,
+            measured,
+            unused,
+            cost,
+        )
+
+    cards, nodes = CardMap(books, measurements, position_of), []
+    dead = {each.node for each in by_model.findings if each.code == "driver-not-ready"}
     for site, account in sorted(books.accounts.items()):
-        by_line = defaultdict(list)
-        for holding in account.holdings:
-            by_line[holding.line].append(holding)
-        cards: dict[str, list[Piece]] = defaultdict(list)
-        for line in account.lines:
-            cards[line.card or line.name] += _pieces(books, site, line, by_line[line.name], holders, measurements)
-        if cards:
-            state = node.state if (node := books.snapshot.nodes.get(site)) else ""
-            models = ", ".join(sorted({line.model for line in account.lines}))
-            drawn = [card for pieces in cards.values() for card in _cut_into_cards(pieces)]
-            nodes.append(MapNode(site, state, models, all(line.exact for line in account.lines), drawn))
+        if account.lines or site in dead:
+            state, counts = node.state if (node := snapshot.nodes.get(site)) else "", account.counts
+            nodes.append(
+                MapNode(
+                    site,
+                    "Driver not ready" if site in dead else state,
+                    sorted({line.model for line in account.lines}),
+                    all(line.exact for line in account.lines),
+                    (counts.gpus, counts.allocated, counts.free, counts.unavailable, counts.unknown),
+                    cards.of_site(site),
+                )
+            )
+    teams, queues = (
+        [replace(row, nodes=[]) for row in holder_rows(books, by, profiles=profiles)] for by in ("namespace", "queue")
+    )
     return Fleet(
         complete=by_model.complete,
         warnings=by_model.warnings[:20],
+        cluster=cluster,
+        time=timestamp(now),
         totals=by_model.totals,
         models=by_model.rows,
-        teams=[replace(row, nodes=[]) for row in holder_rows(books, "namespace")],
-        findings=by_model.findings[:MAX_FINDINGS],
-        all_findings=len(by_model.findings),
-        pending=pending(books, profiles=profiles, telemetry=telemetry).pods,
-        has_telemetry=telemetry is not None,
-        holders=list(holders),
+        teams=teams,
+        queues=queues if any(row.kind for row in queues) else [],
+        findings=[
+            MapFinding(e.code, e.severity, e.kind, e.object, e.message, e.node, e.namespace) for e in by_model.findings
+        ],
+        advice={each.code: each.advice for each in by_model.findings},
+        idle_below=telemetry.idle_below if telemetry else None,
+        currency=prices.currency,
+        holders=list(map(described, held.values())),
         nodes=nodes,
     )
 
 
-def _pieces(
-    books: Books,
-    site: str,
-    line: Line,
-    holdings: list[Holding],
-    holders: dict[MapHolder, int],
-    measurements: Measurements | None,
-) -> Iterator[Piece]:
-    device = line.device.device if line.device else ""
-    for holding in holdings:
-        ref, top = holding.holder.ref, top_owner(books.snapshot, holding.holder)
-        position = holders.setdefault(MapHolder(*ref, f"{top.kind}/{top.ref.name}"), len(holders))
-        utilization = measurements.of_holder([(site, holding)]).utilization if measurements else None
-        yield Piece(holding.share, position, utilization, device)
-    for state in ("free", "unavailable", "unknown"):
-        if share := getattr(line.counts, state):
-            yield Piece(share, state, None, device)
-
-
-def _cut_into_cards(pieces: list[Piece]) -> list[list[Piece]]:
-    """A plugin's cards are filled in turn, since nothing says which pod has which."""
-    cards: list[list[Piece]] = []
-    room: Exact = 0
-    for piece in pieces:
-        left = piece.share
-        while left and (room or len(cards) < _MAX_CARDS_DRAWN):
-            if not room:
-                cards.append([])
-                room = 1
-            taken = min(left, room)
-            cards[-1].append(piece if taken == piece.share else piece._replace(share=taken))
-            left, room = left - taken, room - taken
-    return cards
+def page_backlog(books: Books, telemetry: Telemetry | None, profiles: Sequence[SchedulerProfile]) -> Pending:
+    return replace(pending(books, profiles=profiles, telemetry=telemetry, in_turn=True), pods=[])

@@ -7,10 +7,11 @@ job that is shorter than a step counts for as long as it was seen.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
+from gpuledger.cluster.times import timestamp
 from gpuledger.errors import InputError
 from gpuledger.telemetry import series
 
@@ -18,7 +19,16 @@ MAX_STEPS = 100_000
 _USUAL_STEPS = 1440
 # Prometheus would stretch a sample over 5 minutes. Past this age it is a gap.
 _MAX_AGE_SECONDS = 120
-_OWN_LABELS = frozenset({*series.GPU_LABELS, *series.HOLDER_LABELS, series.CLUSTER_LABEL, "__name__"})
+_OWN_LABELS = frozenset(
+    {
+        *series.GPU_LABELS,
+        *series.HOLDER_LABELS,
+        *series.QUEUE_LABELS,
+        *series.LABEL_LABELS,
+        series.CLUSTER_LABEL,
+        "__name__",
+    }
+)
 
 # Takes an expression, the first time, the step and the number of steps.
 RangeQuery: TypeAlias = Callable[[str, float, float, int], Sequence[tuple[dict[str, str], list[tuple[float, float]]]]]
@@ -36,9 +46,9 @@ class Period(NamedTuple):
 
     @classmethod
     def between(cls, start: datetime, end: datetime, step_seconds: float | None) -> "Period":
-        seconds = (end - start).total_seconds()
+        seconds = end.timestamp() - start.timestamp()
         if seconds < 1:
-            raise InputError("--to must be after --from")
+            raise InputError("--to must be after --from; `--for 2026-03` takes a whole month or day")
         if step_seconds and step_seconds < 1:
             raise InputError("--step must be at least 1s")
         steps = math.ceil(seconds / (step_seconds or max(60, seconds / _USUAL_STEPS)))
@@ -47,7 +57,7 @@ class Period(NamedTuple):
         return cls(start.timestamp(), seconds / steps, steps)
 
     def time(self, step: int) -> str:
-        return f"{datetime.fromtimestamp(round(self.start + step * self.step), UTC):%Y-%m-%dT%H:%M:%SZ}"
+        return timestamp(round(self.start + step * self.step))
 
 
 class Outage(NamedTuple):
@@ -186,7 +196,7 @@ class History:
     def _over_steps(self, template: str) -> Iterator[tuple[dict[str, str], Target, int, float]]:
         """Each window ends a millisecond before its step does, since stores differ on a sample at its very start."""
         start, step, steps = self._period
-        before, expression = self._steps_before, template.format(f"{round(step * 1000)}ms")
+        before, expression = self._steps_before, template.replace("[{}]", f"[{round(step * 1000)}ms]")
         for labels, target, at, value in self._points(
             expression, start + (1 - before) * step - 0.001, step, steps + before
         ):

@@ -3,13 +3,15 @@
 import base64
 import hashlib
 import json
+from collections.abc import Mapping
 from importlib.resources import files
+from typing import Any
 
-from gpuledger.views.fleet import Fleet
-
-_HTML, _STYLE, _SCRIPT = (
-    (files(__package__) / "web" / f"page.{end}").read_text("utf-8") for end in ("html", "css", "js")
-)
+_FOLDER = files(__package__) / "web"
+# In the order in which they need each other. They share one scope.
+_SCRIPTS = ("dom", "address", "search", "data", "parts", "map", "fleet", "teams", "backlog", "findings", "ask", "app")
+_HTML, _STYLE = ((_FOLDER / name).read_text("utf-8") for name in ("page.html", "page.css"))
+_SCRIPT = '"use strict";\n' + "\n".join((_FOLDER / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
 
 
 def _digest(text: str) -> str:
@@ -18,13 +20,14 @@ def _digest(text: str) -> str:
 
 # Only our own style and script may run, whatever a name or label from the cluster holds.
 POLICY = (
-    f"default-src 'none'; style-src {_digest(_STYLE)}; script-src {_digest(_SCRIPT)}; connect-src 'self'; img-src data:"
+    f"default-src 'none'; style-src {_digest(_STYLE)}; script-src {_digest(_SCRIPT)}; connect-src 'self'; "
+    "img-src data:; form-action 'none'; base-uri 'none'"
 )
 
 
-def page(fleet: Fleet | None) -> str:
-    """With no data in it, the page fetches its own, again and again."""
+def page(saved: Mapping[str, Mapping[str, Any]] | None) -> str:
+    """By cluster, `saved` has its `fleet` and `backlog`, or an `error`. With none, the page fetches its own data."""
     # In ASCII, so that it survives any locale, and with no `<` that could end the script element.
-    data = json.dumps(fleet and fleet.to_data(), separators=(",", ":")).replace("<", "\\u003c")
-    text = _HTML.replace("{policy}", POLICY).replace("{style}", _STYLE).replace("{script}", _SCRIPT)
-    return text.replace("{data}", data, 1)
+    data = json.dumps(saved and list(saved.items()), separators=(",", ":")).replace("<", "\\u003c")
+    head, _, tail = _HTML.partition("{data}")
+    return head.replace("{policy}", POLICY).replace("{style}", _STYLE) + data + tail.replace("{script}", _SCRIPT)

@@ -1,15 +1,24 @@
-"""`usage`: GPU-hours over a period, from the series that `serve` exported."""
+"""`usage`: GPU-hours over a period, by holder, and what they cost."""
 
-import math
-from collections.abc import Iterator, Mapping
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import pairwise
+from typing import TypeVar
 
-from gpuledger.ledger.wording import listing
+from msgspec import UNSET, UnsetType, field
+from msgspec.structs import replace
+
+from gpuledger.catalog.vendor import names_model
+from gpuledger.errors import suggestion
+from gpuledger.policy.prices import ANY_MODEL, Prices
 from gpuledger.telemetry import series
-from gpuledger.views.history import History, Period, RangeQuery
+from gpuledger.views.history import Period
+from gpuledger.views.hours import ByKey, Hours, HoursKey
 from gpuledger.views.result import Result, View
 
-GROUPINGS = ("namespace", "workload", "model")
+GROUPINGS = ("namespace", "workload", "model", "queue")
+K = TypeVar("K")
 
 
 class UsageRow(View, frozen=True, kw_only=True):
@@ -41,76 +50,133 @@ class UsageGap(View, frozen=True, kw_only=True, rename={"start": "from", "end": 
     cluster: str | None
 
 
-class Usage(Result, frozen=True, kw_only=True):
+class UsagePeriod(View, frozen=True, kw_only=True, rename={"start": "from", "end": "to"}):
+    start: str
+    end: str
+    totals: UsageTotals
+    rows: list[UsageRow]
+
+
+class Usage(
+    Result,
+    frozen=True,
+    kw_only=True,
+):
     by: str
+    # In the time zone that was asked for.
+    start: str = field(name="from")
+    end: str = field(name="to")
     step_seconds: float
+    currency: str
     totals: UsageTotals
     rows: list[UsageRow]
     gaps: list[UsageGap]
+    # The same for each day, week or month, where that was asked for.
+    periods: list[UsagePeriod] | UnsetType = UNSET
 
 
-def usage(query: RangeQuery, period: Period, *, by: str, namespace: str | None, prices: Mapping[str, float]) -> Usage:
-    history = History(query, period)
-    keep = series.HOLDER_LABELS if by == "workload" else ("workload_namespace", "model")
-    states = history.hours(series.GPUS, ["state"])
-    held, measured, idle = (history.hours(each, keep) for each in (series.ALLOCATED, series.MEASURED, series.IDLE))
-    allocated = states["allocated",]
-    gaps = [
-        UsageGap(
-            start=start, end=end, reason="the ledger was stale" if is_stale else "no data", cluster=cluster or None
-        )
-        for start, end, is_stale, cluster in history.outages()
-    ]
-
-    doubts = []
-    if history.is_empty:
-        doubts.append(f"Prometheus has no {series.STALE} in this period; does it scrape `gpuledger serve`?")
-    if history.was_incomplete:
-        doubts.append("for part of the period the ledger was incomplete, so some hours are `unknown`")
-    if history.unlabelled:
-        doubts.append(
-            f"{listing(history.unlabelled)} show different figures at the same time, so they are added up as "
-            "different clusters; give each cluster's series a `cluster` label"
-        )
-    if not math.isclose(in_rows := sum(held.values()), allocated, rel_tol=1e-6):
-        doubts.append(f"the holders add up to {in_rows:,.2f} GPU-hours, but {allocated:,.2f} were allocated")
-    models = {key[-1] for key in held if namespace in (None, key[0])}
-    unpriced = sorted(model for model in models if prices and model.lower() not in prices and "*" not in prices)
+def usage(
+    read: Callable[[Period], Hours],
+    edges: Sequence[datetime],
+    *,
+    by: str,
+    namespace: str | None,
+    prices: Prices,
+    step_seconds: float | None = None,
+    with_periods: bool = False,
+) -> Usage:
+    """`edges` are the start, the times at which the period is cut, and the end."""
+    step = Period.between(edges[0], edges[-1], step_seconds).step
+    parts = [read(Period.between(start, end, max(1, step))) for start, end in pairwise(edges)]
+    held, measured, idle = (_summed([getattr(each, name) for each in parts]) for name in ("held", "measured", "idle"))
+    whole = Hours(_summed([each.totals for each in parts]), held, measured, idle, [], [])
+    doubts, gaps = list(dict.fromkeys(doubt for each in parts for doubt in each.doubts)), _joined_gaps(parts)
     return Usage(
         complete=not (gaps or doubts),
-        warnings=doubts + [f"a row has no cost if it held {model!r}, which has no --price" for model in unpriced],
+        warnings=doubts
+        + list(_price_warnings(prices, {key.model for key in held if namespace in (None, key.namespace)})),
         by=by,
-        step_seconds=period.step,
-        totals=UsageTotals(gpus=sum(states.values()), **{state: states[state,] for state in series.STATES}),
-        rows=list(_rows(by, namespace, prices, held, measured, idle)),
+        start=edges[0].isoformat(timespec="seconds"),
+        end=edges[-1].isoformat(timespec="seconds"),
+        step_seconds=step,
+        currency=prices.currency,
+        totals=_totals(whole),
+        rows=list(_rows(whole, namespace, prices)),
         gaps=gaps,
+        periods=[
+            UsagePeriod(
+                start=start.isoformat(timespec="seconds"),
+                end=end.isoformat(timespec="seconds"),
+                totals=_totals(each),
+                rows=list(_rows(each, namespace, prices)),
+            )
+            for (start, end), each in zip(pairwise(edges), parts, strict=True)
+        ]
+        if with_periods
+        else UNSET,
     )
 
 
-def _rows(
-    by: str, namespace: str | None, prices: Mapping[str, float], *figures: dict[tuple[str, ...], float]
-) -> Iterator[UsageRow]:
-    """A key starts with the namespace and ends with the model."""
-    held, measured, idle = figures
+def _summed(many: Sequence[Mapping[K, float]]) -> dict[K, float]:
+    found: dict[K, float] = defaultdict(float)
+    for each in many:
+        for key, hours in each.items():
+            found[key] += hours
+    return found
 
-    def row_of(key: tuple[str, ...]) -> tuple[str, str]:
-        if by == "workload":
-            return f"{key[0]}/{key[2]}", key[1]
-        return (key[0], "Namespace") if by == "namespace" else (key[-1], "Model")
 
-    def cost(hours: dict[tuple[str, ...], float], keys: list[tuple[str, ...]]) -> float | None:
-        rates = [prices.get(key[-1].lower(), prices.get("*")) for key in keys]
-        return None if None in rates else sum(hours[key] * (rate or 0) for key, rate in zip(keys, rates, strict=True))
+def _totals(hours: Hours) -> UsageTotals:
+    return UsageTotals(
+        gpus=sum(hours.totals.values(), 0.0), **{each: hours.totals.get(each, 0.0) for each in series.STATES}
+    )
 
-    for (name, kind), group in groupby(sorted((k for k in held if namespace in (None, k[0])), key=row_of), key=row_of):
-        keys = list(group)
-        seen = sum(measured[key] for key in keys)
+
+def _joined_gaps(parts: Sequence[Hours]) -> list[UsageGap]:
+    """One that runs over the edge of a day is one gap."""
+    gaps: list[UsageGap] = []
+    for start, end, reason, cluster in sorted(
+        (gap for each in parts for gap in each.gaps), key=lambda e: (e.cluster, e.start)
+    ):
+        if gaps and (gaps[-1].end, gaps[-1].reason, gaps[-1].cluster) == (start, reason, cluster or None):
+            gaps[-1] = replace(gaps[-1], end=end)
+        else:
+            gaps.append(UsageGap(start=start, end=end, reason=reason, cluster=cluster or None))
+    return gaps
+
+
+def _price_warnings(prices: Prices, models: set[str]) -> Iterator[str]:
+    """A price that fits no model is worth a word only if it looks like a slip, since a price list may cover more."""
+    for name in prices.gpus:
+        is_used = name == ANY_MODEL or any(names_model(name, model) for model in models)
+        if not is_used and (hint := suggestion(name, models)):
+            yield f"no model is called {name!r}{hint}"
+    for model in sorted(model for model in models if model and prices.gpus and prices.of_gpu(model) is None):
+        yield f"a row has no cost if it held {model!r}, which has no --price, or two"
+
+
+def _rows(hours: Hours, namespace: str | None, prices: Prices) -> Iterator[UsageRow]:
+    rates = {model: prices.of_gpu(model) if model else None for model in {key.model for key in hours.held}}
+    groups: dict[tuple[str, str], list[HoursKey]] = defaultdict(list)
+    for key in sorted(key for key in hours.held if namespace in (None, key.namespace)):
+        groups[key.name, key.kind].append(key)
+
+    def cost(figures: ByKey, keys: list[HoursKey]) -> float | None:
+        priced = [figures.get(key, 0) * rate for key in keys if (rate := rates[key.model]) is not None]
+        return sum(priced) if len(priced) == len(keys) else None
+
+    for (name, kind), keys in groups.items():
+        seen = sum(hours.measured.get(key, 0.0) for key in keys)
         yield UsageRow(
             name=name,
             kind=kind,
-            gpu_hours=sum(held[key] for key in keys),
+            gpu_hours=sum(hours.held[key] for key in keys),
             measured_gpu_hours=seen,
-            idle_gpu_hours=sum(idle[key] for key in keys) if seen else None,
-            cost=cost(held, keys),
-            idle_cost=cost(idle, keys) if seen else None,
+            idle_gpu_hours=sum(hours.idle.get(key, 0.0) for key in keys) if seen else None,
+            cost=cost(hours.held, keys),
+            idle_cost=cost(hours.idle, keys) if seen else None,
         )
+
+
+def short_time(text: str) -> str:
+    """A time of the result as people write it, in its own zone."""
+    return text[:16].replace("T", " ").removesuffix(" 00:00")

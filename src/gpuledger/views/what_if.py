@@ -1,5 +1,6 @@
 """`what-if`: the cluster after nodes are drained or added, workloads deleted and manifests applied."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -63,6 +64,16 @@ class WhatIf(Result, frozen=True, kw_only=True):
     starts: list[PodStart]
     # What of the manifests does not start: a pod that finds no node, or a workload whose pods are not created.
     waiting: list[StuckPod]
+
+
+def node_counts(texts: Sequence[str]) -> Counter[str]:
+    """From texts of the form NODE=N."""
+    found: Counter[str] = Counter()
+    for node, sign, count in (text.rpartition("=") for text in texts):
+        if not (node and count.isascii() and count.isdecimal() and len(count) < 10):
+            raise InputError(f"{node + sign + count!r} is not NODE=N, such as gpu-7=4")
+        found[node] += int(count)
+    return found
 
 
 def what_if(

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
 from gpuledger.cluster.owners import Workload, pods_of, top_owner
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
@@ -10,7 +13,9 @@ from gpuledger.cluster.selectors import parse_selector
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.queued import OF_BACKLOG, asked_by
 from gpuledger.placement.reasons import Reason
+from gpuledger.placement.verdicts import Code
 from gpuledger.simulation.backlog import Waiter, backlog, waiter_of
+from gpuledger.simulation.catching_up import start_waiting
 from gpuledger.simulation.judging import Judge, Judgement
 from gpuledger.simulation.profiles import DEFAULT_PROFILES, SchedulerProfile
 from gpuledger.simulation.simulation import Simulation
@@ -62,6 +67,8 @@ class WaitingWorkload(BacklogRow, frozen=True, kw_only=True):
     # "queued", "not-created" or "pending": the earliest stage at which any of its pods is.
     state: str
     pods: int
+    # For the page: how many of them get a node if all that waits is taken in turn.
+    starting: int | UnsetType = UNSET
 
 
 class Pending(Result, frozen=True, kw_only=True):
@@ -113,8 +120,12 @@ def pending(
     selector: str | None = None,
     profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES,
     telemetry: Telemetry | None = None,
+    in_turn: bool = False,
 ) -> Pending:
-    """Every waiting pod and workload that asks for GPUs, each as if it alone were waiting."""
+    """Every waiting pod and workload that asks for GPUs, each as if it alone were waiting.
+
+    With `in_turn`, the workloads that fit alone are then placed one after another, as their schedulers would.
+    """
     snapshot, picks, demand = books.snapshot, parse_selector(selector or ""), books.demand
     shares = {each.pod.ref: each.gpus for each in books.waiting}
     of_queued = {id(each.shape): each.gpus for each in books.queued}
@@ -155,6 +166,10 @@ def pending(
                         **_verdict(judge.workload(waiter)),
                     )
                 )
+        if in_turn:
+            workloads = _in_turn(
+                simulation, judge, workloads, {(api_name(k), str(k.ref)): w for k, (w, _) in waiters.items()}
+            )
     verdicts = {row.schedulable for row in (*pods, *workloads)}
     warnings = gaps_of_placement(simulation, samples, with_admission=any(e.state != "pending" for e in workloads))
     warnings += [gap.message for gap in snapshot.gaps if gap.kind in OF_BACKLOG and gap.message not in warnings]
@@ -165,6 +180,37 @@ def pending(
         pods=sorted(pods, key=lambda row: row.name),
         workloads=workloads,
     )
+
+
+def _in_turn(
+    simulation: Simulation, judge: Judge, rows: list[WaitingWorkload], waiters: dict[tuple[str, str], Waiter]
+) -> list[WaitingWorkload]:
+    """Each row gets how many of its pods start, and one that others leave no room for gets the reason."""
+    hopeful = {
+        at: waiters[row.kind, row.name].pods
+        for at, row in enumerate(rows)
+        if row.schedulable or row.code == Code.SHORTFALL
+    }
+    pods = [pod for own in hopeful.values() for pod in own if not pod.metadata.deletion_timestamp]
+    judge.hold_nominated(pods)
+    start_waiting(simulation, [pod for pod in pods if pod.ref not in simulation.placed])
+    after, rows = (
+        Judge(simulation, [p for p in pods if p.ref not in simulation.placed], brief=True, sees_finished=False),
+        list(rows),
+    )
+    for at, own in hopeful.items():
+        left = [pod for pod in own if pod.ref not in simulation.placed]
+        rows[at] = replace(rows[at], starting=len(own) - len(left))
+        if left and (verdict := _verdict(after.pod(left[0])))["code"]:
+            lead = (
+                f"{len(own) - len(left)} of its {len(own)} Pending pods can start."
+                if len(left) < len(own)
+                else "Others are ahead of it."
+            )
+            is_elastic = rows[at].schedulable and len(left) < len(own) and len(judge.wanted(Waiter(own))) < len(own)
+            if not is_elastic and (rows[at].schedulable or len(left) < len(own)):
+                rows[at] = replace(rows[at], **verdict | {"message": f"{lead} {verdict['message']}"})
+    return rows
 
 
 def _asks(books: Books, pod: Pod) -> Exact | None:

@@ -33,7 +33,7 @@ _Width: TypeAlias = Counter[str]
 _MAX_DEPTH = 50
 _MAX_CHOICES = 20_000
 _MAX_GPU_TASKS = 300
-_PATCHES_PLACEMENT = re.compile(r"resources|resourceClaims|nodeSelector|affinity|tolerations|runtimeClass|^\s*\{\{")
+PATCHES_PLACEMENT = re.compile(r"resources|resourceClaims|nodeSelector|affinity|tolerations|runtimeClass|^\s*\{\{")
 
 
 class Workflows(WorkloadKind):
@@ -160,7 +160,7 @@ class _Steps:
 
     def _add_pod(self, name: str, template: StepTemplate) -> str:
         spec = self._spec
-        if any(_PATCHES_PLACEMENT.search(each) for each in (spec.pod_spec_patch, template.pod_spec_patch)):
+        if any(PATCHES_PLACEMENT.search(each) for each in (spec.pod_spec_patch, template.pod_spec_patch)):
             raise UnknownPodsError(f"a podSpecPatch changes what its template {name} asks for")
         main = filter(None, (template.container, template.script, *template.container_set.containers))
         pod = PodSpec(
