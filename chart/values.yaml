@@ -52,6 +52,17 @@ schedule:
   enabled: false
   apply: false
   replicas: 2
+  # Fractions of NVIDIA cards, as in KAI Scheduler. It registers a webhook, and lets the role patch pods and ConfigMaps.
+  gpuSharing:
+    enabled: false
+    # For the reservation pods. It is made if it does not exist, and needs a copy of any imagePullSecrets.
+    namespace: kai-resource-reservation
+    # Empty where NVIDIA's container runtime is the default.
+    runtimeClassName: nvidia
+    # Whether the device plugin hands cards over through CDI.
+    cdi: false
+  webhook:
+    certManager: false
 
 scaleNodes:
   enabled: false
@@ -83,7 +94,7 @@ route:
 
 # Compact CRDs of our own. One that exists already, and is not from this release, is left alone.
 crds:
-  # Queue and PodGroup.
+  # Queue, PodGroup and SchedulingShard.
   scheduling: false
   # TrainJob, TrainingRuntime and ClusterTrainingRuntime.
   trainer: false

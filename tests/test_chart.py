@@ -85,8 +85,8 @@ def test_a_crd_is_left_out_where_its_api_is_said_to_exist():
         crds = of_kind(render({"crds": {"scheduling": True}}, *words), "CustomResourceDefinition")
         return sorted(each["spec"]["names"]["kind"] for each in crds)
 
-    assert names() == ["PodGroup", "Queue"]
-    assert names("--api-versions=scheduling.run.ai/v2/Queue") == ["PodGroup"]
+    assert names() == ["PodGroup", "Queue", "SchedulingShard"]
+    assert names("--api-versions=scheduling.run.ai/v2/Queue") == ["PodGroup", "SchedulingShard"]
 
 
 @pytest.mark.parametrize(

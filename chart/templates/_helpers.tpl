@@ -30,6 +30,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
     {{- range $name, $value := $values }}{{ $_ := set $each $name $value }}{{ end }}
     {{- $_ := set $each "args" (concat $.Values.defaults.args ($values.args | default list)) }}
     {{- $_ := set $each "port" $port }}
+    {{- $_ := set $each "hasWebhook" (and $each.apply (or (eq $command "train") (dig "gpuSharing" "enabled" false $each))) }}
     {{- $_ := set $each "name" (printf "%s-%s" (include "gpuledger.name" $) $command) }}
     {{- $_ := set $found $command $each }}
   {{- end }}

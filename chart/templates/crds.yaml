@@ -1,4 +1,4 @@
-{{- $wanted := dict "scheduling.run.ai" .Values.crds.scheduling "trainer.kubeflow.org" .Values.crds.trainer "inference.networking.k8s.io" .Values.crds.inference "llm-d.ai" .Values.crds.inference "autoscaling.x-k8s.io" .Values.crds.provisioning }}
+{{- $wanted := dict "scheduling.run.ai" .Values.crds.scheduling "kai.scheduler" .Values.crds.scheduling "trainer.kubeflow.org" .Values.crds.trainer "inference.networking.k8s.io" .Values.crds.inference "llm-d.ai" .Values.crds.inference "autoscaling.x-k8s.io" .Values.crds.provisioning }}
 {{- range $path, $_ := .Files.Glob "files/crds/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}
 {{- if get $wanted $crd.spec.group }}

@@ -1,6 +1,7 @@
 {{- $repository := required "Set image.repository to your build of the Containerfile; no image is published." .Values.image.repository }}
+{{- $image := printf "%s:%s" $repository (toString (.Values.image.tag | default .Chart.AppVersion)) }}
 {{- range $command, $each := include "gpuledger.components" . | fromJson }}
-{{- $hasWebhook := and (eq $command "train") $each.apply }}
+{{- $hasWebhook := $each.hasWebhook }}
 {{- $hasConfig := or $.Values.catalog $each.config }}
 ---
 apiVersion: apps/v1
@@ -45,7 +46,7 @@ spec:
             app.kubernetes.io/component: {{ $command }}
       containers:
       - name: {{ $command }}
-        image: {{ printf "%s:%s" $repository (toString ($.Values.image.tag | default $.Chart.AppVersion)) | quote }}
+        image: {{ quote $image }}
         imagePullPolicy: {{ $.Values.image.pullPolicy }}
         args:
         - {{ $command }}
@@ -76,7 +77,17 @@ spec:
         - --config-namespace={{ $.Release.Namespace }}
         {{- end }}
         {{- if $hasWebhook }}
+        {{- with $each.gpuSharing }}
+        - {{ printf "--reservation-image=%s" $image | quote }}
+        - {{ printf "--reservation-namespace=%s" .namespace | quote }}
+        - --reservation-service-account={{ include "gpuledger.name" $ }}-reservation
+        - {{ printf "--runtime-class=%s" .runtimeClassName | quote }}
+        {{- if .cdi }}
+        - --cdi-enabled
+        {{- end }}
+        {{- else }}
         - --own-namespace={{ $.Release.Namespace }}
+        {{- end }}
         - --webhook-listen=0.0.0.0:9443
         - --webhook-cert=/etc/gpuledger/webhook/tls.crt
         - --webhook-key=/etc/gpuledger/webhook/tls.key

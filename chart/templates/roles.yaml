@@ -1,7 +1,9 @@
 {{- /* A rule with the key `namespace` goes into a Role there, and any other into the ClusterRole. RELEASE and LEASE stand for those namespaces. */}}
 {{- range $command, $each := include "gpuledger.components" . | fromJson }}
 {{- $rules := list }}
-{{- range $file := ternary (list $command) (list "common" $command) (eq $command "route") }}
+{{- $files := ternary (list $command) (list "common" $command) (eq $command "route") }}
+{{- if dig "gpuSharing" "enabled" false $each }}{{ $files = append $files "gpu-sharing" }}{{ end }}
+{{- range $file := $files }}
   {{- $found := $.Files.Get (printf "files/rules/%s.yaml" $file) | fromYaml }}
   {{- $rules = concat $rules ($found.read | default list) (ternary ($found.write | default list) list ($each.apply | default false)) }}
 {{- end }}
@@ -18,7 +20,7 @@
 {{- end }}
 {{- $byNamespace := dict }}
 {{- range concat $rules ($each.rules | default list) }}
-  {{- $namespace := .namespace | default "" | replace "RELEASE" $.Release.Namespace | replace "LEASE" $.Values.leaseNamespace }}
+  {{- $namespace := .namespace | default "" | replace "RELEASE" $.Release.Namespace | replace "LEASE" $.Values.leaseNamespace | replace "RESERVATION" $.Values.schedule.gpuSharing.namespace }}
   {{- $_ := set $byNamespace $namespace (append (get $byNamespace $namespace | default list) (omit . "namespace")) }}
 {{- end }}
 ---

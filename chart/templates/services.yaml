@@ -12,7 +12,7 @@ spec:
     app.kubernetes.io/component: {{ $command }}
   ports:
   - {name: http, port: {{ $each.port }}, targetPort: http}
-  {{- if and (eq $command "train") $each.apply }}
+  {{- if $each.hasWebhook }}
   - {name: webhook, port: 443, targetPort: webhook}
   {{- end }}
   {{- if eq $command "route" }}

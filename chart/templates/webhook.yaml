@@ -1,16 +1,17 @@
-{{- if and .Values.train.enabled .Values.train.apply }}
-{{- $service := printf "%s-train" (include "gpuledger.name" .) }}
+{{- range $command, $each := include "gpuledger.components" . | fromJson }}
+{{- if $each.hasWebhook }}
+{{- $service := $each.name }}
 {{- $name := printf "%s-webhook" $service }}
-{{- $host := printf "%s.%s.svc" $service .Release.Namespace }}
-{{- $client := dict "service" (dict "name" $service "namespace" .Release.Namespace) }}
-{{- if .Values.train.webhook.certManager }}
+{{- $host := printf "%s.%s.svc" $service $.Release.Namespace }}
+{{- $client := dict "service" (dict "name" $service "namespace" $.Release.Namespace) }}
+{{- if $each.webhook.certManager }}
 ---
 apiVersion: cert-manager.io/v1
 kind: Issuer
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "gpuledger.labels" . | nindent 4 }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "gpuledger.labels" $ | nindent 4 }}
 spec:
   selfSigned: {}
 ---
@@ -18,8 +19,8 @@ apiVersion: cert-manager.io/v1
 kind: Certificate
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "gpuledger.labels" . | nindent 4 }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "gpuledger.labels" $ | nindent 4 }}
 spec:
   secretName: {{ $name }}
   commonName: {{ $name }}
@@ -28,7 +29,7 @@ spec:
   privateKey: {rotationPolicy: Never}
   issuerRef: {name: {{ $name }}}
 {{- else }}
-{{- $data := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
+{{- $data := (lookup "v1" "Secret" $.Release.Namespace $name).data | default dict }}
 {{- if not (hasKey $data "ca.crt") }}
   {{- $ca := genCA $name 3650 }}
   {{- $cert := genSignedCert $name nil (list $host) 3650 $ca }}
@@ -41,23 +42,26 @@ kind: Secret
 type: kubernetes.io/tls
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "gpuledger.labels" . | nindent 4 }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "gpuledger.labels" $ | nindent 4 }}
 data: {{- toYaml $data | nindent 2 }}
 {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingWebhookConfiguration
+kind: {{ ternary "Validating" "Mutating" (eq $command "train") }}WebhookConfiguration
 metadata:
-  name: {{ printf "%s.%s" $service .Release.Namespace }}
-  labels: {{- include "gpuledger.labels" . | nindent 4 }}
-  {{- if .Values.train.webhook.certManager }}
+  name: {{ printf "%s.%s" $service $.Release.Namespace }}
+  labels: {{- include "gpuledger.labels" $ | nindent 4 }}
+  {{- if $each.webhook.certManager }}
   annotations:
-    cert-manager.io/inject-ca-from: {{ printf "%s/%s" .Release.Namespace $name }}
+    cert-manager.io/inject-ca-from: {{ printf "%s/%s" $.Release.Namespace $name }}
   {{- end }}
-{{- $others := dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" (list .Release.Namespace) }}
+{{- $others := dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" (list $.Release.Namespace) }}
 webhooks:
-{{- range (.Files.Get "files/webhooks.yaml" | fromYaml).webhooks }}
+{{- $scheduler := regexFind "--scheduler-name[= ][-.a-z0-9]+" (join " " $each.args) | replace "=" " " | splitList " " | last | default "gpuledger" }}
+{{- $file := ternary "files/webhooks.yaml" "files/gpu-sharing-webhook.yaml" (eq $command "train") }}
+{{- range ($.Files.Get $file | replace "SCHEDULER" $scheduler | fromYaml).webhooks }}
 - {{ merge . (dict "clientConfig" (deepCopy $client) "namespaceSelector" (dict "matchExpressions" (list $others))) | toJson }}
+{{- end }}
 {{- end }}
 {{- end }}

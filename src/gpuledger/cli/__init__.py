@@ -16,6 +16,7 @@ from gpuledger.errors import ClusterError, GpuledgerError, suggestion
 _LOOKING = ("report", "who", "check", "size", "why", "fit", "what-if", "defrag", "diff", "snapshot", "serve", "usage")
 _ACTING = ("schedule", "scale-nodes", "scale-replicas", "route", "train")
 _COMMANDS = (*_LOOKING, *_ACTING, "completion")
+_FOR_RESERVATION_PODS = "reserve-gpu"
 _EXIT_BAD_INPUT = 2
 _EXIT_UNREADABLE = 3
 _EXIT_BUG = 70
@@ -28,7 +29,7 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in (*_COMMANDS, _FOR_RESERVATION_PODS):
             return None
         command: click.Command = importlib.import_module(f"gpuledger.cli.{cmd_name.replace('-', '_')}").command
         return command

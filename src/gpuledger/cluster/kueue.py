@@ -151,6 +151,54 @@ class KueueWorkloadSpec(Part, frozen=True):
     active: bool = True
 
 
+class AssignedDomain(Part, frozen=True):
+    values: tuple[str, ...] = ()
+    count: Count = 0
+
+
+class IndividualValues(Part, frozen=True):
+    prefix: str = ""
+    suffix: str = ""
+    roots: tuple[str, ...] = ()
+
+
+class LevelValues(Part, frozen=True):
+    universal: str = ""
+    individual: IndividualValues = IndividualValues()
+
+    def at(self, index: int) -> str:
+        own = self.individual
+        return own.prefix + own.roots[index] + own.suffix if index < len(own.roots) else self.universal
+
+
+class SlicePodCounts(Part, frozen=True):
+    universal: Count = 0
+    individual: tuple[Count, ...] = ()
+
+
+class AssignmentSlice(Part, frozen=True):
+    values_per_level: tuple[LevelValues, ...] = ()
+    pod_counts: SlicePodCounts = SlicePodCounts()
+
+
+class TopologyAssignment(Part, frozen=True):
+    """v1beta1 lists `domains`, and v1beta2 packs them into `slices`."""
+
+    levels: tuple[str, ...] = ()
+    domains: tuple[AssignedDomain, ...] = ()
+    slices: tuple[AssignmentSlice, ...] = ()
+
+    def pods_by_domain(self) -> dict[tuple[str, ...], int]:
+        """A domain is given by its value for each of the levels."""
+        found = {each.values: each.count for each in self.domains}
+        for part in self.slices:
+            counts = part.pod_counts
+            for at in range(max([1, *(len(level.individual.roots) for level in part.values_per_level)])):
+                count = counts.individual[at] if at < len(counts.individual) else counts.universal
+                found[tuple(level.at(at) for level in part.values_per_level)] = count
+        return found
+
+
 class PodSetFigures(Part, frozen=True):
     """An entry of any of the lists that a Workload's status has for its pod sets. The amounts are for all its pods."""
 
@@ -159,6 +207,7 @@ class PodSetFigures(Part, frozen=True):
     flavors: Mapping[str, str] = EMPTY
     resource_usage: Mapping[str, Quantity] = EMPTY
     resources: Mapping[str, Quantity] = EMPTY
+    topology_assignment: TopologyAssignment | None = None
 
 
 class QuotaReservation(Part, frozen=True):
