@@ -105,7 +105,7 @@ def grpc_provider(folder, admin=None, *, is_old=False, tls=True):
     else:
         port = server.add_insecure_port("127.0.0.1:0")
     cloud.config_file = folder / "cloud-config.yaml"
-    cloud.configure(address=f"127.0.0.1:{port}")
+    cloud.configure(address=f"127.0.0.1:{port}", grpc_timeout="1m")
     server.start()
     try:
         with cloud:
@@ -147,7 +147,7 @@ class GrpcCloud(Cloud):
         }
         self.hardware[name] = hardware
         self.groups[name] = {"bounds": (least, most), "node": node, "options": options, "size": 0, "instances": {}}
-        self._grow(name, size)
+        self.grow(name, size)
 
     def size(self, name):
         return self.groups[name]["size"]
@@ -175,7 +175,7 @@ class GrpcCloud(Cloud):
                 context.abort(grpc.StatusCode.UNAVAILABLE, "too many calls")
             return answer(**getattr(self, method)(request, context) or {})
 
-    def _grow(self, name, count):
+    def grow(self, name, count):
         group = self.groups[name]
         group["size"] += count
         for _ in range(count):
@@ -237,7 +237,7 @@ class GrpcCloud(Cloud):
             context.abort(grpc.StatusCode.UNKNOWN, "size increase too large")
         if size > self.stock.get(request.id, size) and not self.lists_failures:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "sold out")
-        self._grow(request.id, request.delta)
+        self.grow(request.id, request.delta)
 
     def NodeGroupDecreaseTargetSize(self, request, context):
         group = self.groups[request.id]

@@ -48,7 +48,8 @@ def _crds(plane):
 
 @pytest.fixture
 def cloud(request, admin, tmp_path):
-    admin.call("DELETE", "/api/v1/namespaces/ml/podtemplates")
+    for path in ("ml/podtemplates", "kube-system/events"):
+        admin.call("DELETE", f"/api/v1/namespaces/{path}")
     make = {
         "clusterapi": lambda: Machines(admin, {}, gpu_delay=0.2),
         "aws": lambda: aws(admin),
@@ -188,14 +189,14 @@ def test_half_a_gang_is_given_back_and_the_next_group_is_tried(plane, admin, clo
     _, request = admin.create(*n.provisioning_request("train", 3, {b.GPU: 2}))
     waits = "--scale-down-unneeded-time=1h", "--scale-down-delay-after-add=1h"
     with autoscaler(plane, *cloud.flags, "--enable-provisioning-requests", *waits) as server:
-        wait_for(lambda: cloud.deleted and cloud.size("scarce") == 0, "the nodes that came to be given back")
-        wait_for(lambda: sorted(cloud.deleted) == sorted(cloud.created), "all of them to go")
-        assert conditions(admin, request)["Provisioned"] == ("False", "CapacityIsNotFound")
-        passes(server)
-        status = yaml.safe_load(admin.get(n.config_map("cluster-autoscaler-status"))["data"]["status"])
-        assert status["nodeGroups"][0]["scaleUp"]["status"] == "Backoff"
         wanted = {"ScaledUpGroup", "FailedToScaleUpGroup", "DeleteUnregistered"}
         wait_for(lambda: wanted <= {each["reason"] for each in admin.list("Event", "kube-system")}, "the events")
+        wait_for(lambda: cloud.size("scarce") == 0, "the nodes that came to be given back")
+        wait_for(lambda: sorted(cloud.deleted) == sorted(cloud.created), "all of them to go")
+        passes(server)
+        assert conditions(admin, request)["Provisioned"] == ("False", "CapacityIsNotFound")
+        status = yaml.safe_load(admin.get(n.config_map("cluster-autoscaler-status"))["data"]["status"])
+        assert status["nodeGroups"][0]["scaleUp"]["status"] == "Backoff"
 
         cloud.add_group("plenty", n.plugin(units=4))
         wait_for(lambda: conditions(admin, request)["Provisioned"][0] == "True", "the other group's nodes")
@@ -254,10 +255,15 @@ def test_nothing_is_bought_twice_leaked_or_wrongly_removed_under_faults(plane, a
 
     Each process is killed before one of its first few writes.
     """
-    rng, sizes, kills = random.Random(seed), [], 0
+    rng, kills = random.Random(seed), 0
     for name, cpu in (("first", 16), ("second", 32), ("third", 64)):
         cloud.add_group(name, n.plugin(units=2, cpu=cpu))
-    cloud.stock["first"], cloud.duds["second"], cloud.throttled, cloud.rng = rng.randint(0, 2), 1, 0.03, rng
+    cloud.stock["first"], cloud.duds["second"], cloud.throttled, cloud.rng = (
+        rng.randint(0, 2),
+        1,
+        0.03,
+        random.Random(seed),
+    )
     pods, kubeconfig = rng.randint(4, 6), as_installed(plane, "scale-nodes")
     flags = "--max-node-provision-time=6s", "--resize-wait-time=2s", "--bind-wait-time=10s"
 
@@ -267,7 +273,6 @@ def test_nothing_is_bought_twice_leaked_or_wrongly_removed_under_faults(plane, a
 
         def look():
             assert time.monotonic() < deadline, f"still waiting for {what}"
-            sizes.append(sum(map(cloud.size, cloud.hardware)))
             return is_done()
 
         while not look():
@@ -280,7 +285,9 @@ def test_nothing_is_bought_twice_leaked_or_wrongly_removed_under_faults(plane, a
 
     def is_settled(nodes):
         alive = len(cloud.created) - len(cloud.deleted)
-        return len(pods_on_nodes(admin)) == sizes[-1] == alive == nodes and not tainted(admin)
+        return len(pods_on_nodes(admin)) == sum(map(cloud.size, cloud.hardware)) == alive == nodes and not tainted(
+            admin
+        )
 
     (web,) = admin.create(app("web", pods, {b.GPU: 2, "cpu": 8}))
     until(lambda: is_settled(pods), "all pods to run, and what failed to be given back")

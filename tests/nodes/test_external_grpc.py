@@ -18,7 +18,6 @@ from gpuledger.nodes.settings import NodeSettings
 from gpuledger.nodes.situation import OutsideSources
 from gpuledger.policy.node_groups import GroupOptions, node_groups
 from tests import builders as b
-from tests.control_plane.admin import wait_for
 from tests.control_plane.grpc_provider import grpc_provider
 from tests.nodes import builders as n
 from tests.nodes.test_scale_up import targets
@@ -112,18 +111,25 @@ class Processes:
         self.save_record(decision.memory.record)
 
 
+def test_a_call_that_times_out_is_not_taken_for_refused(cloud):
+    cloud.configure(grpc_timeout="50ms")
+    may_answer = threading.Event()
+    cloud.before["Refresh"] = [lambda _: may_answer.wait(60)]
+    with pytest.raises(ClusterError, match="DEADLINE_EXCEEDED") as caught:
+        provider(cloud).groups({})
+    may_answer.set()
+    assert caught.type is ClusterError
+
+
 def test_an_increase_that_timed_out_is_not_sent_again(cloud):
     cloud.add_group("a", n.plugin())
-    cloud.configure(grpc_timeout="1s")
-    may_answer, one_pass, pods = threading.Event(), Processes(cloud), n.many(3, FOUR)
-    cloud.before["NodeGroupIncreaseSize"] = [lambda _: may_answer.wait(60)]
+    one_pass, pods = Processes(cloud), n.many(3, FOUR)
+    cloud.before["NodeGroupIncreaseSize"] = [aborting(grpc.StatusCode.DEADLINE_EXCEEDED)]
     with pytest.raises(ClusterError, match="DEADLINE_EXCEEDED"):
         one_pass(*pods)
-    cloud.configure(grpc_timeout="1m")
     for seconds in (10, 60, 290):
         one_pass(*pods, at=seconds)
-    may_answer.set()
-    wait_for(lambda: cloud.size("a"), "the call to take effect")
+    cloud.grow("a", 3)
     one_pass(*pods, at=400)
     assert (cloud.size("a"), cloud.calls.count("NodeGroupIncreaseSize")) == (3, 1)
 
