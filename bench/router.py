@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import uvloop
 
-from bench import router_simulation
+from bench import router_overload, router_simulation
 from bench.measure import ROOT, target
 from bench.router_pool import host_of
 from tests.control_plane.envoy import Envoy
@@ -125,6 +125,6 @@ def _scrapes() -> list[bool]:
 
 
 def main() -> bool:
-    met = [*_picks(), *_scrapes()]
+    met = [*_picks(), *_scrapes(), *router_overload.report()]
     router_simulation.report()
     return all(met)

@@ -18,6 +18,7 @@ from tests.needs import lacking
 _PIN = Path(__file__).with_name("envoy.txt")
 _EXAMPLE = Path(__file__).parents[2] / "examples/route/envoy.yaml"
 _TYPES = "type.googleapis.com/envoy.extensions."
+ROUND_ROBIN, LEAST_REQUEST = "round_robin.v3.RoundRobin", "least_request.v3.LeastRequest"
 
 
 def program():
@@ -50,13 +51,13 @@ def _typed(name, kind, **fields):
     return {"name": name, "typed_config": {"@type": _TYPES + kind, **fields}}
 
 
-def _balancing_among(addresses):
+def _balancing_among(addresses, fallback):
     """As a Gateway does it: Envoy knows the servers, takes the picker's list from metadata, and retries down it."""
     policies = "load_balancing_policies."
-    in_turn = {"policies": [{"typed_extension_config": _typed("turn", policies + "round_robin.v3.RoundRobin")}]}
+    unpicked = {"policies": [{"typed_extension_config": _typed("unpicked", policies + fallback)}]}
     source = {"metadata": {"key": "envoy.lb", "path": [{"key": "x-gateway-destination-endpoint"}]}}
     policy = _typed(
-        "picked", policies + "override_host.v3.OverrideHost", override_host_sources=[source], fallback_policy=in_turn
+        "picked", policies + "override_host.v3.OverrideHost", override_host_sources=[source], fallback_policy=unpicked
     )
     return {
         "name": "models",
@@ -66,14 +67,14 @@ def _balancing_among(addresses):
 
 
 class Envoy:
-    """`picker_port` is on 127.0.0.1; with None, every request goes to the servers in turn.
+    """`picker_port` is on 127.0.0.1; with None, Envoy balances among the servers by its `fallback` policy.
 
     `tls` is for the picker, whose certificate is not checked. With `servers` (addresses), fallback lists work.
     A request's `x-subset` header becomes the subset hint. A destination sent by a client is left for the picker to
     deal with. `modes` replace entries of the processing mode.
     """
 
-    def __init__(self, picker_port, *, tls=False, servers=(), **modes):
+    def __init__(self, picker_port, *, tls=False, servers=(), fallback=ROUND_ROBIN, **modes):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._pools = urllib3.PoolManager(maxsize=32, retries=False, timeout=60)
@@ -94,7 +95,7 @@ class Envoy:
                 "tls", "transport_sockets.tls.v3.UpstreamTlsContext", common_tls_context={"alpn_protocols": ["h2"]}
             )
         if servers:
-            clusters[0] = _balancing_among(servers)
+            clusters[0] = _balancing_among(servers, fallback)
             route = http["route_config"]["virtual_hosts"][0]["routes"][0]["route"]
             route["retry_policy"] = {"retry_on": "connect-failure,reset", "num_retries": 3}
 

@@ -53,7 +53,6 @@ def feed(source, *extractors):
         (config(featureGates=["flowCtl"]), "feature gate flowCtl"),
         (queueing(maxBytes="lots"), "flowControl: 'lots'"),
         (queueing(defaultRequestTTL="-1s"), "not a length of time"),
-        (queueing(enableEviction=True), "enableEviction is not supported"),
         (queueing(priorityBands=[{"priority": 1}, {"priority": 1}]), "the same priority"),
         (queueing("queue-scorer", defaultPriorityBand={"fairnessPolicyRef": "queue-scorer"}), "not a fairness policy"),
         (config(featureGates=["flowControl"], dataLayer={"injectDefaults": False}), "needs a concurrency-detector"),

@@ -5,6 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from urllib3.exceptions import ProtocolError
 
 from tests.control_plane.admin import wait_for
 from tests.control_plane.envoy import Envoy
@@ -70,6 +71,37 @@ def test_requests_wait_by_priority_and_those_past_the_limit_get_429(mode, slot):
         assert settles(router)
 
 
+@pytest.mark.parametrize("mode", ["duplex", "duplex-request"])
+def test_a_low_priority_is_evicted_before_or_during_its_answer(mode):
+    class Slow(ModelServer):
+        def post(self, exchange):
+            if "x-hold" in exchange.headers:
+                self.flowing.wait(60)
+            super().post(exchange)
+
+    low, words = {"x-llm-d-inference-objective": "low"}, ["--config-text", one_at_a_time(enableEviction=True)]
+    with (
+        Slow() as server,
+        routing(*words, "--objective=low=-1", servers=[server]) as router,
+        Envoy(router.grpc_port, **MODES[mode]) as envoy,
+        ThreadPoolExecutor(1) as clients,
+    ):
+        server.flowing.clear()
+        held = clients.submit(envoy.complete, headers=low | {"x-hold": "1"})
+        wait_for(lambda: figure(router, "in_flight_requests"), "it to be sent")
+        assert envoy.complete().status == 200
+        assert (held.result().status, held.result().headers["x-llm-d-request-dropped-reason"]) == (
+            429,
+            "evicted-priority",
+        )
+        begun = envoy.complete(headers=low, stream=True)
+        assert begun.readline() and envoy.complete().status == 200
+        with pytest.raises(ProtocolError):
+            begun.read()
+        server.flowing.set()
+        assert settles(router) and "Traceback" not in router.log
+
+
 def test_a_wait_ends_at_its_deadline_or_when_the_router_stops():
     bands = [{"priority": 5, "defaultRequestTTL": "0s"}]
     words = ["--config-text", one_at_a_time(defaultRequestTTL="50ms", priorityBands=bands), "--objective=high=5"]
@@ -132,6 +164,7 @@ def test_the_flags_of_llm_ds_chart_and_its_metrics():
         labels = {"model_name": "llama", "target_model_name": "llama", "fairness_id": 'a"b', "priority": "0"}
         names = ("total", "running", "duration_seconds_count", "ttft_seconds_count", "input_tokens_sum")
         assert [figure(router, f"llm_d_epp_request_{name}", **labels) for name in names] == [1, 0, 1, 1, 1000]
+        assert figure(router, "llm_d_epp_scheduler_e2e_duration_seconds_count") == 1
         assert figure(router, "llm_d_epp_request_error_total", error_code="BadRequest") == 1
         names = ("ready_endpoints", "average_queue_size", "average_kv_cache_utilization", "per_endpoint_queue_size")
         wait_for(lambda: [figure(router, f"llm_d_epp_{name}") for name in names] == [1, 2, 0.5, 2], "a reading")

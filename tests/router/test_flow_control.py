@@ -30,11 +30,17 @@ class Pool:
                 if routing.picks:
                     self.running.append(routing)
                     self.sent.append(name)
+                    self.flow.note_running(fields.get("priority", 0), lambda: self._evict(name, routing))
                 else:
                     self.refused[name] = routing.refusal
 
             ticket = self.flow.submit(InferenceRequest("llama", prompt, flow=name[0], **fields), size, now, settle)
         return ticket
+
+    def _evict(self, name, routing):
+        self.running = [each for each in self.running if each is not routing]
+        self.router.finish(routing)
+        self.refused[name] = Denial.EVICTED
 
     def finish(self, count=99, now=0):
         for _ in range(count):
@@ -175,6 +181,30 @@ def test_a_reflective_ceiling_slows_the_lowest_priority_and_never_stops_it():
     for _ in range(30):
         pool.flow.dispatch(0)
     assert len(pool.sent) == 10
+
+
+@pytest.mark.parametrize("evicts, evicted", [(True, ["z1", "a2", "a1"]), (False, [])])
+def test_eviction_ends_the_newest_of_the_lowest_priority_and_never_one_of_0(evicts, evicted):
+    pool = Pool(slots=4, enableEviction=evicts)
+    for name, priority in (("b1", 0), ("z1", -2), ("a1", -1), ("a2", -1)):
+        pool.ask(name, priority=priority)
+    pool.ask("z2", priority=-2)
+    pool.ask("h1", "h2", "h3", "h4", priority=9)
+    assert (list(pool.refused), len(pool.running)) == (evicted, 4)
+
+
+def test_eviction_waits_for_its_effect_and_needs_a_fresh_reading():
+    def read(now, waiting):
+        endpoint.load, endpoint.given = Load(waiting, read_at=now, good_until=now + 2), 0
+        pool.flow.dispatch(now)
+        return len(pool.refused)
+
+    pool = Pool(slots=0, enableEviction=True)
+    (endpoint,) = pool.router.endpoints
+    read(0, 0)
+    pool.ask("a1", "a2", "a3", priority=-1)
+    pool.ask("h1", now=1)
+    assert [len(pool.refused), read(1, 9), read(1.1, 9), read(1.3, 9)] == [0, 1, 1, 2]
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcxf"), st.sampled_from([-1, 0, 9]), st.integers(0, 60)), max_size=40))

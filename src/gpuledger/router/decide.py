@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from itertools import repeat
+from operator import add, mul
 
 from msgspec import Struct
 
@@ -26,6 +28,7 @@ class Denial(Enum):
     SHED = 429, "rejected-saturated", "the pool is saturated, and this request's priority is below 0"
     FULL = 429, "rejected-saturated", "the pool is saturated, and too many requests are waiting"
     EXPIRED = 429, "rejected-ttl-expired", "the pool is saturated, and this request has waited too long"
+    EVICTED = 429, "evicted-priority", "this request was ended to make room for one of a higher priority"
     FILTERED = 429, "", "every model server was filtered out"
     FAILED = 500, "", "the endpoint picker failed"
     NO_ENDPOINT = 503, "rejected-no-endpoints", "no model server is ready for this request"
@@ -66,12 +69,11 @@ def candidate_of(endpoint: Endpoint, now: float) -> EndpointState:
 
 
 def decide(config: Config, cycle: Cycle) -> Routing:
-    request, now, left_out, candidates = cycle.request, cycle.now, {}, []
-    for endpoint in cycle.endpoints:
-        if trouble := trouble_of(endpoint, now, request.subset):
-            left_out[endpoint] = trouble
-        else:
-            candidates.append(candidate_of(endpoint, now))
+    request, now, subset = cycle.request, cycle.now, cycle.request.subset
+    # Few endpoints have any trouble, and finding which takes longer.
+    doubtful = [each for each in cycle.endpoints if subset is not None or each.gpu.failed or each.member.trouble]
+    left_out = {each: trouble for each in doubtful if (trouble := trouble_of(each, now, subset))}
+    candidates = [candidate_of(each, now) for each in cycle.endpoints if each not in left_out]
     for screener in config.screeners:
         candidates = _narrowed(candidates, screener.screen(candidates, cycle), "not of the chosen revision", left_out)
     if not can_serve(config, candidates):
@@ -133,13 +135,11 @@ def _run(
     scores = [0.0] * len(candidates)
     for _, scorer, weight in profile.scorers:
         routing.parts.append(part := scorer.scores(candidates, cycle))
-        scores = [total + weight * score for total, score in zip(scores, part, strict=True)]
-    rank, chance = profile.picker.rank, cycle.context.chance
-    ranks = [rank(score, chance) for score in scores]
-    order = sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True)
-    count = profile.picker.max_num_of_endpoints or 1
-    if count > 1 or is_saturated(candidates[order[0]]):
-        order.sort(key=lambda at: is_saturated(candidates[at]))
+        scores = list(map(add, scores, map(mul, part, repeat(weight))))
+    count, chance = profile.picker.max_num_of_endpoints or 1, cycle.context.chance
+    if count > 1 or is_saturated(candidates[(order := [profile.picker.first(scores, chance)])[0]]):
+        ranks = [(not is_saturated(c), profile.picker.rank(s, chance)) for c, s in zip(candidates, scores, strict=True)]
+        order = sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True)
     routing.picks = [candidates[at].endpoint for at in order[:count]]
     routing.eligible, routing.scores = candidates, scores
     return routing

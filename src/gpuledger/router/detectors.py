@@ -37,6 +37,10 @@ class SaturationDetector(Filter, frozen=True):
     def is_saturated(self, candidate: EndpointState) -> bool:
         raise NotImplementedError
 
+    def can_tell(self, candidate: EndpointState) -> bool:
+        """Otherwise the endpoint is only taken to be saturated."""
+        return True
+
     def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
         return [each for each in candidates if not self.is_saturated(each)] or candidates
 
@@ -69,6 +73,9 @@ class UtilizationDetector(SaturationDetector, frozen=True):
     def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
         limit = 1 + self.headroom
         return [c for c in candidates if (full := self._fullness(c)) is not None and full < limit] or candidates
+
+    def can_tell(self, candidate: EndpointState) -> bool:
+        return self._fullness(candidate) is not None
 
     def _fullness(self, candidate: EndpointState, unseen: int = 0) -> float | None:
         load = candidate.load

@@ -16,6 +16,8 @@ from gpuledger.runtime.logs import log
 
 # Deadlines are looked at this often, since that takes a look at every request.
 _SWEEP_SECONDS = 0.05
+# After an eviction that made no room, the servers get this long to show its effect.
+_EVICTION_SECONDS = 0.25
 # An answer's token costs a server about this many of a prompt's.
 _OUTPUT_WEIGHT = 2
 _PLACE = attrgetter("place")
@@ -74,7 +76,9 @@ class FlowController:
         self._numbers = count()
         self._is_empty = False
         # When the pool last gained or lost all its endpoints.
-        self._changed_at = self._swept_at = -math.inf
+        self._changed_at = self._swept_at = self._evicted_at = -math.inf
+        # By priority, how to end each request that may be evicted, the newest last.
+        self._evictable: dict[int, dict[Callable[[], None], None]] = {}
         self.requests = self.bytes = 0
 
     def tickets(self) -> Iterator[Ticket]:
@@ -105,7 +109,10 @@ class FlowController:
             band = self._bands[priority := max(self._bands)]
             known = sorted({0, *self._bands, *self.settings.bands, *self._router.priorities.values()}, reverse=True)
             if saturation >= self.settings.usage_limit.ceiling(priority, known, saturation, self._router.context):
+                if self._evict_for(priority, now):
+                    continue
                 break
+            self._evicted_at = -math.inf
             ticket = band.flows[band.settings.fairness.next_flow(band.heads, self._router.context, now)][0]
             routing = self._route(ticket.request, now)
             self._remove(ticket, had_turn=True)
@@ -116,6 +123,14 @@ class FlowController:
             for ticket in [each for each in self.tickets() if now >= self._deadline(each)]:
                 self._refuse(ticket, Denial.NO_ENDPOINT if self._is_empty else Denial.EXPIRED)
 
+    def note_running(self, priority: int, evict: Callable[[], None]) -> None:
+        """`evict` must release the request's pick at once, and must not dispatch."""
+        if self.settings.evicts and priority < 0:
+            self._evictable.setdefault(priority, {})[evict] = None
+
+    def note_ended(self, priority: int, evict: Callable[[], None]) -> None:
+        self._evictable.get(priority, {}).pop(evict, None)
+
     def charge(self, request: InferenceRequest, prompt_tokens: int, output_tokens: int, now: float) -> None:
         tokens = prompt_tokens + _OUTPUT_WEIGHT * output_tokens
         self.settings.band(request.priority).fairness.charge(request.flow, tokens, self._router.context, now)
@@ -123,6 +138,18 @@ class FlowController:
     def refuse_all(self) -> None:
         for ticket in list(self.tickets()):
             self._refuse(ticket, Denial.SHUTTING_DOWN)
+
+    def _evict_for(self, priority: int, now: float) -> bool:
+        """End the newest request of the lowest priority, if that is lower and the pool is known to be saturated."""
+        lowest = min((each for each, running in self._evictable.items() if running), default=priority)
+        if lowest >= priority or 0 <= now - self._evicted_at < _EVICTION_SECONDS:
+            return False
+        if not all(map(self._router.config.detector.can_tell, self._router.ready(now))):
+            return False
+        self._evicted_at = now
+        evict, _ = self._evictable[lowest].popitem()
+        evict()
+        return True
 
     def _route(self, request: InferenceRequest, now: float) -> Routing:
         """One request's fault must not hold up those behind it."""

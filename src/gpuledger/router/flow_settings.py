@@ -42,10 +42,6 @@ class FlowSection(CheckedPart, frozen=True):
     usage_limit_policy_plugin_ref: str = ""
     enable_eviction: bool = False
 
-    def __post_init__(self) -> None:
-        if self.enable_eviction:
-            raise ValueError("enableEviction is not supported; a request that has begun is never ended")
-
 
 class BandSettings(NamedTuple):
     """The limits are on what waits. Infinity is none."""
@@ -68,6 +64,7 @@ class FlowSettings(NamedTuple):
     default_band: BandSettings
     negative_band: BandSettings
     usage_limit: UsageLimitPolicy
+    evicts: bool
 
     def band(self, priority: int) -> BandSettings:
         return self.bands.get(priority) or (self.negative_band if priority < 0 else self.default_band)
@@ -101,6 +98,7 @@ def flow_settings(section: FlowSection, named: Callable[[str, type[Plugin]], Any
         band(section.default_priority_band),
         band(section.default_negative_priority_band or section.default_priority_band),
         named(limit, UsageLimitPolicy) if limit else StaticLimit(),
+        section.enable_eviction,
     )
 
 

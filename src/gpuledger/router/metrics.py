@@ -20,6 +20,7 @@ from gpuledger.router.watch import Watch
 from gpuledger.telemetry import series
 
 _PREFIX = "gpuledger_router_"
+_SCHEDULING = f"{PREFIX}scheduler_e2e_duration_seconds"
 _PICK_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 1)
 _POOL_LABELS = series.NO_ENDPOINT_LABELS[:2]
 
@@ -46,13 +47,7 @@ class RouterMetrics(Collector):
         about = "From a whole request to its destination: parsing, hashing, filters and scorers."
         picks = Histogram(f"{_PREFIX}pick_seconds", about, _POOL_LABELS, registry=self._registry, buckets=_PICK_BUCKETS)
         self._picks = picks.labels(*pool)
-        self._schedules = Histogram(
-            f"{PREFIX}scheduler_e2e_duration_seconds", about, registry=self._registry, buckets=_PICK_BUCKETS
-        )
-
-    def observe_pick(self, seconds: float) -> None:
-        self._picks.observe(seconds)
-        self._schedules.observe(seconds)
+        self.observe_pick = self._picks.observe
 
     def page(self) -> bytes:
         self._meter.forget_unused()
@@ -71,6 +66,12 @@ class RouterMetrics(Collector):
         )
         scrapes: _Rows = {(kind, "ok" if ok else "error"): n for (kind, ok), n in self._poller.scrapes.items()}
         yield family("scrapes_total", "Pages asked for.", ["source", "outcome"], scrapes)
+        # The same figures as `pick_seconds`, under llm-d's name.
+        for picks in self._picks.collect():
+            (renamed := Metric(_SCHEDULING, picks.documentation, picks.type)).samples = [
+                each._replace(name=each.name.replace(picks.name, _SCHEDULING)) for each in picks.samples
+            ]
+            yield renamed
         renders: _Rows = {("ok" if ok else "error",): n for ok, n in self._renders.items()}
         yield family("renders_total", "Calls for a request's tokens.", ["outcome"], renders)
         batches: _Rows = {(key,): sum(each[key] for each in self._batches) for one in self._batches for key in one}

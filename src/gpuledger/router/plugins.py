@@ -254,6 +254,10 @@ class Picker(Plugin, frozen=True):
         """The highest is picked."""
         raise NotImplementedError
 
+    def first(self, scores: list[float], chance: Random) -> int:
+        """The place of the pick, where no fallback is wanted."""
+        return max(range(len(scores)), key=lambda at: self.rank(scores[at], chance))
+
 
 class PickObserver(Plugin, frozen=True):
     def after_pick(self, cycle: Cycle) -> None:

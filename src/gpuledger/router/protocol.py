@@ -38,7 +38,6 @@ _OBJECTIVE, _FLOW, _REWRITE = (
 # Set by a body-based router in front of us. It names the model where we do not see the body.
 _MODEL_HEADER = "x-gateway-model-name"
 _READ_HEADERS = (":path", "content-type", "content-length", "content-encoding", "upgrade", _MODEL_HEADER)
-_RESPONSE_HEADERS = frozenset((":status", "content-type"))
 # In these modes Envoy sends the headers on only after the body was answered, so the pick can wait for it.
 _BUFFERED = (ProcessingMode.BUFFERED, ProcessingMode.BUFFERED_PARTIAL)
 _DUPLEX = ProcessingMode.FULL_DUPLEX_STREAMED
@@ -87,8 +86,8 @@ class _Question(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, wire: Messages) -> None:
-        self._wire, self._began_at = wire, time.perf_counter()
+    def __init__(self, wire: Messages, on_eviction: Callable[[], None] = lambda: None) -> None:
+        self._wire, self._on_eviction, self._began_at = wire, on_eviction, time.perf_counter()
         self._request_mode = self._response_mode = wire.assumed_mode
         self._request: InferenceRequest | None = None
         self._is_strict = self._request_ended = self._is_streamed = False
@@ -101,6 +100,8 @@ class Exchange:
         self._response: ResponseBody | None = None
         self._parse_seconds = self._first_chunk_seconds = 0.0
         self.refused = False
+        # The answer that ends a request which has been sent on. It answers no message.
+        self.eviction: Message | None = None
 
     @property
     def only_counts(self) -> bool:
@@ -121,16 +122,8 @@ class Exchange:
         """Safe to call twice."""
         self._take_body()
         self._leave_queue()
-        routing, self._routing, flow_control = self._routing, None, self._wire.flow_control
-        if routing is None or self._series is None or self._request is None:
-            return
-        self._wire.router.finish(routing)
-        self._series.finish(
-            time.perf_counter() - self._began_at, self._first_chunk_seconds, self._response, self._is_streamed
-        )
-        if flow_control:
-            flow_control.charge(self._request, 0, (self._response and self._response.usage.output) or 0, time.time())
-            flow_control.dispatch(time.time())
+        if self._release() and self._wire.flow_control:
+            self._wire.flow_control.dispatch(time.time())
 
     def answer(self, message: Message) -> list[Message]:
         try:
@@ -153,7 +146,7 @@ class Exchange:
                 routing = await self._wait_in(wire.flow_control, self._request, len(question.body or b""))
             else:
                 routing = self._accept(wire.router.route(self._request, time.time()))
-            return list(self._picked(routing, question))
+            return [] if self.eviction else list(self._picked(routing, question))
         except Exception as error:
             return [self._refusal(error)]
         finally:
@@ -162,7 +155,8 @@ class Exchange:
     async def _wait_in(self, flow_control: FlowController, request: InferenceRequest, size: int) -> Routing:
         def settle(routing: Routing) -> None:
             # At once, so that a pick is released even if its client leaves before this task runs again.
-            self._accept(routing)
+            if self._accept(routing).picks:
+                flow_control.note_running(request.priority, self._evict)
             settled.set()
             outcome.append(routing)
 
@@ -174,6 +168,24 @@ class Exchange:
         finally:
             self._leave_queue()
             self._labelled().note_wait(time.time() - since, outcome[0] if outcome else None)
+
+    def _release(self) -> bool:
+        """Returns whether the request had a pick."""
+        routing, self._routing, request, response = self._routing, None, self._request, self._response
+        if routing is None or request is None:
+            return False
+        self._wire.router.finish(routing)
+        seconds = time.perf_counter() - self._began_at
+        self._labelled().finish(seconds, self._first_chunk_seconds, response, self._is_streamed)
+        if flow_control := self._wire.flow_control:
+            flow_control.note_ended(request.priority, self._evict)
+            flow_control.charge(request, 0, (response and response.usage.output) or 0, time.time())
+        return True
+
+    def _evict(self) -> None:
+        self._release()
+        self.eviction = self._refusal(_RefusedError(Denial.EVICTED))
+        self._on_eviction()
 
     def _leave_queue(self) -> None:
         ticket, self._ticket = self._ticket, None
@@ -330,15 +342,16 @@ class Exchange:
     def _on_response_headers(self, message: Message) -> Message:
         if not (self._routing and self._routing.cycle):
             return replies.plain("response_headers")
-        router, headers = self._wire.router, replies.headers_in(message.response_headers, _RESPONSE_HEADERS)
+        router, headers = self._wire.router, message.response_headers
         if address := replies.served_by(message):
             router.note_served(self._routing, address)
         # The sidecar answers only once the other stages are done.
         router.finish_stages(self._routing)
-        if headers.get(":status", "200") >= "400":
+        if replies.header_in(headers, ":status") >= "400":
             self._labelled().note_error("ModelServerError")
-        self._is_streamed = headers.get("content-type", "").startswith("text/event-stream")
-        drops_length = bool(self._asked_model) and self._response_mode != ProcessingMode.NONE
+        sees_body = self._response_mode != ProcessingMode.NONE
+        self._is_streamed = sees_body and replies.header_in(headers, "content-type").startswith("text/event-stream")
+        drops_length = sees_body and bool(self._asked_model)
         return replies.with_response_headers(self._routing.cycle.response_headers, drops_length=drops_length)
 
     def _on_response_body(self, chunk: Message) -> Iterator[Message]:

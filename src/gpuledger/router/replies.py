@@ -108,6 +108,13 @@ def headers_in(part: Message, names: frozenset[str]) -> dict[str, str]:
     }
 
 
+def header_in(part: Message, name: str) -> str:
+    for each in part.headers.headers:
+        if each.key.lower() == name:
+            return str(each.raw_value.decode(errors="replace") or each.value)
+    return ""
+
+
 def served_by(message: Message) -> str:
     """The address that answered, where the gateway says so."""
     return "" if (value := _metadata(message, _BALANCER, f"{DESTINATION}-served")) is None else value.string_value

@@ -83,7 +83,7 @@ class RequestMeter:
             if len(self._series) >= MAX_LABEL_SETS or not all(map(_is_plain, labels)):
                 asked, target = map(self._known, labels[:2])
                 labels = RequestLabels(asked, target, OTHER_MODELS, labels.priority)
-            found = self._series.setdefault(labels, RequestSeries(self, labels))
+            found = self._series.get(labels) or self._series.setdefault(labels, RequestSeries(self, labels))
         found.used_at = time.monotonic()
         return found
 
@@ -108,9 +108,7 @@ class RequestSeries:
         self.used_at, self.running = 0.0, 0
 
     def begin(self, routing: Routing, *, is_staged: bool) -> None:
-        total, running, _ = self._usual
-        total.inc()
-        running.inc()
+        self._usual[0].inc()
         self.running += 1
         if is_staged and (cycle := routing.cycle):
             stages = [*(["encode"] if cycle.encoders else []), *(["prefill"] if cycle.prefill else [])]
@@ -119,8 +117,7 @@ class RequestSeries:
 
     def finish(self, seconds: float, first_chunk: float, response: ResponseBody | None, is_streamed: bool) -> None:
         """`first_chunk` is in seconds from the request's start."""
-        (_, running, duration), meter, labels = self._usual, self._meter, self.labels
-        running.dec()
+        (_, duration), meter, labels = self._usual, self._meter, self.labels
         duration.observe(seconds)
         self.running -= 1
         if response is None:
@@ -158,8 +155,9 @@ class RequestSeries:
                 metric.remove(*values)
 
     @cached_property
-    def _usual(self) -> list[Any]:
-        return [self._child(m, *self.labels) for m in (self._meter.total, self._meter.running, self._meter.duration)]
+    def _usual(self) -> tuple[Counter, Histogram]:
+        self._child(self._meter.running, *self.labels).set_function(lambda: self.running)
+        return self._child(self._meter.total, *self.labels), self._child(self._meter.duration, *self.labels)
 
     def _child(self, metric: Any, *values: str) -> Any:
         if (child := self._children.get((metric, values))) is None:

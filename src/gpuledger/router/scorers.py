@@ -175,6 +175,11 @@ class MaxScorePicker(Picker, frozen=True):
     def rank(self, score: float, chance: Random) -> tuple[float, float]:
         return score, chance.random()
 
+    def first(self, scores: list[float], chance: Random) -> int:
+        if scores.count(best := max(scores)) == 1:
+            return scores.index(best)
+        return chance.choice([at for at, score in enumerate(scores) if score == best])
+
 
 class RandomPicker(Picker, frozen=True):
     def rank(self, score: float, chance: Random) -> tuple[float, float]:

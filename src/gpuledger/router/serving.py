@@ -140,7 +140,11 @@ class _Server:
         log.info("stopped")
 
     async def _process(self, _: object, context: Any) -> None:
-        exchange, task = Exchange(self._wire), asyncio.current_task()
+        def interrupt() -> None:
+            if task and task in self._waiting:
+                task.cancel()
+
+        exchange, task = Exchange(self._wire, interrupt), asyncio.current_task()
         self._last_stream_at = time.monotonic()
         # A read that began while the request waited.
         reading: asyncio.Future[Message] | None = None
@@ -160,13 +164,15 @@ class _Server:
                     await context.write(reply)
         except asyncio.CancelledError:
             # Returning ends the stream with OK, which tells Envoy to go on without us.
-            if exchange not in self._dismissed:
+            if exchange not in self._dismissed and not exchange.eviction:
                 raise
         finally:
             # A request's normal end comes as a cancellation too.
             exchange.close()
             if reading:
                 reading.cancel()
+        if exchange.eviction:
+            await context.write(exchange.eviction)
 
     async def _finish_pick(self, exchange: Exchange, reading: asyncio.Future[Message]) -> list[Message]:
         """The stream is read meanwhile, since its end is the only sign that a client has left."""

@@ -9,7 +9,14 @@ from gpuledger.router.config import Config
 from gpuledger.router.decide import Denial, LoadShare, Routing, can_serve, candidate_of, decide, trouble_of
 from gpuledger.router.endpoints import Endpoint, PoolMembers
 from gpuledger.router.filters import stage_of
-from gpuledger.router.plugins import Cycle, InferenceRequest, InFlightProducer, PluginContext, PrefixSource
+from gpuledger.router.plugins import (
+    Cycle,
+    EndpointState,
+    InferenceRequest,
+    InFlightProducer,
+    PluginContext,
+    PrefixSource,
+)
 from gpuledger.telemetry.series import OTHER_MODELS
 
 MAX_MODELS = 200
@@ -102,9 +109,12 @@ class Router:
         for index in self.indexes:
             index.note_outage(endpoint)
 
+    def ready(self, now: float) -> list[EndpointState]:
+        return [candidate_of(each, now) for each in self.endpoints if not (each.refuses or trouble_of(each, now))]
+
     def saturation(self, now: float) -> dict[str, float]:
         """By stage, as flow control sees it. Empty where nothing could serve a request."""
-        ready = [candidate_of(each, now) for each in self.endpoints if not (each.refuses or trouble_of(each, now))]
+        ready = self.ready(now)
         for screener in self.config.screeners:
             ready = screener.covered(ready)
         stages = defaultdict(list)
