@@ -18,7 +18,7 @@ from tests import builders as b
 from tests.control_plane.admin import path_of, wait_for
 from tests.control_plane.processes import ControlPlane
 from tests.needs import fetched
-from tests.scheduler.builders import dra_node, gpu_node, pod, pods, queue
+from tests.scheduler.builders import dra_node, gpu_node, pod, queue
 from tests.serving import serving
 
 OURS, THEIRS = "gpuledger", "default-scheduler"
@@ -59,6 +59,8 @@ def _wait_for_bindings(plane: ControlPlane, count: int) -> None:
 def drain(name: str, through_dra: bool, nodes: int = 200, count: int = 1000) -> Drain:
     """The scheduler has started and waits for its Lease. The clock runs from when it gets that to the last binding.
 
+    The pods are of 200 shapes.
+
     Its CPU is counted until it is idle again, so that the events which it sends afterwards are included.
     """
     with ExitStack() as stack:
@@ -68,7 +70,10 @@ def drain(name: str, through_dra: bool, nodes: int = 200, count: int = 1000) -> 
         hardware = [o for each in names for o in (dra_node(each, 8) if through_dra else [gpu_node(each, 8)])]
         admin.create(b.nvidia_class(), b.template("one"), *hardware, parallel=True)
         asks = {"templates": ["one"]} if through_dra else {"gpus": 1}
-        admin.create(*pods("p", count, schedulerName=name, limits={"cpu": 1}, **asks), parallel=True)
+        sizes = ({"cpu": f"{500 + 250 * (at % 20)}m", "memory": f"{4 + at // 20 % 10}Gi"} for at in range(count))
+        admin.create(
+            *(pod(f"p{at}", schedulerName=name, limits=each, **asks) for at, each in enumerate(sizes)), parallel=True
+        )
         while through_dra and not all("resourceClaimStatuses" in each["status"] for each in admin.list("Pod")):
             time.sleep(1)
         lease = b.resource("coordination.k8s.io/v1", "Lease", "bench", "kube-system")
@@ -123,9 +128,6 @@ def main() -> bool:
                 f"      {who}, {kind}: {found.pods_per_second:.0f} pods/s, {found.cpu_ms_per_pod:.1f} ms of CPU a pod"
             )
         speed, cpu = ours.pods_per_second / theirs.pods_per_second, ours.cpu_ms_per_pod / theirs.cpu_ms_per_pod
-        if through_dra:
-            met.append(target("pods a second on DRA, over kube-scheduler's", speed, at_least=1))
-            met.append(target("CPU a pod on DRA, over kube-scheduler's (the aim is 0.5)", cpu, at_most=1))
-        else:
-            print(f"      with a device plugin: {speed:.2f} times its pods a second, {cpu:.2f} times its CPU a pod")
+        met.append(target(f"pods a second, over kube-scheduler's ({kind})", speed, at_least=1))
+        met.append(target(f"CPU a pod, over kube-scheduler's ({kind})", cpu, at_most=0.5))
     return all(met)

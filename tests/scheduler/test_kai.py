@@ -200,3 +200,11 @@ def test_a_pod_goes_near_the_pods_that_it_prefers():
     nodes = [gpu_node(name, 8, labels={HOST: name}) for name in ("full", "near")]
     running = pod("other", 7, "full"), pod("friend", 1, "near", labels={"app": "a"})
     assert plan(*nodes, *running, pod("p", 1, **soft("podAffinity", HOST))).bound == {"p": "near"}
+
+
+def test_the_first_pod_of_a_job_chooses_a_domain_for_those_that_follow():
+    racks = {"tiny": ("z1", "r0"), "a": ("z2", "r1"), "b": ("z2", "r1"), "c": ("z2", "r2"), "d": ("z2", "r3")}
+    nodes = [gpu_node(name, 1, labels={"zone": zone, "rack": rack}) for name, (zone, rack) in racks.items()]
+    levels = {"requiredTopologyLevel": "zone", "preferredTopologyLevel": "rack"}
+    result = plan(*nodes, *gang("job", 3, 1, minimum=1, spec={"topologyConstraint": levels}))
+    assert len(result.bound) == 3 and {"a", "b"} < set(result.bound.values())

@@ -1,5 +1,6 @@
 """`gpuledger schedule`."""
 
+import math
 import re
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,15 @@ _NAME: dict[str, Any] = {"show_default": True, "metavar": "NAME"}
 @click.option("--cpu-placement", help="For the others.", **_STRATEGY)
 @time_flag("--reserve-after", default="10m", help="Keep room for a large job that has waited this long.", never=True)
 @time_flag("--staleness-grace-period", default="60s", help="Evict a gang this long below its minimum.", never=True)
+@click.option(
+    "--max-consolidation-preemptees",
+    "most_moves",
+    type=click.IntRange(min=-1),
+    default=16,
+    show_default=True,
+    metavar="N",
+    help="The most pods that are moved to make room for one job; -1 has no bound.",
+)
 @time_flag("--bind-timeout", default="10m", help="How long devices and volumes may take to be ready.", never=True)
 @click.option(
     "--reservation-image", default="", metavar="IMAGE", help="gpuledger's own. It lets --apply bind fractions."
@@ -65,6 +75,7 @@ def command(
     cpu_placement: str,
     reserve_after: float,
     staleness_grace_period: float,
+    most_moves: int,
     bind_timeout: float,
     reservation_image: str,
     reservation_namespace: str,
@@ -100,7 +111,11 @@ def command(
     is_fenced = control.apply and not allow_shared_nodes
     profile = SchedulerProfile(scheduler_name, parse_selector(node_selector), *strategies, only_fenced_nodes=is_fenced)
     settings = SchedulerSettings(
-        profile, reserve_after, staleness_grace_period, sharing=sharing if reservation_image else None
+        profile,
+        reserve_after,
+        staleness_grace_period,
+        math.inf if most_moves < 0 else most_moves,
+        sharing=sharing if reservation_image else None,
     )
 
     def show(decision: "Decision") -> None:
@@ -150,7 +165,8 @@ def _table(plan: "SchedulePlan", wide: bool) -> str:
         blocks.append(render(columns, fit=not wide))
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for eviction in plan.evictions:
-        groups["Evict", eviction.reason].append(eviction.pod)
+        goes = f" Room is kept for it on {eviction.moved_to}." if eviction.moved_to else ""
+        groups["Evict", eviction.reason + goes].append(eviction.pod)
     for waiting in plan.waiting:
         groups["Waiting:", waiting.reason].append(waiting.pod)
     for (verb, reason), pods in groups.items():

@@ -73,6 +73,8 @@ class KaiGroupSpec(SubGroupSpec, frozen=True):
     staleness_grace_period: str = ""
     mark_unschedulable: bool = True
     sub_groups: tuple[SubGroupSpec, ...] = ()
+    # Some of KAI's docs spell it so, although its API does not.
+    subgroups: tuple[SubGroupSpec, ...] = ()
 
 
 class KaiPodGroup(Object, frozen=True, kw_only=True, tag="PodGroup"):
@@ -187,6 +189,7 @@ KINDS: tuple[type[Object], ...] = (Queue, KaiPodGroup, CoschedulingPodGroup, Vol
 GROUP_ANNOTATIONS = ("pod-group-name", "scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
 ANNOTATIONS = (
     *("kai.scheduler/", "gpu-fraction", "gpu-fraction-", "gpu-memory", "gpuledger/model-", *GROUP_ANNOTATIONS),
+    *("kueue.x-k8s.io/pod-group-", "kueue.x-k8s.io/workload"),
     *("volcano.sh/task-spec", "leaderworkerset.sigs.k8s.io/size"),
 )
 USAGE_CONFIG_MAP = "gpuledger-schedule-usage"

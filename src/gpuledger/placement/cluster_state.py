@@ -64,6 +64,8 @@ class ClusterState(Draft):
         # The pods whose cards are known to be idle, which advice names first.
         self.idle: Collection[Ref] = ()
         self._requested: dict[str, dict[str, int]] = {}
+        # By node and id, the pods whose claims have all been found.
+        self._with_claims: dict[str, dict[int, Pod]] = defaultdict(dict)
         self._pools: dict[PoolId, PoolState] = {}
 
     def free_milli(self, node: Node, resource: str) -> int:
@@ -77,6 +79,17 @@ class ClusterState(Draft):
             requested = self._requested[node] = defaultdict(int)
             _add_requests(requested, self.snapshot.pods_by_node[node], 1)
         return requested
+
+    def lacks_claim(self, node: str) -> bool:
+        """Whether a pod there names a claim that the snapshot does not have."""
+        sound = self._with_claims[node]
+        for pod in self.snapshot.pods_by_node[node]:
+            has_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status.resource_claim_name
+            if has_claims and id(pod) not in sound:
+                if not all(link.claim for link in claims_of(self.snapshot, pod)):
+                    return True
+                sound[id(pod)] = pod
+        return False
 
     def unknown_holding(self, node: str) -> str:
         """Words for what a pod may hold of the node's cards and the ledger cannot count; else ""."""
@@ -212,6 +225,7 @@ class ClusterState(Draft):
         for obj, change in ((old, -1), (new, 1)):
             if isinstance(obj, Pod) and obj.spec.node_name and not obj.finished:
                 self.census.record(obj, change)
+                self._with_claims[obj.spec.node_name].pop(id(obj), None)
                 if (total := self._requested.get(obj.spec.node_name)) is not None:
                     _add_requests(total, [obj], change)
             elif isinstance(obj, ResourceClaim):

@@ -248,11 +248,8 @@ class PodRequest:
     def _in_doubt(self, node: Node, refusal: Refusal | None, *, takes_devices: bool = False) -> Refusal | None:
         """Whether what could not be read might overturn the verdict."""
         snapshot, name = self.cluster.snapshot, node.metadata.name
-        if takes_devices:
-            for pod in snapshot.pods_by_node[name]:
-                has_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status.resource_claim_name
-                if has_claims and not all(link.claim for link in claims_of(snapshot, pod)):
-                    return cannot_tell("a pod there names a claim that was not found, and may hold its devices")
+        if takes_devices and self.cluster.lacks_claim(name):
+            return cannot_tell("a pod there names a claim that was not found, and may hold its devices")
         if refusal is None and (takes_devices or self._may_take_cards) and (what := self.cluster.unknown_holding(name)):
             inventory = self.cluster.inventory
             if inventory.plugin_cards(name) or inventory.dra_cards(name):
@@ -307,7 +304,7 @@ def shape_key(snapshot: Snapshot, pod: Pod) -> ShapeKey:
     family = encoded((metadata.namespace if reads_labels or volumes else "", bare, claims, share_notes(pod)))
     requests = spec.effective_requests()
     identity = (own_name, *metadata.labels.items()) if reads_labels else own_name
-    return ShapeKey(family, tuple(map(requests.get, SIZE_RESOURCES)), identity)
+    return ShapeKey(family, tuple([to_milli(requests.get(name, 0)) for name in SIZE_RESOURCES]), identity)
 
 
 def without_size(spec: PodSpec) -> PodSpec:

@@ -9,9 +9,11 @@ from aiohttp import web
 from msgspec.structs import replace as changed
 
 from gpuledger.cluster.disruption import PodDisruptionBudget
+from gpuledger.cluster.kueue import KueueWorkload
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.scheduling import SchedulingShard
+from gpuledger.cluster.snapshot import UNBOUND
 from gpuledger.cluster.times import backoff_seconds, moment_of
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.listing import Lister
@@ -22,6 +24,7 @@ from gpuledger.runtime.control import Controller, Loop
 from gpuledger.runtime.listener import Listener
 from gpuledger.runtime.logs import log
 from gpuledger.scheduler.binder import Binder, ClashError, Outcome, needs_pause
+from gpuledger.scheduler.consolidation import pending_move
 from gpuledger.scheduler.decide import decide
 from gpuledger.scheduler.evictor import evict, rehearse
 from gpuledger.scheduler.metrics import SchedulerMetrics
@@ -34,14 +37,14 @@ from gpuledger.scheduler.writes import Writes, is_definite
 from gpuledger.simulation.profiles import is_fenced
 from gpuledger.workloads.gangs import key_of
 
-KINDS: tuple[type[Object], ...] = (PodDisruptionBudget, SchedulingShard)
+KINDS: tuple[type[Object], ...] = (PodDisruptionBudget, SchedulingShard, KueueWorkload)
 _MOST_BINDINGS = 512
 _LONGEST_PAUSE_SECONDS = 60
 # A large gang takes many writes, so on a server that drops answers it fails often and still gets further each time.
 _WEIGHT_OF_DOUBT = 1 / 8
 _SPARE_SECONDS = 30
 _FINISHED_PODS_SECONDS = 10
-# When nothing has changed, only a timer can change the plan, and planning takes at most a tenth of the time.
+# When nothing has changed, or no pod waits, planning takes at most a tenth of the time.
 _IDLE_FACTOR = 10
 # With no pod waiting and no gang short, there is no timer either.
 _QUIET_SECONDS = 30
@@ -75,7 +78,7 @@ class Scheduler(Controller[Decision]):
         self._applied: Decision | None = None
         self._has_changed = True
         self._gaps = list(self._snapshot.gaps)
-        self._good_until = self._fetched_at = 0.0
+        self._good_until = self._rested_at = self._fetched_at = 0.0
         self._snapshot.observers.append(self._changed)
 
     def check(self) -> None:
@@ -92,7 +95,7 @@ class Scheduler(Controller[Decision]):
         self._memory.short_since.clear()
         self._usage.forget()
         self._statuses.forget()
-        self._has_changed = True
+        self._decision = None
 
     def finish(self) -> None:
         if self._loop.leading:
@@ -108,7 +111,8 @@ class Scheduler(Controller[Decision]):
         begun = time.monotonic()
         self._has_changed |= self._gaps != self._snapshot.gaps
         self._gaps = list(self._snapshot.gaps)
-        if self._decision is None or self._has_changed or begun >= self._good_until:
+        is_urgent = self._has_changed and (begun >= self._rested_at or self._has_waiting_pods())
+        if self._decision is None or is_urgent or begun >= self._good_until:
             self._decision = self._decide()
             if self._decision.short_namespaces and begun >= self._fetched_at + _FINISHED_PODS_SECONDS:
                 known = self._memory.succeeded
@@ -119,7 +123,7 @@ class Scheduler(Controller[Decision]):
             self._has_changed = False
             has_timers = self._decision.units or self._decision.waits or self._decision.short_namespaces
             rest = max(0.9 if has_timers else _QUIET_SECONDS, _IDLE_FACTOR * (time.monotonic() - begun))
-            self._good_until = begun + rest
+            self._good_until, self._rested_at = begun + rest, begun + _IDLE_FACTOR * (time.monotonic() - begun)
             self._metrics.show(self._decision.plan)
         return self._decision
 
@@ -152,7 +156,12 @@ class Scheduler(Controller[Decision]):
         ]
         untold = self._reporter.report(waits + outcome.preparing)
         if untold.isdisjoint(served):
+            destinations = {ref: node for each in clearances for ref, node in each.destinations.items()}
             for pod in evict(self._writes, clearances):
+                if pod.ref in destinations:
+                    self._memory.moves.append(
+                        pending_move(self._snapshot, pod, destinations[pod.ref], self._loop.clock())
+                    )
                 self._memory.evicted_at[key_of(self._snapshot, pod)] = self._loop.clock()
                 self._metrics.evicted.inc()
         if outcome.bound or self._reporter.is_behind or (clearances and not untold):
@@ -169,6 +178,10 @@ class Scheduler(Controller[Decision]):
                 log.warning(warning)
             self._warnings = decision.plan.warnings
         return decision
+
+    def _has_waiting_pods(self) -> bool:
+        name = self._settings.profile.name
+        return any(pod.spec.scheduler_name == name for pod in self._snapshot.pods_by_node[UNBOUND])
 
     def _again(self) -> None:
         self._has_changed = True

@@ -8,7 +8,7 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.policy.queues import GPU, Hold, HoldCode
 from gpuledger.policy.quota import QueuedGang
-from gpuledger.scheduler.plan import Clearance, SchedulerMemory, SchedulerSettings, Unit, Wait
+from gpuledger.scheduler.plan import Clearance, PendingMove, SchedulerMemory, SchedulerSettings, Unit, Wait
 from gpuledger.scheduler.readiness import hold_of_gang, hold_of_pod, hold_of_the_rest
 from gpuledger.simulation.reservations import Reservations
 from gpuledger.simulation.simulation import Simulation
@@ -44,6 +44,10 @@ class Cycle:
         self.displaced: set[Ref] = set()
         self.clearances: list[Clearance] = []
         self.short_since: dict[GangKey, float] = {}
+        self.not_consolidated = {key: until for key, until in memory.not_consolidated.items() if until > now}
+        # The moves that are still under way, and the UIDs of the successors that have arrived.
+        self.moves: list[PendingMove] = []
+        self.arrived: set[str] = set()
         self.short_namespaces: set[str] = set()
         self._units: list[Unit] = []
         self._bindings = 0
@@ -150,4 +154,6 @@ class Cycle:
             evicted_at={key: at for key, at in old.evicted_at.items() if key in keys or now < at + _REMEMBER_SECONDS},
             setbacks={key: each for key, each in old.setbacks.items() if now < each.until + _REMEMBER_SECONDS},
             spared={ref: until for ref, until in old.spared.items() if until > now},
+            moves=[each._replace(siblings=each.siblings | self.arrived) for each in self.moves],
+            not_consolidated=self.not_consolidated,
         )

@@ -6,7 +6,15 @@ from gpuledger.cluster.draft import supposing
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 from gpuledger.ledger.books import Books
 from gpuledger.policy.past_usage import PoolHistory
-from gpuledger.scheduler.actions import allocate, lost_reservations, make_room, resume, stale_gangs
+from gpuledger.scheduler.actions import (
+    allocate,
+    finish_moves,
+    kueue_assignments,
+    lost_reservations,
+    make_room,
+    resume,
+    stale_gangs,
+)
 from gpuledger.scheduler.cycle import Cycle
 from gpuledger.scheduler.plan import Decision, SchedulerMemory, SchedulerSettings
 from gpuledger.scheduler.readiness import is_reserved
@@ -16,7 +24,15 @@ from gpuledger.simulation.profiles import KAI_SCHEDULER
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.simulation.turns import share_out
 
-ACTIONS = (lost_reservations.run, resume.run, allocate.run, make_room.run, stale_gangs.run)
+ACTIONS = (
+    lost_reservations.run,
+    resume.run,
+    finish_moves.run,
+    kueue_assignments.run,
+    allocate.run,
+    make_room.run,
+    stale_gangs.run,
+)
 
 
 def decide(books: Books, settings: SchedulerSettings, memory: SchedulerMemory, now: float) -> Decision:

@@ -32,6 +32,8 @@ class SchedulerSettings:
     profile: SchedulerProfile = SchedulerProfile()  # noqa: RUF009
     reserve_after_seconds: float = 600
     staleness_grace_seconds: float = 60
+    # Of the pods that may be moved for one claimant.
+    most_moves: float = 16
     # Whether the plan will be carried out. A pod then waits until its claims and owners have been seen.
     applies: bool = False
     # A plan ends soon after this many, so that it is not out of date before it is carried out.
@@ -52,6 +54,16 @@ class BindFailure(NamedTuple):
     is_doubtful: bool = False
 
 
+class PendingMove(NamedTuple):
+    """A pod that was evicted so that its successor would start elsewhere."""
+
+    pod: Pod
+    to: str
+    # The UIDs of the pods of its owner that are not its successor.
+    siblings: frozenset[str]
+    until: float
+
+
 @dataclass
 class SchedulerMemory:
     """Only `usage` is stored. Losing the rest only makes waits start again."""
@@ -65,6 +77,9 @@ class SchedulerMemory:
     spared: dict[Ref, float] = field(default_factory=dict)
     # By namespace. Watches leave finished pods out, so these are fetched where they could matter.
     succeeded: dict[str, list[Pod]] = field(default_factory=dict)
+    moves: list[PendingMove] = field(default_factory=list)
+    # Until when no moves are looked for again, for the gangs that none helped.
+    not_consolidated: dict[GangKey, float] = field(default_factory=dict)
     # By node pool, for those in which past usage counts.
     usage: dict[str, PoolHistory] = field(default_factory=dict)
 
@@ -87,6 +102,8 @@ class Clearance(NamedTuple):
     reason: str
     # Empty where pods are evicted for no other's sake.
     claimants: list[Pod]
+    # For victims that are moved, where their successors go.
+    destinations: Mapping[Ref, str] = MappingProxyType({})
 
 
 class Wait(NamedTuple):
@@ -112,6 +129,8 @@ class BindingRow(View, frozen=True):
 class Eviction(View, frozen=True):
     pod: str
     reason: str
+    # For one that is moved, the node that is kept for its successor.
+    moved_to: str | None
 
 
 class WaitingRow(View, frozen=True):

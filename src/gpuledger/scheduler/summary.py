@@ -47,7 +47,11 @@ def summarize(
             for unit in units
             for binding in unit.bindings
         ],
-        evictions=[Eviction(str(pod.ref), each.reason) for each in clearances for pod in each.victims],
+        evictions=[
+            Eviction(str(pod.ref), each.reason, each.destinations.get(pod.ref))
+            for each in clearances
+            for pod in each.victims
+        ],
         waiting=sorted(waiting, key=lambda each: each.pod),
         queues=queues,
     )

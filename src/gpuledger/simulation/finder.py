@@ -17,12 +17,13 @@ from gpuledger.placement.shares import has_lost_reservation
 from gpuledger.placement.verdicts import Code, Placement, Refusal, cannot_tell
 from gpuledger.policy.node_pools import PoolSettings, pool_of, settings_by_pool
 from gpuledger.policy.queues import CPU, MEMORY
+from gpuledger.simulation.headroom import CARD
 from gpuledger.simulation.least_waste import LeastWaste
 from gpuledger.simulation.preferences import SoftRules, dislike
 from gpuledger.simulation.profiles import Strategy
 from gpuledger.simulation.ranking import Ranking, Score
 from gpuledger.simulation.requests import Area
-from gpuledger.simulation.shapes import DeviceVerdicts, PodShape, hardware_of, state_of, use_of_devices
+from gpuledger.simulation.shapes import DeviceVerdicts, PodFamily, PodShape, hardware_of, state_of, use_of_devices
 from gpuledger.simulation.state import SimulationState
 
 NO_ROOM = Refusal(Code.SHORTFALL)
@@ -54,6 +55,7 @@ class NodeFinder:
         self._numbers: dict[Hashable, int] = {}
         self._with_cards: dict[int, list[str]] = {}
         self._rankings: dict[Hashable, Ranking] = {}
+        self._families: dict[Hashable, PodFamily] = {}
         self._shapes: dict[Hashable, PodShape] = {}
         # Each with a pod, whose being kept keeps the ids in its key from being used again.
         self._shape_of: dict[Hashable, tuple[PodShape, Hashable, Pod]] = {}
@@ -70,6 +72,7 @@ class NodeFinder:
             self._likeness.clear()
         for table in (self._shapes, self._shape_of, self._ranking_of, self._devices, self._device_states):
             table.clear()
+        self._families.clear()
         self.state.cluster.claim_reader = ClaimReader(self.state.snapshot)
 
     def shape(self, pod: Pod) -> PodShape:
@@ -89,14 +92,17 @@ class NodeFinder:
         own = (id(pod.spec), id(metadata.annotations), metadata.namespace, self._pool_of(pod)) if is_new else id(pod)
         if own not in self._shape_of:
             (spec, size, identity), pool = shape_key(state.snapshot, pod), self._pool_of(pod)
-            family = spec, pool
-            if (shape := self._shapes.get((family, size))) is None:
-                first, profile = PodRequest(state.cluster, pod), state.profile(pod.spec.scheduler_name)
-                if pool is not None:
-                    profile = profile.for_pool(pool, self._pools.get(pool, PoolSettings()))
-                devices = self._devices[first.device_key]
-                shape = PodShape(state, first, profile, family, devices, node_changes=state.node_changes)
-                self._shapes[family, size] = shape
+            if (shape := self._shapes.get((spec, pool, size))) is None:
+                first = PodRequest(state.cluster, pod)
+                if (family := self._families.get((spec, pool))) is None:
+                    profile = state.profile(pod.spec.scheduler_name)
+                    if pool is not None:
+                        profile = profile.for_pool(pool, self._pools.get(pool, PoolSettings()))
+                    family = self._families[spec, pool] = PodFamily(
+                        state, first, profile, self._devices[first.device_key]
+                    )
+                shape = PodShape(state, first, family.profile, family, family.devices, node_changes=state.node_changes)
+                self._shapes[spec, pool, size] = shape
             self._shape_of[own] = shape, identity, pod
         return self._shape_of[own]
 
@@ -145,7 +151,8 @@ class NodeFinder:
 
     def place_on(self, pod: Pod, name: str) -> Refusal | None:
         shape = self.shape(pod)
-        request = shape.request(pod)
+        # What its family asks for is read from the first pod, which must not have its devices by then.
+        request, _ = shape.request(pod), shape.gpus
         verdict = self.refusal_of(shape, request) or self.closed(shape, name) or self.verdict(shape, request, name)
         return verdict if isinstance(verdict, Refusal) else self.state.bind(request, verdict)
 
@@ -265,7 +272,7 @@ class NodeFinder:
             if is_empty and not (request.fraction or check_selection(spec, node))
             else None
         )
-        if shape.strategy is Strategy.LEAST_WASTE and not explains:
+        if shape.strategy is Strategy.LEAST_WASTE and not explains and shape.size.gpu % CARD:
             request.best_room = self._packing(shape).room_on_best_card(name, shape.size)
         verdict = shape.by_likeness.get(likeness or 0) or request.try_node(node, choosy=not explains)
         if isinstance(verdict, Placement):

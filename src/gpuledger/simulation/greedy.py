@@ -50,16 +50,25 @@ class GangPlacer:
             yield within
             return
         need = sum(self._finder.shape(pod).gpus for pod in group.pods)
-        for outer in self._domains(group, group.required, within, need) if group.required else [within]:
+        # The first pods choose the domain for the elastic ones that follow.
+        whole = need + (self._gpus_to_follow() if group is self._request and not group.bound_on else 0)
+        for outer in self._domains(group, group.required, within, whole) if group.required else [within]:
             for label in group.preferred if self._has_preferences else ():
-                yield from (each for each in self._domains(group, label, outer, need) if self._free(each) >= need)
-            if group.preferred and self._has_preferences and not group.bound_on:
+                yield from (each for each in self._domains(group, label, outer, whole) if self._free(each) >= whole)
+            if group.preferred and self._has_preferences:
                 # It must span several, so as few as it can.
                 few: frozenset[str] = frozenset()
-                for domain in sorted(self._domains(group, group.preferred[0], outer, need), key=self._free)[::-1]:
+                domains = self._domains(group._replace(bound_on=()), group.preferred[0], outer, need)
+                for domain in sorted(domains, key=self._free)[::-1]:
                     few |= domain if self._free(few) < need else set()
                 yield from [few] if few else []
             yield outer
+
+    def _gpus_to_follow(self) -> Exact:
+        refs = {pod.ref for pod in self._request.pods}
+        job = self._state.job_of(self._request.pods[0])
+        later = (pod for pod in job.gang.pending if pod.ref not in refs) if job else ()
+        return sum([self._finder.shape(pod).gpus for pod in later if pod.ref not in self._state.placed])
 
     def _domains(self, group: GangRequest, label: str, within: Area, need: Exact) -> list[frozenset[str]]:
         """The tightest that seems large enough first, then the others from the roomiest down."""

@@ -17,8 +17,11 @@ from gpuledger.cluster.devices import expressions
 from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod, PodSpec
+from gpuledger.cluster.quantity import to_milli
 from gpuledger.cluster.selectors import NodeSelector
 from gpuledger.placement.node_filters import check_selection
+from gpuledger.placement.pending_claims import encoded
+from gpuledger.placement.pod_request import share_notes
 from gpuledger.selection.matching import selects
 from gpuledger.simulation.headroom import CARD, FreeCards
 from gpuledger.simulation.state import SimulationState
@@ -82,6 +85,7 @@ class RequestMix:
     def __init__(self, state: SimulationState, scheduler_name: str) -> None:
         self._state = state
         self._seen: dict[tuple[_HardwareDemand, int, int], _Seen] = defaultdict(_Seen)
+        self._asks: dict[bytes, tuple[float, _HardwareDemand]] = {}
         pods = [pod for pod in state.snapshot.pods.values() if pod.spec.scheduler_name == scheduler_name]
         pods = [pod for pod in pods if not pod.finished and pod.may_use_devices()]
         if len(pods) > _SAMPLE_PODS:
@@ -162,16 +166,29 @@ class RequestMix:
         return [share * sum(cards.values()) / max(1, supply) for share, supply in zip(shares, supplies, strict=True)]
 
     def _observe(self, pod: Pod) -> None:
-        if not (gpus := sum([need.amount.gpus for need in self._state.demand.of_pod(pod)])):
-            return
-        spec, classes = pod.spec, self._state.snapshot.classes
+        spec, claims = pod.spec, list(self._claims(pod))
         requests = spec.effective_requests()
-        size = PodSize.of(float(gpus), *(1000 * float(requests.get(name, 0)) for name in ("cpu", "memory")))
-        resources = [name for name, amount in requests.items() if amount and "/" in name]
-        asks = (ask for claim in self._claims(pod) for each in claim.devices.requests for ask in each.alternatives[:1])
-        demand = _HardwareDemand(
-            tuple(sorted(spec.node_selector.items())),
-            spec.affinity.node_affinity.required,
+        extended = [(name, str(amount)) for name, amount in requests.items() if amount and "/" in name]
+        key = encoded((extended, claims, spec.node_selector, spec.affinity.node_affinity.required, share_notes(pod)))
+        if key not in self._asks:
+            gpus = float(sum([need.amount.gpus for need in self._state.demand.of_pod(pod)]))
+            self._asks[key] = gpus, self._demand_of(pod, [name for name, _ in extended], claims)
+        gpus, demand = self._asks[key]
+        if not gpus:
+            return
+        size = PodSize.of(gpus, to_milli(requests.get("cpu", 0)), to_milli(requests.get("memory", 0)))
+        # Pods whose CPU is within a factor of about 1.4 are taken together.
+        seen = self._seen[demand, size.gpu, int(2 * math.log2(size.cpu + 1))]
+        seen.pods += 1
+        seen.cpu += size.cpu
+        seen.memory += size.memory
+
+    def _demand_of(self, pod: Pod, resources: list[str], claims: list[ClaimSpec]) -> _HardwareDemand:
+        classes = self._state.snapshot.classes
+        asks = (ask for claim in claims for each in claim.devices.requests for ask in each.alternatives[:1])
+        return _HardwareDemand(
+            tuple(sorted(pod.spec.node_selector.items())),
+            pod.spec.affinity.node_affinity.required,
             (kai.RESOURCE,) if pod.asks_for_fraction else tuple(sorted(resources)),
             tuple(
                 expressions(classes[ask.device_class_name].spec.selectors + ask.selectors)
@@ -179,11 +196,6 @@ class RequestMix:
                 if ask.device_class_name in classes
             ),
         )
-        # Pods whose CPU is within a factor of about 1.4 are taken together.
-        seen = self._seen[demand, size.gpu, int(2 * math.log2(size.cpu + 1))]
-        seen.pods += 1
-        seen.cpu += size.cpu
-        seen.memory += size.memory
 
     def _claims(self, pod: Pod) -> Iterator[ClaimSpec]:
         snapshot = self._state.snapshot

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from gpuledger.cluster.meta import Metadata, Ref
+from msgspec.structs import replace
+
+from gpuledger.cluster.meta import EMPTY, Metadata, Ref
 from gpuledger.cluster.pods import Container, Pod, PodSpec, Resources
 from gpuledger.cluster.quantity import Quantity
+from gpuledger.cluster.scheduling import POOL_LABEL
 from gpuledger.placement.verdicts import Refusal
 from gpuledger.policy.queues import CPU, MEMORY, Amounts, HoldCode, cpu_and_memory
 from gpuledger.policy.quota import QueuedGang
 from gpuledger.simulation.finder import NO_ROOM
 from gpuledger.simulation.greedy import GangPlacer
-from gpuledger.simulation.requests import Area
+from gpuledger.simulation.requests import Area, GangRequest
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.simulation.turns import Turn
 from gpuledger.simulation.victims import lasting_refusal
@@ -94,3 +97,16 @@ class Reservations:
         # Where the limit is what it waits for, only its part of that is kept.
         self.keep(turn, {} if breach else nodes)
         return True
+
+
+def keep_room_for(simulation: Simulation, pod: Pod, *, node: str = "", selector: Mapping[str, str] = EMPTY) -> None:
+    """Place a copy of a pod that is to come, if it fits. It is in no queue, so nothing evicts it."""
+    job, labels = simulation.job_of(pod), pod.metadata.labels
+    labels = {**labels, POOL_LABEL: job.terms.pool or job.queue.pool} if job else labels
+    metadata = replace(pod.metadata, name=f"{pod.metadata.name} (to come)", labels=labels, deletion_timestamp="")
+    spec = replace(pod.spec, node_name="", scheduling_gates=(), node_selector={**pod.spec.node_selector, **selector})
+    copy = Pod(metadata=metadata, spec=spec)
+    if node:
+        simulation.place_at([copy], {copy.ref: node})
+    else:
+        simulation.place(GangRequest([copy]))

@@ -34,43 +34,13 @@ class DeviceVerdicts:
 
 
 @dataclass(eq=False)
-class PodShape:
-    """What is known about all pods that differ at most in their names and labels."""
+class PodFamily:
+    """What is known about all pods that differ at most in their names, labels, CPU and memory."""
 
     state: SimulationState
     first: PodRequest
     profile: SchedulerProfile
-    # Equal for shapes that differ only in CPU and memory.
-    family: Hashable
     devices: DeviceVerdicts
-    # By the version of a node.
-    refused: dict[int, Refusal] = field(default_factory=dict)
-    # The versions of nodes that were passed over without a verdict, for want of CPU, memory or devices.
-    lacking: set[int] = field(default_factory=set)
-    # How far down its lists of alternatives a pod would have to go there.
-    ranks: dict[int, int] = field(default_factory=dict)
-    by_likeness: dict[int, Refusal] = field(default_factory=dict)
-    # By node, where it could not be told at some time.
-    doubts: dict[str, Refusal] = field(default_factory=dict)
-    # An error on some node, which keeps the pods off all of them.
-    error: Refusal | None = None
-    was_checked_for_errors: bool = False
-    # When the rules of `first` were read, as a count of the changes to nodes.
-    node_changes: int = 0
-
-    @property
-    def short_of_devices(self) -> dict[int, Refusal]:
-        return self.devices.short
-
-    def without_size(self, pod: Pod) -> Pod:
-        """One of its pods, asking for no CPU and no memory."""
-        return replace(pod, spec=without_size(pod.spec))
-
-    def request(self, pod: Pod) -> PodRequest:
-        first, state = self.first, self.state
-        if first.neighbours.is_stale(self.node_changes != state.node_changes):
-            self.first, self.node_changes = PodRequest(state.cluster, pod), state.node_changes
-        return self.first.again(pod)
 
     @cached_property
     def _needs(self) -> list[Need]:
@@ -88,9 +58,8 @@ class PodShape:
         return sum([n.amount.gpus for n in self._needs if not n.allocated and (n.claim in own or not n.shared)])
 
     @cached_property
-    def size(self) -> PodSize:
-        gpus = sum([need.amount.gpus for need in self._needs if not need.allocated])
-        return PodSize.of(float(gpus), *(self.first.needs_milli.get(name, 0) for name in SIZE_RESOURCES))
+    def gpus_with_shared(self) -> float:
+        return float(sum([need.amount.gpus for need in self._needs if not need.allocated]))
 
     @cached_property
     def strategy(self) -> Strategy | None:
@@ -121,7 +90,7 @@ class PodShape:
         wants_all = any(option.ask.wants_all for option in self.first.device_requests)
         return wants_all or any(isinstance(result, Failure) for result, _ in self._selected)
 
-    @property
+    @cached_property
     def is_monotone(self) -> bool:
         """Whether placing more pods can only take nodes away from it."""
         return not (self.first.neighbours.near or self.first.neighbours.spreads)
@@ -160,6 +129,87 @@ class PodShape:
             for offer, is_card in self.state.demand.kinds_of_device(selectors)
             if (result := selects(selectors, offer)) is not False
         ]
+
+
+@dataclass(eq=False)
+class PodShape:
+    """What is known about all pods that differ at most in their names and labels."""
+
+    state: SimulationState
+    first: PodRequest
+    profile: SchedulerProfile
+    family: PodFamily
+    devices: DeviceVerdicts
+    # By the version of a node.
+    refused: dict[int, Refusal] = field(default_factory=dict)
+    # The versions of nodes that were passed over without a verdict, for want of CPU, memory or devices.
+    lacking: set[int] = field(default_factory=set)
+    # How far down its lists of alternatives a pod would have to go there.
+    ranks: dict[int, int] = field(default_factory=dict)
+    by_likeness: dict[int, Refusal] = field(default_factory=dict)
+    # By node, where it could not be told at some time.
+    doubts: dict[str, Refusal] = field(default_factory=dict)
+    # An error on some node, which keeps the pods off all of them.
+    error: Refusal | None = None
+    was_checked_for_errors: bool = False
+    # When the rules of `first` were read, as a count of the changes to nodes.
+    node_changes: int = 0
+
+    @property
+    def short_of_devices(self) -> dict[int, Refusal]:
+        return self.devices.short
+
+    def without_size(self, pod: Pod) -> Pod:
+        """One of its pods, asking for no CPU and no memory."""
+        return replace(pod, spec=without_size(pod.spec))
+
+    def request(self, pod: Pod) -> PodRequest:
+        first, state = self.first, self.state
+        if first.neighbours.is_stale(self.node_changes != state.node_changes):
+            self.first, self.node_changes = PodRequest(state.cluster, pod), state.node_changes
+        return self.first.again(pod)
+
+    @cached_property
+    def size(self) -> PodSize:
+        return PodSize.of(
+            self.family.gpus_with_shared, *(self.first.needs_milli.get(name, 0) for name in SIZE_RESOURCES)
+        )
+
+    @property
+    def wants_gpus(self) -> bool:
+        return self.family.wants_gpus
+
+    @property
+    def gpus(self) -> Exact:
+        return self.family.gpus
+
+    @property
+    def strategy(self) -> Strategy | None:
+        return self.family.strategy
+
+    @property
+    def filter_key(self) -> Hashable:
+        return self.family.filter_key
+
+    @property
+    def least_cards(self) -> int:
+        return self.family.least_cards
+
+    @property
+    def may_raise_error(self) -> bool:
+        return self.family.may_raise_error
+
+    @property
+    def is_monotone(self) -> bool:
+        return self.family.is_monotone
+
+    @property
+    def is_local(self) -> bool:
+        return self.family.is_local
+
+    @property
+    def attributes(self) -> frozenset[str] | None:
+        return self.family.attributes
 
 
 def state_of(cluster: ClusterState, name: str, attributes: frozenset[str] | None) -> Hashable | None:

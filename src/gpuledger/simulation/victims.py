@@ -74,6 +74,17 @@ class _Loss(NamedTuple):
     pods: list[Pod]
 
 
+class _Held(NamedTuple):
+    """What a pod holds."""
+
+    cards: Cards | None
+    amounts: Amounts
+    # Those that it holds any of.
+    resources: tuple[str, ...]
+    gpus: float
+    age_seconds: float
+
+
 class Victims:
     def __init__(self, simulation: Simulation, accounts: QueueAccounts, untouchable: set[Ref], now: float) -> None:
         self.simulation = simulation
@@ -83,7 +94,7 @@ class Victims:
         self.budgets = Budgets(simulation.snapshot)
         # What a disruption budget or a minimum runtime last had against a search.
         self.obstacle = ""
-        self._held: dict[Ref, tuple[Cards, Amounts]] = {}
+        self._holdings: dict[Ref, _Held] = {}
         self.rankings: dict[Hashable, Ranking] = {}
         self.estimates: dict[Hashable, dict[str, tuple[int, Score | None]]] = defaultdict(dict)
         # By a policy's key, words for a minimum runtime that kept some victim from it.
@@ -117,8 +128,6 @@ class Victims:
     def falling_with(self, job: QueuedGang, pod: Pod) -> list[Pod]:
         """An elastic pod goes alone. With one of the minimum goes the whole workload, since the rest is of no use."""
         root, active = job.gang.root, self.simulation.active[job]
-        if job.gang.key.kind == "Pod":
-            return [pod]
         # One that has room kept for it may not start for a long time, so it cannot stand in for this one.
         present = active.keys() - (active.keys() & self.untouchable & self.simulation.placed.keys())
         broken = (
@@ -134,15 +143,18 @@ class Victims:
         simulation, version = self.simulation, self.simulation.versions[name]
         if version not in self._most_room:
             node, pods = simulation.snapshot.nodes[name], simulation.snapshot.pods_by_node[name]
-            kept = [pod for pod in pods if not ((job := self.accounts.job_of.get(pod.ref)) and job.terms.preemptible)]
+            refs = [(pod.ref, pod) for pod in pods]
+            kept = {
+                ref: pod for ref, pod in refs if not ((job := self.accounts.job_of.get(ref)) and job.terms.preemptible)
+            }
             simulation.charge_queues()
-            refs, room, held = {pod.ref for pod in kept}, simulation.headroom(name), self.accounts.cards.get(name, {})
-            freed = sum([sum(cards.values()) for ref, cards in held.items() if ref not in refs])
+            room, held = simulation.headroom(name), self.accounts.cards.get(name, {})
+            freed = sum([sum(cards.values()) for ref, cards in held.items() if ref not in kept])
             # Where cards are shared or divided, what is held in part proves nothing.
             cards = room.most_cards + math.ceil(freed) if room.has_only_whole_cards else math.inf
             cpu, memory = (
                 (node.allocatable[each].milli if each in node.allocatable else 0)
-                - sum([to_milli(pod.spec.effective_requests().get(each, 0)) for pod in kept])
+                - sum([to_milli(pod.spec.effective_requests().get(each, 0)) for pod in kept.values()])
                 for each in (CPU, MEMORY)
             )
             self._most_room[version] = cards, cpu, memory
@@ -155,13 +167,15 @@ class Victims:
             self._starts[job] = starts[min(job.gang.minimum, len(starts)) - 1]
         return self._starts[job]
 
-    def held_by(self, pod: Pod) -> Amounts:
-        ref, accounts = pod.ref, self.accounts
-        cards = accounts.cards.get(pod.spec.node_name, {}).get(ref, {})
-        known = self._held.get(ref)
-        if known is None or known[0] != cards:
-            known = self._held[ref] = cards, {**accounts.sizes[ref], **accounts.queues.of_cards(cards)}
-        return known[1]
+    def holding(self, ref: Ref, pod: Pod) -> _Held:
+        accounts, known = self.accounts, self._holdings.get(ref)
+        cards = on_node.get(ref) if (on_node := accounts.cards.get(pod.spec.node_name)) else None
+        if known is None or known.cards != cards:
+            amounts = {**accounts.sizes[ref], **accounts.queues.of_cards(cards or {})}
+            resources = tuple(compress(amounts, amounts.values()))
+            known = _Held(cards, amounts, resources, float(amounts[GPU]), self.now - _started(pod))
+            self._holdings[ref] = known
+        return known
 
 
 class _Search:
@@ -176,6 +190,7 @@ class _Search:
         self._taken: list[_Loss] = []
         # Those of the victims that a disruption budget may cover.
         self._covered: list[Pod] = []
+        self._last: tuple[str, int, list[_Loss]] = "", 0, []
 
     def run(self) -> list[Pod] | None:
         simulation, turn, start = self._simulation, self._turn, self._simulation.mark()
@@ -192,14 +207,16 @@ class _Search:
 
     def _get_under_limits(self) -> bool:
         """A limit can be in the way although nodes have room."""
-        job, held_by, candidates = self._turn.job, self._shared.held_by, None
+        job, holding, candidates = self._turn.job, self._shared.holding, None
         while breach := job.queue.breach(self._turn.asked, preemptible=job.terms.preemptible):
             if breach.code != HoldCode.OVER_LIMIT or breach.amount > breach.bound:
                 return False
             if candidates is None:
                 below = [each for each in self._accounts.jobs if breach.queue in each.queue.path]
                 candidates = self._losses([pod for each in below for pod in self._simulation.active[each].values()])
-            helps = (each for each in candidates if any(held_by(pod).get(breach.resource) for pod in each.pods))
+            helps = (
+                each for each in candidates if any(breach.resource in holding(p.ref, p).resources for p in each.pods)
+            )
             if not any(self._take(each.ref) for each in helps):
                 return False
         return True
@@ -265,10 +282,10 @@ class _Search:
         if again or name not in known or known[name][0] != simulation.versions[name]:
             free = float(simulation.headroom(name).free)
             losses: list[_Loss] = []
-            candidates = self._losses(simulation.snapshot.pods_by_node[name])
+            candidates = self._losses_on(name)
             for loss in [each for each in candidates if each.gpus] if gpus > free else candidates[:1]:
                 if free < gpus or not losses:
-                    free += self._shared.held_by(simulation.snapshot.pods[loss.ref])[GPU]
+                    free += self._shared.holding(loss.ref, simulation.snapshot.pods[loss.ref]).gpus
                     losses.append(loss)
             # The pods of one gang are lost once, however many of them are here.
             lost = sum({each.pods[0].ref: each.gpus for each in losses}.values())
@@ -286,7 +303,7 @@ class _Search:
             refusal = self._finder.place_on(pod, name)
             return refusal is None
 
-        if not any(self._take(loss.ref) and fits() for loss in self._losses(simulation.snapshot.pods_by_node[name])):
+        if not any(self._take(loss.ref) and fits() for loss in self._losses_on(name)):
             simulation.undo(start)
             return refusal
         needed = [loss.ref for loss in self._taken[first:]]
@@ -318,6 +335,12 @@ class _Search:
         simulation.undo(start)
         return all(map(self._take, needed)) and simulation.place_at(pods, nodes)
 
+    def _losses_on(self, name: str) -> list[_Loss]:
+        """A node is estimated just before it is cleared, with nothing changed in between."""
+        if self._last[:2] != (key := (name, len(self._simulation.changed))):
+            self._last = *key, self._losses(self._simulation.snapshot.pods_by_node[name])
+        return self._last[2]
+
     def _losses(self, pods: Collection[Pod]) -> list[_Loss]:
         ranks: dict[Hashable, int | None] = {}
         return sorted([loss for pod in pods if (loss := self._loss(pod, ranks))])
@@ -328,22 +351,22 @@ class _Search:
         job = None if ref in shared.untouchable else self._accounts.job_of.get(ref)
         if job is None or not job.terms.preemptible or job.gang.problem or ref not in simulation.active[job]:
             return None
-        held = shared.held_by(pod)
-        if (key := (job.queue, job.terms.priority, *compress(held, held.values()))) not in ranks:
-            ranks[key] = self._policy.rank(job, held)
+        holding = shared.holding(ref, pod)
+        if (key := (job.queue, job.terms.priority, holding.resources)) not in ranks:
+            ranks[key] = self._policy.rank(job, holding.amounts)
         if (rank := ranks[key]) is None:
             return None
-        pods = shared.falling_with(job, pod)
-        is_running, gpus = False, 0.0
+        pods = [pod] if job.gang.key.kind == "Pod" else shared.falling_with(job, pod)
+        is_running, gpus = ref not in simulation.placed, holding.gpus
         for each in pods:
-            its_ref = ref if each is pod else each.ref
-            if its_ref in shared.untouchable or not self._accounts.job_of[its_ref].terms.preemptible:
-                return None
-            is_running |= its_ref not in simulation.placed
-            gpus += (held if each is pod else shared.held_by(each))[GPU]
-        if is_running and self._is_shielded(job, len(pods)):
+            if each is not pod and (its_ref := each.ref) != ref:
+                if its_ref in shared.untouchable or not self._accounts.job_of[its_ref].terms.preemptible:
+                    return None
+                is_running |= its_ref not in simulation.placed
+                gpus += shared.holding(its_ref, each).gpus
+        if is_running and (job.queue.preempt_after or job.queue.reclaim_after) and self._is_shielded(job, len(pods)):
             return None
-        return _Loss(rank, is_running, job.terms.priority, len(pods) > 1, gpus, shared.now - _started(pod), ref, pods)
+        return _Loss(rank, is_running, job.terms.priority, len(pods) > 1, gpus, holding.age_seconds, ref, pods)
 
     def _is_shielded(self, job: QueuedGang, falling: int) -> bool:
         """A minimum runtime shields a job's minimum, and not its elastic pods."""

@@ -1,5 +1,6 @@
-"""The PodGroups of KAI, scheduler-plugins, Volcano and Kubernetes itself."""
+"""The PodGroups of KAI, scheduler-plugins, Volcano and Kubernetes itself, and Kueue's groups of plain pods."""
 
+from gpuledger.cluster.kueue import PREFIX, KueueWorkload
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.scheduling import (
@@ -10,13 +11,16 @@ from gpuledger.cluster.scheduling import (
     VolcanoPodGroup,
 )
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.workloads.gang import Gang, GangKey, Subgroup, sorted_by
+from gpuledger.workloads.gang import Gang, GangKey, Subgroup, count_in, sorted_by
 from gpuledger.workloads.kinds.job_sets import pods_in_stage, stage_of
 
 GROUP_KINDS: dict[str, type[Object]] = {
-    each.__name__: each for each in (KaiPodGroup, CoschedulingPodGroup, VolcanoPodGroup, PodGroup)
+    each.__name__: each for each in (KaiPodGroup, CoschedulingPodGroup, VolcanoPodGroup, PodGroup, KueueWorkload)
 }
 _MAX_DEPTH = 16
+_KUEUE_GROUP, _KUEUE_SIZE = f"{PREFIX}pod-group-name", f"{PREFIX}pod-group-total-count"
+# Kueue puts these on the pods of a controller that may make them one at a time.
+_KUEUE_ONE_BY_ONE = (f"{PREFIX}pod-group-fast-admission", f"{PREFIX}pod-group-serving")
 
 
 def group_key(snapshot: Snapshot, pod: Pod) -> GangKey | None:
@@ -30,10 +34,16 @@ def group_key(snapshot: Snapshot, pod: Pod) -> GangKey | None:
         return GangKey("VolcanoPodGroup", Ref(namespace, name), stage=stage_of(snapshot, pod))
     if name := pod.spec.scheduling_group.pod_group_name:
         return GangKey("PodGroup", Ref(namespace, name))
+    if _KUEUE_SIZE in notes and pod.names_another_scheduler and "true" not in map(notes.get, _KUEUE_ONE_BY_ONE):
+        name = labels.get(_KUEUE_GROUP) or notes.get(_KUEUE_GROUP)
+        return GangKey("KueueWorkload", Ref(namespace, name)) if name else None
     return None
 
 
 def read_group(snapshot: Snapshot, gang: Gang, succeeded: list[Pod]) -> None:
+    if gang.key.kind == "KueueWorkload":
+        gang.root.min_pods = count_in(gang.pods[0].metadata.annotations.get(_KUEUE_SIZE, "")) - gang.succeeded
+        return
     gang.group = group = snapshot.table(GROUP_KINDS[gang.key.kind]).get(gang.key.ref)
     if isinstance(group, KaiPodGroup):
         label = "kai.scheduler/subgroup-name" if group.spec.sub_groups else ""
@@ -49,7 +59,9 @@ def read_group(snapshot: Snapshot, gang: Gang, succeeded: list[Pod]) -> None:
             return Subgroup(least, children, [], [build(each, depth + 1) for each in below], spec.topology_constraint)
 
         names = [each.name for each in group.spec.sub_groups]
-        if len({*names, group.spec.name}) <= len(names):
+        if group.spec.subgroups:
+            gang.problem = f"its {gang.key} has the field subgroups, which must be spelt subGroups"
+        elif len({*names, group.spec.name}) <= len(names):
             gang.problem = f"the subgroups of its {gang.key} need names, and different ones"
         else:
             gang.root = build(group.spec, 0)

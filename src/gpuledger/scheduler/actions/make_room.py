@@ -1,13 +1,15 @@
 """Plan for the room that is coming free or that evictions could make. After this, nothing more may be bound."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.wording import listing
 from gpuledger.policy.node_pools import PREEMPT, RECLAIM
 from gpuledger.policy.queues import Hold, HoldCode
 from gpuledger.policy.quota import QueuedGang
+from gpuledger.scheduler.consolidation import Mover
 from gpuledger.scheduler.cycle import IN_LINE, Cycle
 from gpuledger.scheduler.eviction_policies import Preemption, Reclaim
 from gpuledger.scheduler.plan import Clearance
@@ -26,12 +28,27 @@ def run(cycle: Cycle) -> None:
     disturbed: set[QueuedGang] = set()
     obstacles: dict[Hashable, str] = {}
 
-    def evict(victims: list[Pod], reason: str, claimants: list[Pod]) -> None:
+    mover, pending = Mover(cycle), {pod.ref for job in cycle.available for pod in job.gang.pending}
+
+    def evict(victims: list[Pod], reason: str, claimants: list[Pod], destinations: Mapping[Ref, str]) -> list[Pod]:
         disturbed.update(accounts.job_of[pod.ref] for pod in victims)
-        cycle.displaced.update(pod.ref for pod in victims if pod.ref in accounts.asks)
+        cycle.untouchable.update(destinations)
+        cycle.displaced.update(pod.ref for pod in victims if pod.ref in pending)
         cycle.hold((pod for pod in victims if pod.ref in cycle.displaced), Hold(HoldCode.NOT_YET, reason))
         if running := [pod for pod in victims if pod.ref not in cycle.displaced]:
-            cycle.clearances.append(Clearance(running, reason, claimants))
+            cycle.clearances.append(Clearance(running, reason, claimants, destinations))
+        return running
+
+    def clear(turn: Turn) -> list[Pod] | None:
+        """Returns the running pods that must go, or None if no action can make room."""
+        if (moves := mover.make_room(turn)) is not None:
+            reason = f"Moved to make room for {turn.job.gang.key}."
+            return evict([each.pod for each in moves], reason, turn.pods, {pod.ref: to for pod, to in moves})
+        for action, policy_for in _POLICIES.items():
+            policy = policy_for(turn)
+            if cycle.allows(action, turn.job) and (victims := cycle.victims.make_room(turn, policy)) is not None:
+                return evict(victims, policy.reason(), turn.pods, {})
+        return None
 
     def serve(turn: Turn) -> Turn | None:
         job, terms = turn.job, turn.job.terms
@@ -42,15 +59,9 @@ def run(cycle: Cycle) -> None:
         may_evict = cycle.may_evict and terms.may_evict and not is_delayed
         if (likeness := (cycle.likeness(turn), terms.priority, may_evict)) not in obstacles:
             cycle.victims.obstacle = ""
-            victims: list[Pod] | None = [] if isinstance(simulation.place(turn.request(simulation)), Placed) else None
-            for action, policy_for in _POLICIES.items() if may_evict and victims is None else ():
-                policy = policy_for(turn)
-                if cycle.allows(action, job) and (victims := cycle.victims.make_room(turn, policy)) is not None:
-                    evict(victims, policy.reason(), turn.pods)
-                    break
-            if victims is not None:
-                leavers = listing((pod.ref for pod in victims if pod.ref not in cycle.displaced), most=2)
-                cycle.nominate(turn, simulation.nodes_of(turn.pods), leavers)
+            is_placed = isinstance(simulation.place(turn.request(simulation)), Placed)
+            if (leaving := [] if is_placed else clear(turn) if may_evict else None) is not None:
+                cycle.nominate(turn, simulation.nodes_of(turn.pods), listing((pod.ref for pod in leaving), most=2))
                 return cycle.next_turn(job)
             obstacle = cycle.victims.obstacle
             obstacles[likeness] = obstacle and f" Nothing is evicted for it, because {obstacle}."
