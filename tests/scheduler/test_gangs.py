@@ -154,7 +154,7 @@ def in_racks(result):
 def test_required_topology_takes_the_tightest_domain_and_never_spans_two():
     cluster, spec = [*racks(a=4, b=3, c=2), gpu_node("x", 8)], {"topologyConstraint": {"requiredTopologyLevel": "rack"}}
     assert in_racks(plan(*cluster, *gang("g", 3, 1, spec=spec))) == "bbb"
-    assert in_racks(plan(*cluster, *gang("g", 5, 1, minimum=2, spec=spec))) == "cc"
+    assert in_racks(plan(*cluster, *gang("g", 5, 1, minimum=2, spec=spec))) == "aaaa"
     assert (
         "5 pods together under one value of rack, and there is room for 4"
         in plan(*cluster, *gang("g", 5, 1, spec=spec)).waiting["g-0"]

@@ -208,3 +208,8 @@ def test_the_first_pod_of_a_job_chooses_a_domain_for_those_that_follow():
     levels = {"requiredTopologyLevel": "zone", "preferredTopologyLevel": "rack"}
     result = plan(*nodes, *gang("job", 3, 1, minimum=1, spec={"topologyConstraint": levels}))
     assert len(result.bound) == 3 and {"a", "b"} < set(result.bound.values())
+
+
+def test_subgroups_as_kais_docs_spell_them_are_refused_by_name():
+    result = plan(gpu_node("n1", 2), *gang("g", 2, 1, spec={"subgroups": [{"name": "a", "minMember": 2}]}))
+    assert not result.bound and "must be spelt subGroups" in result.waiting["g-0"]
