@@ -123,6 +123,7 @@ def test_what_kai_left_running_carries_over_and_a_lost_reservation_evicts_its_sh
         wait_for(lambda: state(admin, "old") is state(admin, "new") is None, "the sharers to be evicted")
 
 
+@pytest.mark.opt_in
 def test_a_reservation_that_the_kubelet_turns_away_is_removed_and_made_again(plane, kubelet):
     admin, kubelet.rejects = plane.admin, lambda _: not kubelet.turned_away
     admin.create(gpu_node("n1", 1))
