@@ -2,7 +2,7 @@
 PYTHON ?= python3
 SHARED ?= ../shared
 BIN := .venv/bin
-CASE_AREAS := ledger counts engine workloads planning placement telemetry schedule nodes providers replicas route train
+CASE_AREAS := ledger counts engine workloads planning placement telemetry schedule batch nodes providers replicas route train
 WITH_SERVERS := live test_chart.py test_exporters.py test_page.py test_serve.py test_wire.py router/test_envoy.py \
 	router/test_envoy_features.py router/test_kv_events.py router/test_polling.py router/test_protocol.py training/test_webhook.py
 

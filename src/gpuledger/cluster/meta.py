@@ -118,7 +118,8 @@ class Object(Part, frozen=True, kw_only=True, tag_field="kind"):
     @property
     def ref(self) -> Ref:
         metadata = self.metadata
-        return Ref(metadata.namespace, metadata.name)
+        # This is asked millions of times in a large plan, and calling `Ref` takes twice as long.
+        return tuple.__new__(Ref, (metadata.namespace, metadata.name))
 
     def is_named_by(self, owner: Owner) -> bool:
         """Whether an owner reference means this very object, and not an earlier one of the same name."""

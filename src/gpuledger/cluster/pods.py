@@ -126,7 +126,8 @@ class PodSpec(Part, frozen=True):
                     steady[name] = needed
         for container in self.containers:
             for name, amount in container.requests.items():
-                steady[name] = steady.get(name, 0) + amount.value
+                # Adding even 0 to a Fraction is slow.
+                steady[name] = steady[name] + amount.value if name in steady else amount.value
         for name, needed in peak.items():
             steady[name] = max(steady.get(name, 0), needed)
         if self.resources:

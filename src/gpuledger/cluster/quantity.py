@@ -41,7 +41,7 @@ def parse_quantity(text: str) -> Exact:
 
 def to_milli(value: Exact) -> int:
     """Whole thousandths, rounded up. The scheduler adds up resources so, and it is far quicker than fractions."""
-    return math.ceil(value * 1000)
+    return -(-1000 * value.numerator // value.denominator)
 
 
 class Quantity:

@@ -86,7 +86,8 @@ class Simulation(SimulationState):
     def heeds(self, gang: Gang) -> bool:
         """Whether its pods' scheduler takes them for a gang. One that they do not name may have any plugins."""
         pod = gang.pods[0]
-        names_a_group = gang.key.kind in GROUP_KINDS and (gang.group or pod.names_another_scheduler)
+        is_group = gang.key.kind in GROUP_KINDS and gang.key.kind != "KueueWorkload"
+        names_a_group = is_group and (gang.group or pod.names_another_scheduler)
         return bool(self.profile(pod.spec.scheduler_name).has_queues or names_a_group or gang.key.kind == "PodGroup")
 
     def request_for(self, gangs: Iterable[Gang]) -> GangRequest:

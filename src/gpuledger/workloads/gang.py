@@ -1,7 +1,7 @@
 """A gang: pods that must start together, as a tree of subgroups that each have a minimum."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -152,6 +152,11 @@ class Gang:
         have = len(self.bound) + sum(not pod.spec.scheduling_gates for pod in self.pending)
         counts = f"has {have} of the {self.minimum} pods" if have < self.minimum else "lacks some of the pods"
         return f"{self.key} {counts} that it needs to start"
+
+
+def stated_topology(annotations: Mapping[str, str]) -> TopologyConstraint:
+    suffixes = ("", "-required-placement", "-preferred-placement")
+    return TopologyConstraint(*(annotations.get(f"kai.scheduler/topology{each}", "") for each in suffixes))
 
 
 def count_in(text: str) -> int:

@@ -12,13 +12,10 @@ from msgspec.structs import replace
 from gpuledger.cluster.meta import NEW, Object, Ref
 from gpuledger.cluster.owners import Workload, owner_chain
 from gpuledger.cluster.pods import Pod, PodStatus
-from gpuledger.cluster.scheduling import TopologyConstraint
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
-from gpuledger.workloads.gang import Gang, GangKey, Subgroup
+from gpuledger.workloads.gang import Gang, GangKey, Subgroup, stated_topology
 from gpuledger.workloads.kinds import BY_NAME, GANG_MAKERS, kind_of
 from gpuledger.workloads.pod_groups import GROUP_KINDS, group_key, read_group
-
-_TOPOLOGY = [f"kai.scheduler/topology{suffix}" for suffix in ("", "-required-placement", "-preferred-placement")]
 
 
 def find_gangs(snapshot: Snapshot, takes: Callable[[Pod], bool] = lambda _: True) -> list[Gang]:
@@ -126,4 +123,7 @@ def _read_topology(gang: Gang) -> None:
     """A PodGroup's own constraint wins over annotations."""
     own = gang.root.topology
     if not (own.required_topology_level or own.preferred_topology_level) and (notes := gang.inherited("annotations")):
-        gang.root.topology = TopologyConstraint(*(notes.get(key, "") for key in _TOPOLOGY))
+        # What the first pod says may be meant for its subgroup alone.
+        stated = stated_topology(notes)
+        if gang.group or all(child.topology != stated for child in gang.root.children):
+            gang.root.topology = stated

@@ -7,7 +7,7 @@ from gpuledger.cluster.meta import EMPTY, Object, Ref
 from gpuledger.cluster.pods import Container, Pod, PodSpec
 from gpuledger.cluster.ray import RayCluster, RayClusterSpec, RayJob, RayService, WorkerGroup
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.workloads.gang import Gang, GangKey, Subgroup, sorted_by
+from gpuledger.workloads.gang import Gang, GangKey, Subgroup, sorted_by, stated_topology
 from gpuledger.workloads.kinds.base import Role, Rollout, WorkloadKind, role, role_of
 from gpuledger.workloads.overlay import container_of, with_container
 
@@ -63,6 +63,8 @@ class RayWorkloads(WorkloadKind):
             least[group.group_name] = min(_replicas(group), group.min_replicas or _replicas(group)) * group.num_of_hosts
         pods, gang.succeeded = sorted_by(gang.pods, _GROUP), 0
         children = [Subgroup(count, pods=pods.pop(name, [])) for name, count in least.items()]
+        for child in (each for each in children if each.pods):
+            child.topology = stated_topology(child.pods[0].metadata.annotations)
         gang.root = Subgroup(0, len(children), [pod for others in pods.values() for pod in others], children)
 
 
