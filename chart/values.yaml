@@ -36,6 +36,8 @@ defaults:
   tolerations: []
   priorityClassName: ""
   podAnnotations: {}
+  # Such as eks.amazonaws.com/role-arn, for scale-nodes on AWS.
+  serviceAccountAnnotations: {}
   # Further Secrets, each mounted at /etc/gpuledger/secrets/NAME, for flags that name a file.
   secrets: []
   # Further rules for its role. One with the key `namespace` holds only there.

@@ -30,6 +30,9 @@ metadata:
   name: {{ $each.name }}
   namespace: {{ $.Release.Namespace | quote }}
   labels: {{- include "gpuledger.labels" $ | nindent 4 }}
+  {{- with $each.serviceAccountAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 {{- range $namespace, $granted := $byNamespace }}
 {{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 {{- /* Two releases of one name, in different namespaces, must not share these. */}}
