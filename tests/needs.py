@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import subprocess
+import tarfile
 import warnings
 
 import pytest
 
-from tests.control_plane.install import UnavailableError, programs
+from tests.control_plane.install import CACHE, UnavailableError, programs
 
 
 def lacking(what):
@@ -25,3 +27,12 @@ def fetched(name="control-plane"):
         return programs(name)
     except UnavailableError as error:
         return lacking(str(error))
+
+
+def axe_core(version="4.14.1"):
+    """The script of the accessibility checker, from its npm package."""
+    if not (package := CACHE / f"axe-core-{version}.tgz").exists():
+        CACHE.mkdir(exist_ok=True)
+        subprocess.run([on_path("npm"), "pack", "--silent", f"axe-core@{version}"], cwd=CACHE, check=True)
+    with tarfile.open(package) as archive:
+        return archive.extractfile("package/axe.min.js").read().decode()

@@ -22,6 +22,8 @@ KINDS = {
     "ResourceSlice": "resource.k8s.io/v1",
     "DeviceClass": "resource.k8s.io/v1",
     "DeviceTaintRule": "resource.k8s.io/v1alpha3",
+    "ResourceQuota": "v1",
+    "LimitRange": "v1",
     "PersistentVolumeClaim": "v1",
     "PersistentVolume": "v1",
     "StorageClass": "storage.k8s.io/v1",

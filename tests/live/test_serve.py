@@ -57,7 +57,7 @@ def test_it_is_stale_while_the_api_server_is_down_and_then_catches_up(plane, adm
         assert (report["stale"], report["complete"]) == (True, False)
         assert [metrics[f"gpuledger_{name}"][0].value for name in ("stale", "complete")] == [1, 0]
         assert (server.ask("/readyz").status, server.ask("/healthz").status) == (503, 200)
-        assert server.api("fleet")["stale"]
+        assert server.api("page")["clusters"][0]["stale"]
 
         admin.delete(pod("early"))
         admin.create(pod("late", "n2", {GPU: 2}), pod("dra", None, templates=["t"]))
