@@ -17,7 +17,7 @@ from gpuledger.placement.verdicts import Refusal
 from gpuledger.policy.queues import CPU, MEMORY
 from gpuledger.simulation.finder import NodeFinder
 from gpuledger.simulation.simulation import Simulation
-from gpuledger.simulation.victims import _CURABLE
+from gpuledger.simulation.victims import CURABLE
 
 # Lower is cheaper, and a set costs the sum in each place. None is for a pod that must stay.
 CostOf: TypeAlias = Callable[[Pod], Sequence[float] | None]
@@ -146,4 +146,4 @@ class Clearings:
 def could_be_cleared(finder: NodeFinder, pod: Pod, name: str) -> bool:
     """Whether what keeps a pod off a node could leave with other pods."""
     verdict = finder.verdict(shape := finder.shape(pod), shape.request(pod), name)
-    return not isinstance(verdict, Refusal) or verdict.code in _CURABLE
+    return not isinstance(verdict, Refusal) or verdict.code in CURABLE

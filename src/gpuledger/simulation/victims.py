@@ -30,7 +30,7 @@ from gpuledger.simulation.turns import Turn
 from gpuledger.workloads.gang import GangKey
 
 # Refusals that a pod's leaving that node can lift.
-_CURABLE = frozenset(
+CURABLE = frozenset(
     {Code.RESOURCE_IN_USE, Code.HOST_PORT, Code.DISK_IN_USE, Code.VOLUME_LIMIT, Code.POD_ANTI_AFFINITY, Code.REPELLED}
     | {Code.TOPOLOGY_SPREAD, Code.DEVICES_IN_USE, Code.CAPACITY_IN_USE, Code.PARTITION_CONFLICT}
     | {Code.REQUESTS_COMPETE, Code.CONSTRAINT, Code.SHARES_IN_USE}
@@ -406,7 +406,7 @@ class _Search:
 def lasting_refusal(finder: NodeFinder, pod: Pod, name: str) -> Refusal | None:
     """Why the node would refuse the pod whichever pods left it."""
     verdict = finder.verdict(shape := finder.shape(pod), shape.request(pod), name)
-    return verdict if isinstance(verdict, Refusal) and verdict.code not in _CURABLE else None
+    return verdict if isinstance(verdict, Refusal) and verdict.code not in CURABLE else None
 
 
 def _started(pod: Pod) -> float:
