@@ -1,6 +1,7 @@
 """A real llama-server on loopback, with SmolLM2-135M-Instruct. It needs the extra `llama`."""
 
 import json
+import os
 import subprocess
 import time
 from contextlib import suppress
@@ -19,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def model_file():
     """Downloaded and converted once, into .cache."""
-    if not (path := CACHE / "llama-models" / "smollm2-135m.gguf").exists():
+    if not (path := CACHE / "llama-models" / "smollm2-135m-f32.gguf").exists():
         try:
             from huggingface_hub import snapshot_download
         except ImportError:
@@ -65,7 +66,8 @@ def _convert(folder, path):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring rows, where the original rotates a head's two halves.
             values = values.reshape(-1, 2, head_size // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        writer.add_tensor(names.get_name(name, [".weight"]), values.astype("<f2") if values.ndim > 1 else values)
+        # In 32 bits, since conda-forge's build is slow to multiply a few tokens by 16-bit weights.
+        writer.add_tensor(names.get_name(name, [".weight"]), values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -83,7 +85,9 @@ class LlamaServer:
         words = ["--host", "127.0.0.1", "--port", str(self.port), "--threads", "1", "--ctx-size", "4096", "--metrics"]
         command = [fetched("llama") / "llama-server", "--model", model_file(), "--alias", "llama", "--offline", *words]
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        self.process = subprocess.Popen(command, **quiet)
+        self.process = subprocess.Popen(
+            command, env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}, **quiet
+        )
         try:
             wait_for(self._is_ready, "llama-server")
         except BaseException:

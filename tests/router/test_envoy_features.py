@@ -165,6 +165,8 @@ def test_the_flags_of_llm_ds_chart_and_its_metrics():
         names = ("total", "running", "duration_seconds_count", "ttft_seconds_count", "input_tokens_sum")
         assert [figure(router, f"llm_d_epp_request_{name}", **labels) for name in names] == [1, 0, 1, 1, 1000]
         assert figure(router, "llm_d_epp_scheduler_e2e_duration_seconds_count") == 1
+        assert figure(router, "llm_d_epp_plugin_duration_seconds_count", plugin_type="queue-scorer") == 1
+        assert figure(router, "llm_d_epp_prefix_indexer_hit_ratio_bucket", le="0.0") == 1
         assert figure(router, "llm_d_epp_request_error_total", error_code="BadRequest") == 1
         names = ("ready_endpoints", "average_queue_size", "average_kv_cache_utilization", "per_endpoint_queue_size")
         wait_for(lambda: [figure(router, f"llm_d_epp_{name}") for name in names] == [1, 2, 0.5, 2], "a reading")

@@ -69,6 +69,12 @@ def test_where_all_are_saturated_the_score_decides():
     assert shares(router, 20) == [0, 1, 0]
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_tie_goes_to_the_endpoint_with_the_fewest_requests(count):
+    router = router_with(plugin("max-score-picker", maxNumOfEndpoints=count))
+    assert shares(router, 30) == [1 / 3] * 3
+
+
 def test_active_requests():
     router = router_with(plugin("active-request-scorer", idleThreshold=1, maxBusyScore=0.5))
     for to in (0, 1, 1, 2, 2, 2, 2):

@@ -8,6 +8,7 @@ import pytest
 from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingRequest
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client import generate_latest
 
 from gpuledger.router.config import parse_config_text
 from gpuledger.router.endpoints import PoolMembers, listed_member
@@ -220,3 +221,20 @@ def test_clients_cannot_fill_the_metrics_page():
     (family,) = wire.meter.total.collect()
     totals = {each.labels["model_name"]: each.value for each in family.samples if each.name.endswith("_total")}
     assert (len(totals), totals["(other)"], totals["llama"]) == (MAX_LABEL_SETS + 2, MAX_LABEL_SETS, 1)
+
+
+def test_a_rewrite_that_cannot_be_applied_is_reported(caplog):
+    assert outcome(talk(rewriting(), headers(mode="STREAMED"))[0]) == ADDRESSES
+    assert "InferenceModelRewrite was not applied" in caplog.text
+
+
+def test_the_series_of_a_tenant_that_has_left_are_dropped(monkeypatch):
+    wire = wire_with()
+    exchange = Exchange(wire)
+    for message in (headers(x_llm_d_inference_fairness_id="gone"), chunk(BODY)):
+        exchange.answer(message)
+    monkeypatch.setattr("time.monotonic", lambda: 1e12)
+    for is_there in (True, False):
+        wire.meter.forget_unused()
+        assert (b"gone" in generate_latest(wire.meter.registry)) == is_there
+        exchange.close()

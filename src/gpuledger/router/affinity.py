@@ -8,7 +8,6 @@ from gpuledger.router.endpoints import Endpoint
 from gpuledger.router.plugins import (
     NO_MATCH,
     Amount,
-    Cycle,
     EndpointState,
     Filter,
     InFlightProducer,
@@ -17,6 +16,7 @@ from gpuledger.router.plugins import (
     Positive,
     PositiveAmount,
     PrefixSource,
+    RoutingCycle,
     Scorer,
     Share,
 )
@@ -32,7 +32,7 @@ class PrefixScorer(Scorer, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.prefix_match_info_producer_name, PrefixSource)]
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         weight, scale = self.match_length_weight, self.match_length_scale_tokens
         matches = cycle.matches(self.prefix_match_info_producer_name)
         return [
@@ -61,7 +61,7 @@ class PrefixAffinityFilter(Filter, frozen=True):
             PluginReference(self.in_flight_load_producer_name, InFlightProducer),
         ]
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         matches = cycle.matches(self.prefix_match_info_producer_name)
         warm, cold = list[EndpointState](), list[EndpointState]()
         for each in candidates:
@@ -83,7 +83,7 @@ class TokenLoadScorer(Scorer, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.in_flight_load_producer_name, InFlightProducer)]
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         endpoints = [each.endpoint for each in candidates]
         added = zip(endpoints, cycle.uncached_tokens(endpoints), strict=True)
         return [max(0, 1 - (each.in_flight_tokens + more) / self.queue_threshold_tokens) for each, more in added]
@@ -102,7 +102,7 @@ class NoHitScorer(Scorer, PickObserver, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.prefix_match_info_producer_name, PrefixSource)]
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         matches = cycle.matches(self.prefix_match_info_producer_name)
         if any(each.endpoint in matches for each in candidates):
             return [0.5] * len(candidates)
@@ -111,7 +111,7 @@ class NoHitScorer(Scorer, PickObserver, frozen=True):
         scores = {endpoint: 1 - at / max(1, len(order) - 1) for at, endpoint in enumerate(order)}
         return [scores[each.endpoint] for each in candidates]
 
-    def after_pick(self, cycle: Cycle) -> None:
+    def after_pick(self, cycle: RoutingCycle) -> None:
         recent, matches = self._recent(cycle), cycle.matches(self.prefix_match_info_producer_name)
         for pick in (picks[0] for picks in cycle.picks.values() if picks and picks[0] not in matches):
             recent[pick] = None
@@ -119,7 +119,7 @@ class NoHitScorer(Scorer, PickObserver, frozen=True):
         while len(recent) > self.lru_size:
             recent.popitem(last=False)
 
-    def _recent(self, cycle: Cycle) -> OrderedDict[Endpoint, None]:
+    def _recent(self, cycle: RoutingCycle) -> OrderedDict[Endpoint, None]:
         """The endpoints that took such a prompt, the latest last."""
         return cycle.context.state_of(self, OrderedDict[Endpoint, None])
 
@@ -135,7 +135,7 @@ class PeerSourceProducer(PickObserver, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.prefix_match_info_producer_name, PrefixSource)]
 
-    def after_pick(self, cycle: Cycle) -> None:
+    def after_pick(self, cycle: RoutingCycle) -> None:
         reader = (cycle.picks.get(self.prefill_profile_name) or cycle.destinations)[0]
         matches = cycle.matches(self.prefix_match_info_producer_name)
         offers = {e: match.offered_tokens for e, match in matches.items() if not (e.member.trouble or e.refuses)}

@@ -12,7 +12,7 @@ from gpuledger.router.detectors import SaturationDetector
 from gpuledger.router.endpoints import NO_LOAD, Endpoint
 from gpuledger.router.filters import stage_of
 from gpuledger.router.gpu_load import FAILED_GPU
-from gpuledger.router.plugins import Cycle, EndpointState
+from gpuledger.router.plugins import EndpointState, RoutingCycle
 from gpuledger.router.profiles import DisaggregationHandler
 
 
@@ -48,7 +48,7 @@ class Routing(Struct):
     # For each of the profile's scorers, its score of each eligible endpoint before weighting.
     parts: list[list[float]] = []
     profile: str = ""
-    cycle: Cycle | None = None
+    cycle: RoutingCycle | None = None
     # What the request adds to the load of each endpoint that works on it, the destination first.
     shares: "list[LoadShare]" = []
     # What it took to decide.
@@ -68,7 +68,7 @@ def candidate_of(endpoint: Endpoint, now: float) -> EndpointState:
     return EndpointState(endpoint, load, now - load.read_at, gpu_utilization)
 
 
-def decide(config: Config, cycle: Cycle) -> Routing:
+def decide(config: Config, cycle: RoutingCycle) -> Routing:
     request, now, subset = cycle.request, cycle.now, cycle.request.subset
     # Few endpoints have any trouble, and finding which takes longer.
     doubtful = [each for each in cycle.endpoints if subset is not None or each.gpu.failed or each.member.trouble]
@@ -109,7 +109,7 @@ def trouble_of(endpoint: Endpoint, now: float, subset: frozenset[str] | None = N
     return endpoint.member.trouble
 
 
-def _is_shed(config: Config, candidates: Sequence[EndpointState], cycle: Cycle) -> bool:
+def _is_shed(config: Config, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> bool:
     """With flow control, a request has already waited for room."""
     can_tell = config.load_reader or not config.detector.needs
     if can_tell and not config.flow_control and config.detector.saturation(candidates) >= 1:
@@ -118,14 +118,14 @@ def _is_shed(config: Config, candidates: Sequence[EndpointState], cycle: Cycle) 
 
 
 def _run(
-    profile: RoutingProfile, detector: SaturationDetector, candidates: list[EndpointState], cycle: Cycle
+    profile: RoutingProfile, detector: SaturationDetector, candidates: list[EndpointState], cycle: RoutingCycle
 ) -> Routing:
     routing, is_saturated = Routing(), detector.is_saturated
     # Envoy may reach what we cannot, so this never leaves none.
     listening = [each for each in candidates if not each.endpoint.refuses] or candidates
     candidates = _narrowed(candidates, listening, "it refuses connections", routing.left_out)
     for name, plugin in profile.filters:
-        kept = plugin.keep(candidates, cycle)
+        kept = cycle.timed("Filter", name, plugin.keep, candidates)
         if plugin.IS_PREFERENCE and all(map(is_saturated, kept)) and not all(map(is_saturated, candidates)):
             continue
         if not (candidates := _narrowed(candidates, kept, f"filtered by {name}", routing.left_out)):
@@ -133,12 +133,14 @@ def _run(
             return routing
 
     scores = [0.0] * len(candidates)
-    for _, scorer, weight in profile.scorers:
-        routing.parts.append(part := scorer.scores(candidates, cycle))
-        scores = list(map(add, scores, map(mul, part, repeat(weight))))
+    for name, scorer, weight in profile.scorers:
+        routing.parts.append(part := cycle.timed("Scorer", name, scorer.scores, candidates))
+        scores = list(map(add, scores, part if weight == 1 else map(mul, part, repeat(weight))))
     count, chance = profile.picker.max_num_of_endpoints or 1, cycle.context.chance
-    if count > 1 or is_saturated(candidates[(order := [profile.picker.first(scores, chance)])[0]]):
-        ranks = [(not is_saturated(c), profile.picker.rank(s, chance)) for c, s in zip(candidates, scores, strict=True)]
+    if count > 1 or is_saturated(candidates[(order := [profile.picker.first(scores, candidates, chance)])[0]]):
+        ranks = [
+            (not is_saturated(c), profile.picker.rank(s, c, chance)) for c, s in zip(candidates, scores, strict=True)
+        ]
         order = sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True)
     routing.picks = [candidates[at].endpoint for at in order[:count]]
     routing.eligible, routing.scores = candidates, scores

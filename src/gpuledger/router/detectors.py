@@ -10,7 +10,6 @@ from gpuledger.cluster.times import parse_duration
 from gpuledger.router.endpoints import NO_LOAD
 from gpuledger.router.plugins import (
     SERVER_LOAD,
-    Cycle,
     EndpointAttribute,
     EndpointState,
     Filter,
@@ -19,6 +18,7 @@ from gpuledger.router.plugins import (
     PluginReference,
     Positive,
     PositiveAmount,
+    RoutingCycle,
 )
 
 _Usage: TypeAlias = Annotated[float, Meta(gt=0, le=1)]
@@ -41,7 +41,7 @@ class SaturationDetector(Filter, frozen=True):
         """Otherwise the endpoint is only taken to be saturated."""
         return True
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         return [each for each in candidates if not self.is_saturated(each)] or candidates
 
 
@@ -70,7 +70,7 @@ class UtilizationDetector(SaturationDetector, frozen=True):
         is_queueing = (load.waiting or 0) >= self.queue_depth_threshold * limit
         return is_queueing or (load.kv_usage or 0) >= self.kv_cache_util_threshold * limit
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         limit = 1 + self.headroom
         return [c for c in candidates if (full := self._fullness(c)) is not None and full < limit] or candidates
 
@@ -125,6 +125,6 @@ class ProbabilisticAdmitter(Plugin, frozen=True):
     def needs(self) -> EndpointAttribute:
         return SERVER_LOAD
 
-    def sheds(self, candidates: Sequence[EndpointState], cycle: Cycle) -> bool:
+    def sheds(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> bool:
         detector = UtilizationDetector(0, self.queue_depth_threshold, self.kv_cache_util_threshold, "1h")
         return bool(cycle.context.chance.random() < self.k * min(1e9, detector.saturation(candidates)) ** self.power)

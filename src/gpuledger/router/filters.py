@@ -11,7 +11,6 @@ from gpuledger.cluster.selectors import Requirement
 from gpuledger.router.plugins import (
     SERVER_LOAD,
     Amount,
-    Cycle,
     EndpointAttribute,
     EndpointState,
     Filter,
@@ -19,6 +18,7 @@ from gpuledger.router.plugins import (
     Name,
     Number,
     PluginReference,
+    RoutingCycle,
     attribute_of,
 )
 
@@ -58,7 +58,7 @@ class AttributeFilter(Filter, frozen=True):
     def needs(self) -> EndpointAttribute:
         return attribute_of(self.attribute, self.producer)
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         attribute, threshold = self.needs, self.algorithm.threshold
         holds, passes = _COMPARISONS[threshold.operator], self.on_missing == "Pass"
         kept = [
@@ -81,7 +81,7 @@ class SelectorFilter(Filter, frozen=True):
     match_labels: Mapping[str, str] = EMPTY
     match_expressions: tuple[Expression, ...] = ()
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         wanted = [Requirement(key, "In", (value,)) for key, value in self.match_labels.items()]
         wanted += [Requirement(each.key, each.operator, each.values) for each in self.match_expressions]
         return [c for c in candidates if all(each.matches(c.labels) for each in wanted)]
@@ -96,7 +96,7 @@ class LabelFilter(Filter, frozen=True):
         if not (self.valid_values or self.allows_no_label):
             raise ValueError("with neither validValues nor allowsNoLabel, it would keep no endpoint")
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         wanted = (*self.valid_values, *([None] if self.allows_no_label else []))
         return [each for each in candidates if each.labels.get(self.label) in wanted]
 
@@ -105,7 +105,7 @@ class _RoleFilter(Filter, frozen=True):
     # None stands for a pod with no role.
     ROLES: ClassVar[tuple[str | None, ...]]
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         return [each for each in candidates if each.labels.get(_ROLE_LABEL) in self.ROLES]
 
 
@@ -156,6 +156,6 @@ class UtilizationFilter(Filter, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.in_flight_load_producer_name, InFlightProducer)]
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         kept = [each for each in candidates if all(cap.holds(each) for cap in self.conditions)]
         return kept or (candidates if self.fallback_on_empty else [])

@@ -17,6 +17,7 @@ from gpuledger.runtime.logs import log
 
 _MAX_MESSAGE_BYTES = 64 * 2**20
 _REPLAY_SECONDS = 2
+_REPEAT_SECONDS = 10
 _REPLAY_PAUSE_SECONDS = 30
 _QUIET_SECONDS = 60
 # A node that dies closes no connection, and its pod's successor may have the same address.
@@ -34,6 +35,7 @@ class EventSubscriber:
         # By endpoint: the number of the last batch that was taken, and of the last that came live.
         self._taken: dict[Endpoint, int] = {}
         self._heard: dict[Endpoint, int] = {}
+        self._replayed_at: dict[Endpoint, float] = {}
         self._replay_failed_at: dict[Endpoint, float] = {}
         self._warned_at = -math.inf
         # By what became of them.
@@ -53,7 +55,7 @@ class EventSubscriber:
         self._named = {name: e for e in reversed(known) for name in (e.member.pod.name, e.member.ip, e.address)}
         for endpoint in [each for each in self._tasks if each and each not in known]:
             self._tasks.pop(endpoint).cancel()
-        for table in (self._taken, self._heard, self._replay_failed_at):
+        for table in (self._taken, self._heard, self._replayed_at, self._replay_failed_at):
             for endpoint in table.keys() - known:
                 del table[endpoint]
         for endpoint in known if self._settings.dials else ():
@@ -87,7 +89,9 @@ class EventSubscriber:
             await asyncio.sleep(0)
 
     async def _on_batch(self, endpoint: Endpoint, model: str, number: int, payload: bytes) -> None:
-        if number <= self._heard.get(endpoint, -1):
+        # Just after a replay, a batch may come a second time.
+        may_repeat = time.monotonic() < self._replayed_at.get(endpoint, -math.inf) + _REPEAT_SECONDS
+        if number <= (self._heard if may_repeat else self._taken).get(endpoint, -1):
             # The server has started again.
             self._index.forget(endpoint)
             self._taken.pop(endpoint, None)
@@ -116,6 +120,7 @@ class EventSubscriber:
                 if not (payload and (topic or model)):
                     return
                 self._take(endpoint, _parts(topic)[2] if topic else model, int.from_bytes(number), payload)
+                self._replayed_at[endpoint] = time.monotonic()
                 await asyncio.sleep(0)
             # A server that is still starting is asked again at its first event.
             if model:

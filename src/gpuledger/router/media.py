@@ -14,13 +14,13 @@ from gpuledger.router.endpoints import Endpoint
 from gpuledger.router.plugins import (
     TOKEN_BYTES,
     Count,
-    Cycle,
     EndpointState,
     InferenceRequest,
     PickObserver,
     PluginReference,
     Positive,
     PositiveAmount,
+    RoutingCycle,
     Scorer,
 )
 
@@ -179,11 +179,11 @@ class MediaCacheProducer(PickObserver, frozen=True):
     # The same, as llm-d's sample spells it.
     cacheSizeInMB: Count = 0
 
-    def held_by(self, endpoint: Endpoint, cycle: Cycle) -> OrderedDict[int, None]:
+    def held_by(self, endpoint: Endpoint, cycle: RoutingCycle) -> OrderedDict[int, None]:
         caches = cycle.context.state_of(self, WeakKeyDictionary[Endpoint, OrderedDict[int, None]])
         return caches.setdefault(endpoint, OrderedDict())
 
-    def after_pick(self, cycle: Cycle) -> None:
+    def after_pick(self, cycle: RoutingCycle) -> None:
         most = (self.cacheSizeInMBPerServer or self.cacheSizeInMB or 4096) // _ITEM_MIB
         for encoder in (cycle.encoders or [cycle.prefill or cycle.destinations[0]]) if cycle.request.media else ():
             held = self.held_by(encoder, cycle)
@@ -199,6 +199,6 @@ class MediaCacheScorer(Scorer, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference("", MediaCacheProducer)]
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         producer, media = cycle.context.plugin("", MediaCacheProducer), cycle.request.media
         return [len(producer.held_by(c.endpoint, cycle).keys() & media) / max(1, len(media)) for c in candidates]

@@ -12,7 +12,7 @@ from gpuledger.router.decide import candidate_of, decide
 from gpuledger.router.endpoints import NO_GPU_LOAD, NO_LOAD, Endpoint, Load, PoolMember, PoolMembers
 from gpuledger.router.gpu_load import Gpus
 from gpuledger.router.pages import GpuSource, Timing
-from gpuledger.router.plugins import Cycle, InferenceRequest
+from gpuledger.router.plugins import InferenceRequest, RoutingCycle
 from gpuledger.router.server_load import LoadReader
 from gpuledger.router.state import new_context
 from gpuledger.telemetry.metrics import pod_named
@@ -64,7 +64,7 @@ def plan_of(
     split = roster.split_for(model) if model else None
     target = split.draw(Random(0)) if split else None
     decision = decide(
-        config, cycle := Cycle(InferenceRequest(target or model), endpoints, now, new_context(config, Random(0)))
+        config, cycle := RoutingCycle(InferenceRequest(target or model), endpoints, now, new_context(config, Random(0)))
     )
     scorers = config.profiles[decision.profile].scorers if decision.parts else ()
     places = {each.endpoint: at for at, each in enumerate(decision.eligible)}

@@ -64,7 +64,7 @@ TYPES: dict[str, type[Plugin]] = {
     "disagg-profile-handler": profiles.DisaggregationHandler,
     "disagg-headers-handler": profiles.StageHeadersHandler,
     "prefill-header-handler": profiles.StageHeadersHandler,
-    "always-disagg-pd-decider": profiles.Decider,
+    "always-disagg-pd-decider": profiles.StageDecider,
     "always-disagg-multimodal-decider": profiles.MediaDecider,
     "prefix-based-pd-decider": profiles.PrefixDecider,
     "disaggregatedset-rollout-screener": RolloutScreener,

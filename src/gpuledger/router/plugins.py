@@ -1,7 +1,8 @@
-"""What the plugins of a config have in common. A plugin is its own parameters, and keeps any state in a `Cycle`."""
+"""What a config's plugins have in common. A plugin is its own parameters, and keeps any state in a `RoutingCycle`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
+from time import perf_counter
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from msgspec import Meta, Struct
@@ -199,7 +200,7 @@ class PluginContext(NamedTuple):
         return state
 
 
-class Cycle(Struct):
+class RoutingCycle(Struct):
     """The scheduling of one request, through one or more profiles."""
 
     request: InferenceRequest
@@ -217,6 +218,18 @@ class Cycle(Struct):
     request_headers: dict[str, str] = {}
     response_headers: dict[str, str] = {}
     lookups: dict[CacheIndex, Lookup] = {}
+    # Where the request is one of those that are timed: each plugin's step, name and seconds.
+    timings: list[tuple[str, str, float]] | None = None
+
+    def timed(
+        self, step: str, name: str, call: Callable[[Any, "RoutingCycle"], T], candidates: list[EndpointState]
+    ) -> T:
+        if self.timings is None:
+            return call(candidates, self)
+        started = perf_counter()
+        found = call(candidates, self)
+        self.timings.append((step, name, perf_counter() - started))
+        return found
 
     def lookup(self, index: CacheIndex) -> Lookup:
         if (found := self.lookups.get(index)) is None:
@@ -237,12 +250,12 @@ class Filter(Plugin, frozen=True):
     # A preference gives way where it would leave only saturated endpoints.
     IS_PREFERENCE: ClassVar[bool] = False
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         raise NotImplementedError
 
 
 class Scorer(Plugin, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         """Each from 0 to 1. A candidate that lacks the reading gets 0."""
         raise NotImplementedError
 
@@ -250,17 +263,17 @@ class Scorer(Plugin, frozen=True):
 class Picker(Plugin, frozen=True):
     max_num_of_endpoints: Count = 1
 
-    def rank(self, score: float, chance: Random) -> tuple[float, float]:
+    def rank(self, score: float, candidate: EndpointState, chance: Random) -> tuple[float, float]:
         """The highest is picked."""
         raise NotImplementedError
 
-    def first(self, scores: list[float], chance: Random) -> int:
+    def first(self, scores: list[float], candidates: Sequence[EndpointState], chance: Random) -> int:
         """The place of the pick, where no fallback is wanted."""
-        return max(range(len(scores)), key=lambda at: self.rank(scores[at], chance))
+        return max(range(len(scores)), key=lambda at: self.rank(scores[at], candidates[at], chance))
 
 
 class PickObserver(Plugin, frozen=True):
-    def after_pick(self, cycle: Cycle) -> None:
+    def after_pick(self, cycle: RoutingCycle) -> None:
         """Called once a request is really sent on. It may note the picks, and add headers."""
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from gpuledger.cluster.meta import CheckedPart
 from gpuledger.router.endpoints import Endpoint, joined
-from gpuledger.router.plugins import NO_MATCH, Count, Cycle, HeaderName, Plugin, PluginReference, PrefixSource
+from gpuledger.router.plugins import NO_MATCH, Count, HeaderName, Plugin, PluginReference, PrefixSource, RoutingCycle
 
 PREFILL_HEADER = "x-prefiller-host-port"
 ENCODERS_HEADER = "x-encoder-hosts-ports"
@@ -20,23 +20,23 @@ SIDECAR_HEADERS = (PREFILL_HEADER, ENCODERS_HEADER, RANK_HEADER, KV_SOURCE_HEADE
 RunProfile: TypeAlias = Callable[[str], list[Endpoint]]
 
 
-class Decider(Plugin, frozen=True):
+class StageDecider(Plugin, frozen=True):
     """Says whether a request needs a stage of its own. This one always does."""
 
     ROLE = "a decider"
 
-    def splits(self, cycle: Cycle, decode: Endpoint | None) -> bool:
+    def splits(self, cycle: RoutingCycle, decode: Endpoint | None) -> bool:
         return True
 
 
-class MediaDecider(Decider, frozen=True):
+class MediaDecider(StageDecider, frozen=True):
     COUNTS_TOKENS = True
 
-    def splits(self, cycle: Cycle, decode: Endpoint | None) -> bool:
+    def splits(self, cycle: RoutingCycle, decode: Endpoint | None) -> bool:
         return bool(cycle.request.media)
 
 
-class PrefixDecider(Decider, frozen=True):
+class PrefixDecider(StageDecider, frozen=True):
     COUNTS_TOKENS = True
 
     # 0 is never.
@@ -48,7 +48,7 @@ class PrefixDecider(Decider, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.prefix_match_info_producer_name, PrefixSource)]
 
-    def splits(self, cycle: Cycle, decode: Endpoint | None) -> bool:
+    def splits(self, cycle: RoutingCycle, decode: Endpoint | None) -> bool:
         tokens = cycle.request.tokens
         cached = cycle.matches(self.prefix_match_info_producer_name).get(decode, NO_MATCH).tokens if decode else 0
         return tokens >= self.prompt_tokens and 0 < self.non_cached_tokens <= tokens - cached
@@ -64,7 +64,7 @@ class ProfileHandler(Plugin, frozen=True):
             )
         return profiles
 
-    def schedule(self, cycle: Cycle, profiles: Sequence[str], run: RunProfile) -> str:
+    def schedule(self, cycle: RoutingCycle, profiles: Sequence[str], run: RunProfile) -> str:
         """Returns the profile whose picks are the destination."""
         run(profiles[0])
         return profiles[0]
@@ -78,7 +78,7 @@ class DataParallelHandler(ProfileHandler, frozen=True):
 
     primary_port: Annotated[int, Meta(ge=1, le=65535)] = 8000
 
-    def schedule(self, cycle: Cycle, profiles: Sequence[str], run: RunProfile) -> str:
+    def schedule(self, cycle: RoutingCycle, profiles: Sequence[str], run: RunProfile) -> str:
         if picks := run(profiles[0]):
             cycle.request_headers[RANK_HEADER] = picks[0].address
         return profiles[0]
@@ -99,7 +99,7 @@ class HeaderHandler(ProfileHandler, frozen=True):
     def runnable(self, profiles: Sequence[str]) -> Sequence[str]:
         return profiles
 
-    def schedule(self, cycle: Cycle, profiles: Sequence[str], run: RunProfile) -> str:
+    def schedule(self, cycle: RoutingCycle, profiles: Sequence[str], run: RunProfile) -> str:
         asked = cycle.request.headers.get(self.header_name.lower(), "").strip()
         name = profiles[0] if len(profiles) == 1 else asked or self.default_profile
         if name in profiles:
@@ -107,12 +107,12 @@ class HeaderHandler(ProfileHandler, frozen=True):
         return name
 
 
-class StageDeciders(CheckedPart, frozen=True):
+class DeciderNames(CheckedPart, frozen=True):
     prefill: str = ""
     encode: str = ""
 
 
-class StageProfiles(StageDeciders, frozen=True):
+class StageProfiles(DeciderNames, frozen=True):
     decode: str = ""
 
 
@@ -121,7 +121,7 @@ class DisaggregationHandler(ProfileHandler, frozen=True):
 
     stage_order: Literal["decode-first", "prefill-first"] = "decode-first"
     profiles: StageProfiles = StageProfiles()
-    deciders: StageDeciders = StageDeciders()
+    deciders: DeciderNames = DeciderNames()
     # The same in the flat form, which llm-d's guides still use.
     decode_profile: str = ""
     prefill_profile: str = ""
@@ -133,14 +133,14 @@ class DisaggregationHandler(ProfileHandler, frozen=True):
     def __post_init__(self) -> None:
         flat = (self.decode_profile, self.prefill_profile, self.encode_profile, self.decider_plugin_name)
         is_flat = any((*flat, self.prefill_decider_plugin_name, self.encode_decider_plugin_name))
-        if is_flat and (self.profiles != StageProfiles() or self.deciders != StageDeciders()):
+        if is_flat and (self.profiles != StageProfiles() or self.deciders != DeciderNames()):
             raise ValueError("give `profiles` and `deciders`, or the flat fields such as deciderPluginName, not both")
         if self.stage_order == "prefill-first" and self._prefill_decider:
             raise ValueError("with stageOrder prefill-first, prefill always runs and takes no decider")
 
     @property
     def references(self) -> Sequence[PluginReference]:
-        return [PluginReference(name, Decider) for name in (self._prefill_decider, self._encode_decider) if name]
+        return [PluginReference(name, StageDecider) for name in (self._prefill_decider, self._encode_decider) if name]
 
     @property
     def profile_names(self) -> Sequence[str]:
@@ -151,9 +151,9 @@ class DisaggregationHandler(ProfileHandler, frozen=True):
     def runnable(self, profiles: Sequence[str]) -> Sequence[str]:
         return self.profile_names
 
-    def schedule(self, cycle: Cycle, profiles: Sequence[str], run: RunProfile) -> str:
+    def schedule(self, cycle: RoutingCycle, profiles: Sequence[str], run: RunProfile) -> str:
         def splits(decider: str) -> bool:
-            return bool(decider) and cycle.context.plugin(decider, Decider).splits(cycle, decoder)
+            return bool(decider) and cycle.context.plugin(decider, StageDecider).splits(cycle, decoder)
 
         decode, prefill, encode = self._stages
         if self.stage_order == "prefill-first":

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from envoy.extensions.filters.http.ext_proc.v3.processing_mode_pb2 import ProcessingMode
@@ -92,7 +93,7 @@ class Exchange:
         self._request: InferenceRequest | None = None
         self._is_strict = self._request_ended = self._is_streamed = False
         # Not None while the pick waits for the body.
-        self._held: bytearray | None = None
+        self._held: bytes | bytearray | None = None
         self._question: _Question | None = None
         self._ticket: Ticket | None = None
         self._routing: Routing | None = None
@@ -246,11 +247,13 @@ class Exchange:
         is_readable = is_json and "upgrade" not in headers and headers.get("content-encoding", "") in ("", "identity")
         can_wait = self._request_mode == _DUPLEX or self._request_mode in _BUFFERED
         if self._request_ended or not (is_readable and can_wait and router.config.reads_bodies):
+            if router.roster.splits and self._is_strict and not self._request_ended:
+                _warn_once("an InferenceModelRewrite was not applied, since the router could not read a request's body")
             yield from self._pick(_Question("request_headers", None))
             return
         if (length := headers.get("content-length", "")).isascii() and length.isdigit():
             self._check_size(int(length[:20]))
-        self._held = bytearray()
+        self._held = b""
         if self._request_mode in _BUFFERED:
             yield replies.unrouted()
 
@@ -262,7 +265,11 @@ class Exchange:
         data = chunk.body
         self._check_size(len(self._held) + len(data))
         self._count_held(len(data))
-        self._held += data
+        # A body that comes in one piece is never copied.
+        if isinstance(self._held, bytearray):
+            self._held += data
+        else:
+            self._held = bytearray(self._held) + data if self._held else data
         if self._request_mode in _BUFFERED:
             # This is all that will come. If trailers follow, it is whole without being the end.
             self._is_strict &= chunk.end_of_stream or self._request_mode == ProcessingMode.BUFFERED
@@ -387,6 +394,11 @@ class Exchange:
         self._wire.router.refusals[refusal] += 1
         self._labelled().note_refusal(refusal)
         return replies.refusal_of(refusal, why)
+
+
+@cache
+def _warn_once(words: str) -> None:
+    log.warning(words)
 
 
 def _either(headers: Mapping[str, str], names: tuple[str, str]) -> str:

@@ -49,7 +49,7 @@ class Renderer:
         self._tried_at = time.monotonic()
         try:
             prompt = await self._ask(url, with_model(body, self._model) if self._model else body, bool(request.media))
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        except (aiohttp.ClientError, TimeoutError, ValueError, RecursionError) as error:
             self.calls[False] += 1
             # A client's bad request says nothing of the renderer.
             self._failures += not (isinstance(error, aiohttp.ClientResponseError) and error.status < 500)

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from gpuledger.router.decide import Denial, Routing
-from gpuledger.router.plugins import InferenceRequest
+from gpuledger.router.plugin_types import TYPES
+from gpuledger.router.plugins import NO_MATCH, InferenceRequest, RoutingCycle
 from gpuledger.router.responses import ResponseBody
 from gpuledger.telemetry.series import OTHER_MODELS
 
@@ -20,6 +20,8 @@ _MAX_LABEL_CHARACTERS = 256
 _UNUSED_SECONDS = 3600
 _SECONDS = (0.005, 0.025, 0.05, 0.1, 0.2, 0.4, 0.6, 1, 1.5, 2, 3, 5, 8, 15, 30, 60, 120, 300, 600, 1800)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2)
+_PLUGIN_SECONDS = (1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.01, 0.1)
+_TYPE_NAMES = {kind: name for name, kind in reversed(TYPES.items())}
 _BYTES = tuple(4**power for power in range(3, 14))
 _TOKENS = tuple(2**power for power in range(3, 21))
 _ERROR_CODES = {400: "BadRequest", 413: "BadRequest", 429: "ResourceExhausted", 503: "ServiceUnavailable"}
@@ -71,10 +73,24 @@ class RequestMeter:
         )
         about = "Requests that left flow control."
         self.waited = counter("flow_control_requests_total", about, "outcome", "priority", "inference_pool")
-        self.stages = counter("disagg_decision_total", "Requests, by their stages.", "model_name", "decision_type")
+        self._stages = counter("disagg_decision_total", "Requests, by their stages.", "model_name", "decision_type")
         about = "Requests that an InferenceModelRewrite matched."
         self._rewrites = counter(
             "model_rewrite_decisions_total", about, "model_rewrite_name", "model_name", "target_model"
+        )
+        self._plugins = Histogram(
+            f"{PREFIX}plugin_duration_seconds",
+            "In a sample of the requests.",
+            ("extension_point", "plugin_type", "plugin_name"),
+            registry=registry,
+            buckets=_PLUGIN_SECONDS,
+        )
+        self._hits = Histogram(
+            f"{PREFIX}prefix_indexer_hit_ratio",
+            "What the pick had of the prompt, in a sample of the requests.",
+            ("plugin_name",),
+            registry=registry,
+            buckets=[tenths / 10 for tenths in range(11)],
         )
 
     def series(self, request: InferenceRequest) -> "RequestSeries":
@@ -87,8 +103,20 @@ class RequestMeter:
         found.used_at = time.monotonic()
         return found
 
+    def note_plugins(self, cycle: RoutingCycle) -> None:
+        """For a request that was timed."""
+        plugins, readers = cycle.context.plugins, (cycle.prefill, cycle.destinations[0])
+        for step, name, seconds in cycle.timings or ():
+            self._plugins.labels(step, _TYPE_NAMES[type(plugins[name])], name).observe(seconds)
+        for name in filter(None, cycle.context.indexes) if cycle.request.prompt else ():
+            share = max(cycle.matches(name).get(each, NO_MATCH).share for each in readers if each)
+            self._hits.labels(name).observe(share)
+
     def note_rewrite(self, source: str, asked_model: str, target: str) -> None:
         self._rewrites.labels(source, self._known(asked_model), target).inc()
+
+    def note_stages(self, model: str, stages: str) -> None:
+        self._stages.labels(self._known(model), stages).inc()
 
     def forget_unused(self) -> None:
         oldest = time.monotonic() - _UNUSED_SECONDS
@@ -110,10 +138,12 @@ class RequestSeries:
     def begin(self, routing: Routing, *, is_staged: bool) -> None:
         self._usual[0].inc()
         self.running += 1
-        if is_staged and (cycle := routing.cycle):
+        if (cycle := routing.cycle) and cycle.timings is not None:
+            self._meter.note_plugins(cycle)
+        if cycle and is_staged:
             stages = [*(["encode"] if cycle.encoders else []), *(["prefill"] if cycle.prefill else [])]
             name = "-".join((*stages, "decode")) if stages else "decode-only"
-            self._child(self._meter.stages, self.labels.model_name, name).inc()
+            self._meter.note_stages(self.labels.model_name, name)
 
     def finish(self, seconds: float, first_chunk: float, response: ResponseBody | None, is_streamed: bool) -> None:
         """`first_chunk` is in seconds from the request's start."""
@@ -151,8 +181,7 @@ class RequestSeries:
 
     def remove(self) -> None:
         for metric, values in self._children:
-            with suppress(KeyError):
-                metric.remove(*values)
+            metric.remove(*values)
 
     @cached_property
     def _usual(self) -> tuple[Counter, Histogram]:

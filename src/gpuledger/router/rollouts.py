@@ -7,7 +7,7 @@ from typing import Literal
 
 from gpuledger.cluster.meta import CheckedPart
 from gpuledger.cluster.selectors import parse_selector
-from gpuledger.router.plugins import Cycle, EndpointState, HeaderName, Name, PickObserver
+from gpuledger.router.plugins import EndpointState, HeaderName, Name, PickObserver, RoutingCycle
 
 _selector = lru_cache(maxsize=16)(parse_selector)
 
@@ -65,7 +65,7 @@ class RolloutScreener(PickObserver, frozen=True):
         weights = self._weights(candidates)
         return [each for each in candidates if self._revision(each) in weights]
 
-    def screen(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def screen(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         weights = self._weights(candidates)
         for selector in self.header_selectors:
             if selector.mode == "strict" and (wanted := cycle.request.headers.get(selector.header_name.lower())):
@@ -77,7 +77,7 @@ class RolloutScreener(PickObserver, frozen=True):
         (chosen,) = cycle.context.chance.choices(revisions, [weights[each] for each in revisions])
         return [each for each in candidates if self._revision(each) == chosen]
 
-    def after_pick(self, cycle: Cycle) -> None:
+    def after_pick(self, cycle: RoutingCycle) -> None:
         for selector in self.header_selectors:
             if value := cycle.destinations[0].member.labels.get(selector.label_key):
                 cycle.response_headers[selector.header_name.lower()] = value

@@ -11,7 +11,6 @@ from gpuledger.router.endpoints import Load
 from gpuledger.router.plugins import (
     SERVER_LOAD,
     Count,
-    Cycle,
     EndpointAttribute,
     EndpointState,
     Filter,
@@ -21,6 +20,7 @@ from gpuledger.router.plugins import (
     Picker,
     PluginReference,
     Positive,
+    RoutingCycle,
     Scorer,
     Share,
     attribute_of,
@@ -32,8 +32,8 @@ _OUT_OF_RANGE_SCORE = 0.3
 
 def _spread(values: Sequence[float | None], *, lower_is_better: bool = True) -> list[float]:
     """From 0 for the worst that is known to 1 for the best."""
-    known = [value for value in values if value is not None]
-    low, high = min(known, default=0), max(known, default=0)
+    known = [value for value in values if value is not None] or [0]
+    low, high = min(known), max(known)
     worst, width = high if lower_is_better else low, high - low
     return [0 if value is None else abs(value - worst) / width if width else 1 for value in values]
 
@@ -74,7 +74,7 @@ class AttributeScorer(Scorer, frozen=True):
     def needs(self) -> EndpointAttribute:
         return attribute_of(self.attribute_key, self.producer)
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         attribute, lower_is_better = self.needs, self.algorithm.type == "linear_lower_is_better"
         values = [each.value_of(attribute) for each in candidates]
         if (fixed := self.algorithm.normalization.fixed_range) is None:
@@ -90,29 +90,29 @@ class _LoadScorer(Scorer, frozen=True):
 
 
 class QueueScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         return _spread([each.load.waiting for each in candidates])
 
 
 class RunningScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         return _spread([each.load.running for each in candidates])
 
 
 class KvCacheScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         return [0 if (used := each.load.kv_usage) is None else 1 - used for each in candidates]
 
 
 class LoadAwareScorer(_LoadScorer, frozen=True):
     threshold: Positive = 128
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         return [0 if (n := c.load.waiting) is None else max(0, 1 - n / self.threshold) / 2 for c in candidates]
 
 
 class LoraScorer(_LoadScorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         return [self._score(each.load, cycle.request.model) for each in candidates]
 
     @staticmethod
@@ -135,7 +135,7 @@ class ActiveRequestScorer(Scorer, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.in_flight_load_producer_name, InFlightProducer)]
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         counts = [each.endpoint.in_flight for each in candidates]
         most = max(counts)
         return [1 if n <= self.idle_threshold else self.max_busy_score * (most - n) / most for n in counts]
@@ -149,13 +149,13 @@ class ContextLengthScorer(Scorer, Filter, frozen=True):
     label: Name = "llm-d.ai/context-length-range"
     enable_filtering: bool = False
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         if not self.enable_filtering:
             return candidates
         scores = self.scores(candidates, cycle)
         return [each for each, score in zip(candidates, scores, strict=True) if score > _OUT_OF_RANGE_SCORE]
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         return [self._score(each.labels.get(self.label), cycle.request.tokens) for each in candidates]
 
     @staticmethod
@@ -172,22 +172,24 @@ class ContextLengthScorer(Scorer, Filter, frozen=True):
 
 
 class MaxScorePicker(Picker, frozen=True):
-    def rank(self, score: float, chance: Random) -> tuple[float, float]:
-        return score, chance.random()
+    def rank(self, score: float, candidate: EndpointState, chance: Random) -> tuple[float, float]:
+        # Of equals, one with the fewest requests, since a server's own readings come late while it is busy.
+        return score, chance.random() - candidate.endpoint.in_flight
 
-    def first(self, scores: list[float], chance: Random) -> int:
+    def first(self, scores: list[float], candidates: Sequence[EndpointState], chance: Random) -> int:
         if scores.count(best := max(scores)) == 1:
             return scores.index(best)
-        return chance.choice([at for at, score in enumerate(scores) if score == best])
+        tied = [at for at, score in enumerate(scores) if score == best]
+        return max(tied, key=lambda at: self.rank(best, candidates[at], chance))
 
 
 class RandomPicker(Picker, frozen=True):
-    def rank(self, score: float, chance: Random) -> tuple[float, float]:
+    def rank(self, score: float, candidate: EndpointState, chance: Random) -> tuple[float, float]:
         return 0, chance.random()
 
 
 class WeightedRandomPicker(Picker, frozen=True):
-    def rank(self, score: float, chance: Random) -> tuple[float, float]:
+    def rank(self, score: float, candidate: EndpointState, chance: Random) -> tuple[float, float]:
         # The logarithm of U ** (1 / score), which for small scores would itself round to 0.
         draw = 1 - chance.random()
         return math.log(draw) / score if score > 0 else -math.inf, draw

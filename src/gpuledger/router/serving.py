@@ -44,6 +44,8 @@ _LINGER_SECONDS = 5
 _OPTIONS = {
     # Otherwise a second router would share the port in silence.
     "grpc.so_reuseport": 0,
+    # Nothing reads its statistics of each call.
+    "grpc.enable_channelz": 0,
     # Past 1,000 streams that wait for their turn, gRPC would cancel some, and Envoy answer 500.
     "grpc.server.max_pending_requests": 100_000,
     "grpc.server.max_pending_requests_hard_limit": 100_000,

@@ -9,7 +9,6 @@ from typing import Literal
 from gpuledger.cluster.meta import CheckedPart
 from gpuledger.router.endpoints import Endpoint
 from gpuledger.router.plugins import (
-    Cycle,
     EndpointState,
     Filter,
     HeaderName,
@@ -18,6 +17,7 @@ from gpuledger.router.plugins import (
     Plugin,
     PluginReference,
     PositiveAmount,
+    RoutingCycle,
     Scorer,
 )
 
@@ -83,7 +83,7 @@ class _SessionAffinity(PickObserver, frozen=True):
     def profile_names(self) -> Sequence[str]:
         return [self.profile_name] if self.profile_name else []
 
-    def after_pick(self, cycle: Cycle) -> None:
+    def after_pick(self, cycle: RoutingCycle) -> None:
         if not (picks := cycle.picks.get(self.profile_name) if self.profile_name else cycle.destinations):
             return
         if self.strategy != "session_id":
@@ -95,14 +95,14 @@ class _SessionAffinity(PickObserver, frozen=True):
             while len(sessions) > _MAX_SESSIONS or next(iter(sessions.values()))[1] < cycle.now:
                 sessions.popitem(last=False)
 
-    def _holders(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[bool]:
+    def _holders(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[bool]:
         if self.strategy != "session_id":
             token = cycle.request.headers.get(self.encoded_endpoint_header_config.header.lower())
             return [token is not None and token == _token(each.endpoint) for each in candidates]
         holder, good_until = self._sessions(cycle).get(self._session(cycle), (None, -math.inf))
         return [each.endpoint is holder and cycle.now <= good_until for each in candidates]
 
-    def _session(self, cycle: Cycle) -> int | None:
+    def _session(self, cycle: RoutingCycle) -> int | None:
         """A hash of the ID, which may be of any length."""
         headers = cycle.request.headers
         for source in self.session_id_config.sources:
@@ -115,19 +115,19 @@ class _SessionAffinity(PickObserver, frozen=True):
                 return hash(found)
         return None
 
-    def _sessions(self, cycle: Cycle) -> OrderedDict[int | None, tuple[Endpoint, float]]:
+    def _sessions(self, cycle: RoutingCycle) -> OrderedDict[int | None, tuple[Endpoint, float]]:
         return cycle.context.state_of(self, OrderedDict[int | None, tuple[Endpoint, float]])
 
 
 class SessionScorer(_SessionAffinity, Scorer, frozen=True):
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         return list(map(float, self._holders(candidates, cycle)))
 
 
 class SessionFilter(_SessionAffinity, Filter, frozen=True):
     IS_PREFERENCE = True
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         return [c for c, holds in zip(candidates, self._holders(candidates, cycle), strict=True) if holds] or candidates
 
 
@@ -139,7 +139,7 @@ class HeaderLabelScorer(Scorer, frozen=True):
     def headers(self) -> Sequence[str]:
         return [self.header_name]
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         wanted = cycle.request.headers.get(self.header_name.lower())
         return [1 if wanted and each.labels.get(self.label_key) == wanted else 0 for each in candidates]
 

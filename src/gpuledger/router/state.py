@@ -10,18 +10,20 @@ from gpuledger.router.decide import Denial, LoadShare, Routing, can_serve, candi
 from gpuledger.router.endpoints import Endpoint, PoolMembers
 from gpuledger.router.filters import stage_of
 from gpuledger.router.plugins import (
-    Cycle,
     EndpointState,
     InferenceRequest,
     InFlightProducer,
     PluginContext,
     PrefixSource,
+    RoutingCycle,
 )
 from gpuledger.telemetry.series import OTHER_MODELS
 
 MAX_MODELS = 200
 _MAX_NAME_CHARACTERS = 256
 _UNUSED_SECONDS = 3600
+# Measuring its plugins would add a fifth to every decision. A prime, so that it keeps step with no client.
+_TIMED_EVERY = 31
 
 
 class Unserved:
@@ -125,7 +127,10 @@ class Router:
     def route(self, request: InferenceRequest, now: float) -> Routing:
         """The caller must `finish` a routing that has a pick, when its request ends."""
         started = time.perf_counter()
-        routing = decide(self.config, cycle := Cycle(request, self.endpoints, now, self.context))
+        cycle = RoutingCycle(
+            request, self.endpoints, now, self.context, timings=None if self.routed % _TIMED_EVERY else []
+        )
+        routing = decide(self.config, cycle)
         if routing.refusal is Denial.NO_ENDPOINT:
             self.unserved.count(request.model, now)
         if not routing.picks:
@@ -169,7 +174,7 @@ class Router:
         while routing.shares:
             _add(routing.shares.pop(), -1)
 
-    def _shares(self, cycle: Cycle) -> list[LoadShare]:
+    def _shares(self, cycle: RoutingCycle) -> list[LoadShare]:
         workers = list(dict.fromkeys(filter(None, (cycle.destinations[0], cycle.prefill, *cycle.encoders))))
         if not self._counts_tokens:
             return list(map(LoadShare, workers))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gpuledger.router.endpoints import Endpoint
-from gpuledger.router.plugins import Cycle, EndpointState, Filter, Name, Plugin, PluginReference, Scorer
+from gpuledger.router.plugins import EndpointState, Filter, Name, Plugin, PluginReference, RoutingCycle, Scorer
 
 # From the nearest, with llm-d's scores.
 _LEVELS = {"host": 1, "rack": 0.2, "zone": 0.05, "region": 0.02}
@@ -39,7 +39,7 @@ class TopologyScorer(Scorer, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.topology_producer_name, TopologyExtractor)]
 
-    def scores(self, candidates: Sequence[EndpointState], cycle: Cycle) -> list[float]:
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         return cycle.context.plugin(self.topology_producer_name, TopologyExtractor).nearness(candidates, cycle.peer)
 
 
@@ -53,6 +53,6 @@ class TopologyFilter(Filter, frozen=True):
     def references(self) -> Sequence[PluginReference]:
         return [PluginReference(self.topology_producer_name, TopologyExtractor)]
 
-    def keep(self, candidates: list[EndpointState], cycle: Cycle) -> list[EndpointState]:
+    def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         scores = cycle.context.plugin(self.topology_producer_name, TopologyExtractor).nearness(candidates, cycle.peer)
         return [c for c, s in zip(candidates, scores, strict=True) if s >= _LEVELS[self.min_affinity]] or candidates
