@@ -7,6 +7,8 @@ BENCHMARKS = (
     "dumps",
     "live",
     "placement",
+    "planning",
+    "page",
     "events",
     "scheduler",
     "shapes",

@@ -16,19 +16,19 @@ ROUNDS = 3
 PODS = ("claims-1", "claims-8", "claims-9", "plugin-8", "no-gpu")
 
 
-def _time_one(dump: Path, command: str, argument: str) -> float:
+def _time_one(dump: Path, command: str, options: dict[str, object]) -> float:
     # As the command line does.
     gc.set_threshold(200_000, 100, 100)
     question = getattr(gpuledger.load(dump), command)
     start = time.perf_counter()
-    question(argument)
+    question(**options)
     return time.perf_counter() - start
 
 
-def cold_seconds(dump: Path, command: str, argument: object) -> float:
+def cold_seconds(dump: Path, command: str, **options: object) -> float:
     """The median wall time of the first question after loading, each time in a new process."""
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        return statistics.median(pool.apply(_time_one, (dump, command, str(argument))) for _ in range(ROUNDS))
+        return statistics.median(pool.apply(_time_one, (dump, command, options)) for _ in range(ROUNDS))
 
 
 def at_scale(nodes: int) -> dict[str, float]:
@@ -36,8 +36,8 @@ def at_scale(nodes: int) -> dict[str, float]:
     job["metadata"]["namespace"] = "team-0"
     dump = fleet(nodes)
     (manifest := CACHE / "job.json").write_text(json.dumps(job))
-    seconds = {f"why {pod}": cold_seconds(dump, "why", f"team-0/{pod}") for pod in PODS}
-    seconds["fit 64 x 8"] = cold_seconds(dump, "fit", manifest)
+    seconds = {f"why {pod}": cold_seconds(dump, "why", pod=f"team-0/{pod}") for pod in PODS}
+    seconds["fit 64 x 8"] = cold_seconds(dump, "fit", manifest=manifest)
     ledger = gpuledger.load(dump)
     totals, fit = ledger.report().totals, ledger.fit(manifest)
     print(f"{nodes} nodes of {len(SHAPES)} shapes, {totals.allocated / totals.gpus:.0%} full; the job fits: {fit.fits}")
@@ -51,7 +51,7 @@ def impossible(ask: dict[str, object], constraints: list[dict[str, str]]) -> flo
     waiting = (b.template("t", ask, constraints=constraints), b.pod("p", None, templates=["t"]))
     (dump := CACHE / "one-node.json").write_text(json.dumps(b.as_list(*cluster, *waiting)))
     assert gpuledger.load(dump).why("ml/p").schedulable is False
-    return 1000 * cold_seconds(dump, "why", "ml/p")
+    return 1000 * cold_seconds(dump, "why", pod="ml/p")
 
 
 def main() -> bool:

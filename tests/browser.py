@@ -9,7 +9,7 @@ from tests.needs import on_path
 # No name resolves, so neither a page nor the browser itself can reach anything but our own server.
 _OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=20_000)
 
 
 @contextmanager

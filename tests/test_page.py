@@ -46,6 +46,7 @@ def show(page, run, save):
     def open_report(*words, view=""):
         result = run("report", *words, "-o", "html")
         assert result.exit_code == 0, result.stderr
+        page.goto("about:blank")
         page.goto(f"{save(result.stdout, 'page.html').as_uri()}#/{view}")
 
     return open_report
@@ -76,7 +77,7 @@ def test_the_address_has_the_view_and_back_returns_to_it(page, demo):
     page.goto(demo.url)
     page.locator("#search").press_sequentially("h100")
     page.select_option("#colour", "workload")
-    address, found = page.url, ["h100-1", "h100-2"]
+    address, found = page.url, ["h100-1", "h100-2", "h100-3"]
     expect(names(page)).to_have_text(found)
     names(page).first.click()
     expect(page.locator("h1")).to_have_text("h100-1")

@@ -152,7 +152,7 @@ def test_why_for_a_workload_names_the_first_thing_that_stops_it(run, save):
     ledger = b.ledger(*BACKLOG)
     assert "quota left for 2 nvidia.com/gpu" in ledger.why("job/ml/waits").reasons[0].message
     assert ledger.why("job/ml/runs").schedulable
-    with pytest.raises(InputError, match="did you mean .*waits"):
+    with pytest.raises(InputError, match=r"did you mean .*waits"):
         ledger.why("job/ml/wiats")
     shown = run("why", "job/waits", "-n", "ml", "-f", save(BACKLOG))
     assert (shown.exit_code, "ClusterQueue main" in shown.stdout) == (1, True)

@@ -245,3 +245,18 @@ class TestStartAndEnd:
         with serving("--demo", program=(sys.executable, "-c", broken)) as server:
             assert server.process.wait(timeout=30) == 70
             assert "ZeroDivisionError" in server.log
+
+
+def test_a_question_that_never_ends_delays_neither_metrics_nor_probes():
+    patched = (
+        "import sys, threading, gpuledger.cli, gpuledger.server.questions as questions\n"
+        "questions.what_if = lambda *_, **__: (print('asked', flush=True), threading.Event().wait())\n"
+        "gpuledger.cli.main()"
+    )
+    with serving(*DEMO, program=(sys.executable, "-c", patched)) as server:
+        before = server.metrics()["gpuledger_gpus"]
+        with pytest.raises(urllib3.exceptions.ReadTimeoutError):
+            server.ask("/api/v1/what-if?drain=h100-1", timeout=0.1)
+        wait_for(lambda: "asked" in server.log, "the question to begin")
+        assert server.metrics()["gpuledger_gpus"] == before
+        assert [server.ask(path).status for path in ("/healthz", "/readyz", "/api/v1/page")] == [200] * 3

@@ -5,6 +5,7 @@ import struct
 import subprocess
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import lru_cache
 
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
@@ -51,6 +52,10 @@ class Server:
                     points[tuple(sorted(item for item in labels.items() if item[1]))] += [
                         (at, sample.value) for at in times
                     ]
+        self.write(points)
+
+    def write(self, points):
+        """Times and values, by a series' sorted labels. Each call must hold later times than the last."""
         # It refuses what is much older than the first sample that it sees.
         oldest_first = sorted(points.items(), key=lambda item: min(item[1]))
         body = b"".join(_field(1, _series(labels, sorted(values))) for labels, values in oldest_first)
@@ -97,8 +102,13 @@ def scraping(*, federated=(), **jobs):
 def _series(labels, points):
     """A TimeSeries message of the remote write protocol."""
     names = (_field(1, _field(1, name.encode()) + _field(2, value.encode())) for name, value in labels)
-    samples = (_field(2, b"\x09" + struct.pack("<d", v) + b"\x10" + _varint(round(at * 1000))) for at, v in points)
+    samples = (_field(2, b"\x09" + struct.pack("<d", v) + _time(at)) for at, v in points)
     return b"".join([*names, *samples])
+
+
+@lru_cache(maxsize=4096)
+def _time(seconds):
+    return b"\x10" + _varint(round(seconds * 1000))
 
 
 def _field(number, data):

@@ -25,9 +25,9 @@ def admin(plane):
 def live(run, plane):
     """Run a command that must succeed, and return its JSON."""
 
-    def run_live(*words, kubeconfig=None):
+    def run_live(*words, kubeconfig=None, status=(0,)):
         result = run(*words, "--kubeconfig", kubeconfig or plane.admin_kubeconfig, "-o", "json")
-        assert result.exit_code == 0, result.stderr
+        assert result.exit_code in status, result.stderr
         return json.loads(result.stdout)
 
     return run_live

@@ -15,6 +15,7 @@ import trustme
 import urllib3
 
 from tests import builders as b
+from tests import queues as q
 from tests.builders import GPU, H100, gpus, node, pod, resource_slice, user
 from tests.control_plane.admin import wait_for
 from tests.control_plane.processes import free_port
@@ -398,3 +399,16 @@ def test_tls_needs_the_right_authority(start, ask, save, tmp_path):
     assert (untrusted.exit_code, "TLS failed" in untrusted.stderr) == (3, True)
     broken = ask(server, "report", "--prometheus-ca-file", save("no certificate", "ca.txt"))
     assert (broken.exit_code, "ca.txt" in broken.stderr) == (2, True)
+
+
+def test_hours_by_label_and_by_queue(start, usage, tmp_path):
+    team = b.resource("v1", "Namespace", "web", None, {"labels": {"team": "chat"}})
+    job = b.job(1) | {"metadata": {"name": "train", "namespace": "ml", "labels": {"team": "vision"}}}
+    queued = pod("other", "n2", {GPU: 1}, metadata={"labels": {"kueue.x-k8s.io/queue-name": "main"}})
+    with serve(tmp_path, *HARDWARE, *TRAIN, CHAT, team, job, queued, *q.kueue_queue(any=4)) as address:
+        server = start((page_of(address), minutes(0, 120), A))
+    by_team = usage(server, "--by", "label=team", "--every", "hour")
+    assert column(by_team, "gpuHours") == {"vision": 4, "chat": 2, "(none)": 2}
+    assert [column(each, "gpuHours")["vision"] for each in by_team["periods"]] == [2, 2]
+    assert column(by_team, "idleGpuHours")["vision"] == 2
+    assert column(usage(server, "--by", "queue"), "gpuHours") == {"main": 2, "(none)": 6}

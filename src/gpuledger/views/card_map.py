@@ -37,11 +37,9 @@ class CardMap:
 
     def of_site(self, site: str) -> list[list[Piece]]:
         account = self._books.accounts[site]
-        holdings, groups = defaultdict[str, list[Holding]](list), defaultdict[str, list[Line]](list)
+        holdings, groups = defaultdict[str, list[Holding]](list), _whole_cards(account.lines)
         for holding in account.holdings:
             holdings[holding.line].append(holding)
-        for line in account.lines:
-            groups[line.card or line.name].append(line)
         whole, drawn = account.whole_free.copy(), {}
         # Of two free cards, one that is offered only in parts is not the one that is free as a whole.
         for name, lines in sorted(groups.items(), key=lambda item: len(item[1])):
@@ -95,6 +93,19 @@ class CardMap:
         return [
             Piece(share, position, reading, holding.card_id) for share, reading in zip(shares, readings, strict=False)
         ]
+
+
+def _whole_cards(lines: Sequence[Line]) -> dict[str, list[Line]]:
+    """The lines in groups that each make up whole cards.
+
+    On a node with both allocators, the rest of a DRA card may be counted in one line with the plugin's cards.
+    """
+    by_card, groups = defaultdict[str, list[Line]](list), defaultdict[str, list[Line]](list)
+    for line in lines:
+        by_card[line.card or line.name].append(line)
+    for name, own in by_card.items():
+        groups[own[0].model if sum(line.counts.gpus for line in own) % 1 else name] += own
+    return groups
 
 
 def _device_of(line: Line) -> str:

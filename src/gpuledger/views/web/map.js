@@ -57,10 +57,12 @@ function drawCard(fleet, node, at, keyOf, isLit) {
   const about = `Card ${at + 1} of ${node.name}: ${pieces.slice(0, 4).join(", ")}${pieces.length > 4 ? " and more" : ""}`;
   const isChosen = address.view === "node" && address.options.card === String(at + 1);
   const target = href(["node", node.name], { card: !isChosen && at + 1, colour: address.options.colour });
-  return h("a.card", { href: target, title: about, "aria-label": about, "aria-current": isChosen && "true" }, parts.map(({ className, label, share }) => {
+  // Someone who steers by voice says what they see, so the name has that too.
+  const marks = parts.filter((part) => part.share >= LEAST_LABELLED && part.label !== "").map((part) => part.label).join(" ");
+  return h("a.card", { href: target, title: about, "aria-label": marks ? `${about}. Marked ${marks}` : about, "aria-current": isChosen && "true" }, parts.map(({ className, label, share }) => {
     const part = h(`i.${className}`, { "aria-hidden": "true" }, share >= LEAST_LABELLED && label);
     part.style.height = `${100 * share}%`;
-    return part;
+    return [part, " "];
   }));
 }
 
