@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuledger.catalog.scheme import Scheme, Share, SharedCard, ShareGrant, ShareRequest, unchanged
-from gpuledger.catalog.vendor import whole_number
 from gpuledger.cluster.pods import Container, Pod
 from gpuledger.cluster.quantity import ratio
 
 _USE_TYPES, _AVOID_TYPES = "nvidia.com/use-gputype", "nvidia.com/nouse-gputype"
+# In MIG mode the instance follows the card's UUID in brackets.
+_GRANT = re.compile(r"([^,\[]+)(?:\[[^,]*)?,[^,]*,(\d{1,9}),(\d{1,9})(?:,.*)?", re.A)
+# What is written for a container that has no card.
+_NO_CARD = ("", ",,0,0")
 
 
 class Names(NamedTuple):
@@ -51,21 +54,22 @@ class VgpuScheme(Scheme):
         return ShareRequest(cards, Share(memory, part, min(cores, 100)), transient)
 
     def grants(self, pod: Pod) -> list[ShareGrant]:
-        """`uuid,type,memory,cores`, with a colon after each card and a semicolon after each container."""
+        """`uuid,type,memory,cores`, with a colon after each card and a semicolon after each container.
+
+        A record that is damaged anywhere gives nothing, so that the pod holds what it asks for.
+        """
         entries = pod.metadata.annotations.get(self.grants_annotation, "").strip().removesuffix(";").split(";")
         # Only newer releases of HAMi have entries for init containers, which then come first.
         inits = pod.spec.init_containers if len(entries) > len(pod.spec.containers) else ()
-        return [
-            ShareGrant(
-                # In MIG mode the instance follows the card's UUID in brackets.
-                row[0].partition("[")[0],
-                Share(memory=whole_number(row[2]), cores=whole_number(row[3])),
-                transient=at < len(inits) and inits[at].restart_policy != "Always",
-            )
-            for at, entry in enumerate(entries)
-            for row in (each.strip().split(",") for each in entry.split(":"))
-            if len(row) >= 4
-        ]
+        found = []
+        for at, entry in enumerate(entries):
+            transient = at < len(inits) and inits[at].restart_policy != "Always"
+            for row in (each.strip() for each in entry.split(":")):
+                if grant := _GRANT.fullmatch(row):
+                    found.append(ShareGrant(grant[1], Share(memory=int(grant[2]), cores=int(grant[3])), transient))
+                elif row not in _NO_CARD:
+                    return []
+        return found
 
     def accepts(self, pod: Pod, card: SharedCard) -> bool:
         def listed(key: str) -> list[str]:

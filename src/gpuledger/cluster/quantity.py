@@ -8,10 +8,12 @@ from typing import TypeAlias
 # Whole numbers stay `int`, which is many times faster than Fraction and mixes with it exactly.
 Exact: TypeAlias = int | Fraction
 
-_SYNTAX = re.compile(r"([+-]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40}))(?:[eE]([+-]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?", re.A)
+_SYNTAX = re.compile(r"([+-]?(?:\d{1,80}\.?\d{0,80}|\.\d{1,80}))(?:[eE]([+-]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?", re.A)
 _POWERS_OF_TEN = {"n": -9, "u": -6, "m": -3, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY_SUFFIXES = ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _NANO = 10**9
+# Whatever is below this can be spelt in billionths, as `Quantity.of` may have to.
+_LIMIT = 10**50
 
 
 def ratio(part: Exact, whole: Exact) -> Exact:
@@ -35,6 +37,8 @@ def parse_quantity(text: str) -> Exact:
         value *= 1024 ** (_BINARY_SUFFIXES.index(suffix) + 1)
     else:
         value *= Fraction(10) ** (_POWERS_OF_TEN[suffix] if suffix else int(exponent or 0))
+    if abs(value) >= _LIMIT:
+        raise ValueError(f"{text[:60]!r} is too large a quantity")
     nanos = math.ceil(abs(value) * _NANO)
     return ratio(nanos if value >= 0 else -nanos, _NANO)
 

@@ -19,6 +19,8 @@ _DOCUMENT_MARKER = re.compile(rb"^---(?=\s*$)", re.M)
 _STREAMED_FROM_BYTES = 4 * 2**20
 # An item this large is not one of Kubernetes', so the layout is not what it seemed.
 _MAX_ITEM_BYTES = 32 * 2**20
+# Stands in for the streamed items, to show afterwards that the array which they came from is the List's own.
+_STREAMED = b'"streamed"'
 
 
 class _Document(msgspec.Struct, rename="camel"):
@@ -96,7 +98,9 @@ class _JsonReader:
             if (block := next(blocks, None)) is None:
                 break
             pending += block
-        return text[: layout.end()] + pending[1:]
+        stand_in = _STREAMED + b"," if self._items_seen else b""
+        self._bytes_dropped -= len(stand_in)
+        return text[: layout.end()] + stand_in + pending[1:]
 
     def _add_array(self, text: bytes) -> bool:
         try:
@@ -118,12 +122,12 @@ class _JsonReader:
         try:
             return _raw.decode_lines(text)
         except msgspec.DecodeError as error:
-            if _DOCUMENT_MARKER.search(text) and self._bytes_dropped:
+            if _DOCUMENT_MARKER.search(text) and self._items_seen:
                 return self._split(bytearray(_DOCUMENT_MARKER.sub(b"   ", text)))
             at = re.search(r" \(byte (\d+)\)", str(error))
             offset = int(at[1]) if at else len(text.rstrip())
             cause = str(error)[: at.start()].removeprefix("JSON is malformed: ") if at else "the JSON is cut off"
-            if self._bytes_dropped:
+            if self._items_seen:
                 raise InputError(f"byte {offset + self._bytes_dropped}: {cause}") from error
             line, column = text.count(b"\n", 0, offset) + 1, offset - text.rfind(b"\n", 0, offset)
             raise JsonSyntaxError(f"line {line}, column {column}: {cause}", text) from error
@@ -136,7 +140,12 @@ class _JsonReader:
             )
         except _UNDECODABLE:
             document = _Document()
-        if document.items is None or not str(document.kind or "List").endswith("List"):
+        is_list = str(document.kind or "List").endswith("List")
+        if self._items_seen and not is_list:
+            raise InputError(f"it has items, but its kind is {str(document.kind)[:60]!r} and not a List")
+        if self._items_seen and not (document.items and bytes(document.items.pop(0)) == _STREAMED):
+            raise InputError("its `items` are given twice, or inside another field")
+        if document.items is None or not is_list:
             self._add_item(text, prefix.rstrip(", ") or "document 1", UNTYPED)
             return
         self._collector.add_list(document.kind, document.metadata, document.schema_version)

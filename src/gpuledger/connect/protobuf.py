@@ -11,6 +11,7 @@ MEDIA_TYPE = "application/vnd.kubernetes.protobuf"
 _MAGIC = b"k8s\0"
 # Field numbers: in the envelope, in every object, and in ObjectMeta.
 _OBJECT, _METADATA, _RESOURCE_VERSION, _ANNOTATIONS, _FINALIZERS = 2, 1, 6, 12, 14
+_LAST_FIELD = 2**29 - 1
 
 
 def with_metadata(message: bytes, version: str, annotations: Mapping[str, str], finalizers: Iterable[str]) -> bytes:
@@ -21,13 +22,20 @@ def with_metadata(message: bytes, version: str, annotations: Mapping[str, str], 
     more += [_field(_FINALIZERS, each.encode()) for each in finalizers]
     if not message.startswith(_MAGIC):
         raise ValueError("it is not protobuf")
-    at, parts = len(_MAGIC), [_MAGIC]
+    at, parts, numbers = len(_MAGIC), [_MAGIC], set()
     # Every field of the envelope has a length.
     while at < len(message):
         tag, at = _read_number(message, at)
         size, at = _read_number(message, at)
+        if tag & 7 != 2 or not 0 < tag >> 3 <= _LAST_FIELD:
+            raise ValueError("its envelope is not Kubernetes'")
+        if at + size > len(message):
+            raise ValueError("it is cut short")
+        numbers.add(tag >> 3)
         addition = _field(_METADATA, b"".join(more)) if tag >> 3 == _OBJECT else b""
         parts.append(_field(tag >> 3, message[at : (at := at + size)] + addition))
+    if _OBJECT not in numbers:
+        raise ValueError("it holds no object")
     return b"".join(parts)
 
 
@@ -40,8 +48,9 @@ def _number(value: int) -> bytes:
 
 
 def _read_number(message: bytes, at: int) -> tuple[int, int]:
+    """A tag or a length, which has at most 32 bits."""
     value = 0
-    for count, byte in enumerate(message[at : at + 10]):
+    for count, byte in enumerate(message[at : at + 5]):
         value |= (byte & 127) << 7 * count
         if byte < 128:
             return value, at + count + 1

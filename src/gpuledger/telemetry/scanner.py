@@ -1,17 +1,20 @@
 """Pick the wanted series out of a Prometheus text page. An unwanted line costs only a look at its name."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-_NAME = re.compile(r"^[ \t]*([a-zA-Z_:][\w:]*)(.*)", re.M | re.A)
+_NAME = re.compile(r"^[ \t]*([a-zA-Z_:][\w:]*|(?=\{))(.*)", re.M | re.A)
 # Nothing gives back what it has matched, so a malformed line fails at once.
 _TEXT = r'"(?:[^"\\]++|\\.)*+"'
 # Prometheus 3 quotes a name that has other characters.
 _LABEL = rf"([a-zA-Z_]\w*+|{_TEXT})[ \t]*+=[ \t]*+({_TEXT})"
 _LABELS = re.compile(_LABEL)
+# It may also give the metric's own name in quotes, among the labels.
+_QUOTED_NAME = re.compile(rf"\{{(?:[ \t]*+{_LABEL}[ \t]*+,)*+[ \t]*+(?P<name>{_TEXT})[ \t]*+(?:,|(?=\}}))")
 # An OpenMetrics exemplar may follow the value, after a hash.
 _REST = re.compile(
     rf"[ \t]*+(?P<labels>\{{(?:[ \t]*+{_LABEL}[ \t]*+,?)*+[ \t]*+\}})?+"
@@ -37,11 +40,14 @@ def scan(text: str, is_wanted: Callable[[str], object]) -> Iterator[Sample]:
     """Raises ValueError, with the line's number, for a wanted series that is malformed."""
     text = text if "\n" in text else text.replace("\r", "\n")
     for line in _NAME.finditer(text):
-        if is_wanted(line[1]):
+        name, rest = line[1], None
+        if not name and (quoted := _QUOTED_NAME.match(line[2])):
+            name, rest = _unquoted(quoted["name"]), line[2][: quoted.start("name")] + line[2][quoted.end() :]
+        if name and is_wanted(name):
             try:
-                yield _sample(line[1], line[2])
+                yield _sample(name, rest or line[2])
             except ValueError:
-                raise ValueError(f"line {text.count(chr(10), 0, line.start()) + 1}: {line[1]} is malformed") from None
+                raise ValueError(f"line {text.count(chr(10), 0, line.start()) + 1}: {name} is malformed") from None
 
 
 def find(page: bytes, name: str) -> list[Sample]:
@@ -97,4 +103,6 @@ def _sample(name: str, rest: str) -> Sample:
         raise ValueError
     labels = {key.strip('"'): _unquoted(value) for key, value in _LABELS.findall(match["labels"] or "")}
     at = float(match["at"]) if match["at"] else None
+    if at and not math.isfinite(at):
+        raise ValueError
     return Sample(name, labels, float(match["value"]), at / 1000 if at and abs(at) >= _MILLISECONDS_FROM else at)
