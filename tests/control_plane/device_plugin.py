@@ -40,7 +40,8 @@ class PluginKubelet(Kubelet):
                 stored = self._admin.get(b.resource("v1", "ConfigMap", ref["name"], pod["metadata"]["namespace"]))
                 if stored is None:
                     return None
-                found |= {ref["key"]: stored["data"][ref["key"]]} if "key" in ref else {}
+                is_wanted = "key" in ref and (ref["key"] in stored["data"] or not ref.get("optional"))
+                found |= {ref["key"]: stored["data"][ref["key"]]} if is_wanted else {}
         return found
 
     def _start(self, pod):

@@ -90,11 +90,15 @@ def test_fractions_share_cards_and_their_reservations_go_with_them(plane, kubele
     admin.create(gpu_node("n1", 3, labels={"nvidia.com/gpu.memory": "40000"}), priority_class("urgent", 75))
     with sharing(plane):
         init = {"initContainers": [b.container(name="first")], **part(0.5, gpu_fraction_container_name="first")}
-        admin.create(pod("half", **part(0.5)), pod("early", **init), pod("small", notes={"gpu-memory": "10000"}))
-        admin.create(pod("wide", **part(0.75, gpu_fraction_num_devices="2")))
-        assert {runs_on(admin, name) for name in ("half", "early", "small", "wide")} == {"n1"}
+        admin.create(pod("half", **part(0.5)), pod("early", **init))
+        assert runs_on(admin, "half") == runs_on(admin, "early") == "n1"
+        admin.create(
+            pod("small", notes={"gpu-memory": "10000"}), pod("wide", **part(0.75, gpu_fraction_num_devices="2"))
+        )
+        assert runs_on(admin, "small") == runs_on(admin, "wide") == "n1"
         seen = {name: kubelet.variables(state(admin, name)) for name in ("half", "small", "wide")}
         assert [each["GPU_PORTION"] for each in seen.values()] == ["0.5", "0.25", "0.75"]
+        assert [each["CUDA_DEVICE_MEMORY_LIMIT"] for each in seen.values()] == ["20000m", "10000m", "30000m"]
         assert len(set(seen["wide"]["NVIDIA_VISIBLE_DEVICES"].split(","))) == 2
         assert state(admin, "half")["spec"]["runtimeClassName"] == "nvidia"
         assert (len(reservations(admin)), live("report")["totals"]["allocated"]) == (3, 2.75)

@@ -23,6 +23,8 @@ CARD_ANNOTATION = "run.ai/reserve_for_gpu_index"
 CONFIG_ANNOTATION = "runai/shared-gpu-configmap"
 # What a sharer's container reads from the first of them: its cards, and twice its part of each.
 VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "GPU_PORTION", "RUNAI_NUM_OF_GPUS")
+# And the memory of that part, to which HAMi-core holds the container where it is installed. It may be absent.
+MEMORY_LIMIT_VARIABLE = "CUDA_DEVICE_MEMORY_LIMIT"
 # This has the container runtime mount NVML.
 RESERVATION_VARIABLES = {"NVIDIA_DRIVER_CAPABILITIES": "utility"}
 _CDI_PREFIX = "k8s.device-plugin.nvidia.com/gpu="
@@ -82,6 +84,11 @@ def variables(cards: list[str], part: str, *, cdi: bool) -> dict[str, str]:
     return dict(zip(VARIABLES, (devices, part, part), strict=True))
 
 
+def memory_limit(part: Exact, node: Node | None) -> dict[str, str]:
+    mib = math.floor(part * _memory_mib(node))
+    return {MEMORY_LIMIT_VARIABLE: f"{mib}m"} if mib else {}
+
+
 def has_mig_units(node: Node) -> bool:
     """A reservation pod there would name the whole card that its slice is on."""
     return "-MIG-" in node.metadata.labels.get("nvidia.com/gpu.product", "")
@@ -91,11 +98,15 @@ def portion(share: Share, node: Node | None) -> Exact | None:
     """The part of one of the node's units that a share is, rounded as KAI does. None if no label gives their size."""
     if not share.memory:
         return share.memory_part
-    text = node.metadata.labels.get(MEMORY_LABEL, "") if node else ""
-    mib = int(text) if text.isascii() and text.isdigit() and len(text) < 19 else 0
-    # Some releases of NVIDIA's labeller wrote bytes.
-    mib = (mib if mib < 2**20 else mib // 2**20) // 100 * 100
+    mib = _memory_mib(node) // 100 * 100
     return ratio(math.ceil(ratio(100 * share.memory, mib)), 100) if mib else None
+
+
+def _memory_mib(node: Node | None) -> int:
+    text = node.metadata.labels.get(MEMORY_LABEL, "") if node else ""
+    size = int(text) if text.isascii() and text.isdigit() and len(text) < 19 else 0
+    # Some releases of NVIDIA's labeller wrote bytes.
+    return size if size < 2**20 else size // 2**20
 
 
 def groups(pod: Pod) -> list[str]:

@@ -139,7 +139,8 @@ class FractionBinder:
             if joining[group] + sum(part or 1 for other, part in found.sharers if other.ref != pod.ref) > 1:
                 raise ChangedError(f"someone else has taken its part of a card on {binding.node}")
             cards.append(found.placeholder.metadata.annotations.get(kai.CARD_ANNOTATION, ""))
-        return kai.variables(cards, number(portion, 4), cdi=self._settings.uses_cdi) if all(cards) else None
+        variables = kai.variables(cards, number(portion, 4), cdi=self._settings.uses_cdi)
+        return variables | kai.memory_limit(portion, node) if all(cards) else None
 
     def _label(self, pod: Pod, groups: list[str]) -> Pod:
         """The guard keeps a pod that was bound a moment ago in its groups."""

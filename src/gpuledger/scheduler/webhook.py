@@ -85,7 +85,10 @@ class FractionWebhook:
         old = kai.config_maps(pod) if kai.CONFIG_ANNOTATION in metadata.annotations else ()
         container, path = spec[field][at], f"/spec/{field}/{at}"
         env = [each for each in container.get("env") or () if each.get("name") not in kai.VARIABLES]
-        env += [{"name": key, "valueFrom": {"configMapKeyRef": {"name": first, "key": key}}} for key in kai.VARIABLES]
+        env = [each for each in env if each.get("valueFrom", {}).get("configMapKeyRef", {}).get("name") not in old]
+        env += [_variable(first, key) for key in kai.VARIABLES]
+        if all(each.get("name") != kai.MEMORY_LIMIT_VARIABLE for each in env):
+            env.append(_variable(first, kai.MEMORY_LIMIT_VARIABLE, optional=True))
         sources = [
             each for each in container.get("envFrom") or () if each.get("configMapRef", {}).get("name") not in old
         ]
@@ -99,3 +102,7 @@ class FractionWebhook:
         if self._runtime_class and not spec.get("runtimeClassName"):
             values["/spec/runtimeClassName"] = self._runtime_class
         return [{"op": "add", "path": path, "value": value} for path, value in values.items()]
+
+
+def _variable(config_map: str, key: str, **fields: bool) -> dict[str, Any]:
+    return {"name": key, "valueFrom": {"configMapKeyRef": {"name": config_map, "key": key, **fields}}}
