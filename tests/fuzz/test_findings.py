@@ -65,6 +65,10 @@ def test_a_metrics_name_may_stand_among_its_labels(line):
     assert list(scan(f'{{"other"}} 2\n{line}\n', "gpu".__eq__)) == [Sample("gpu", {"a": "b"}, 1)]
 
 
+def test_a_quoted_label_name_may_have_escapes():
+    assert list(scan(r'gpu{"\"a\\"="b"} 1', "gpu".__eq__)) == [Sample("gpu", {'"a\\': "b"}, 1)]
+
+
 @pytest.mark.parametrize("time", ["nan", "inf", "1e999"])
 def test_a_samples_time_is_finite(time):
     with pytest.raises(ValueError, match="line 1: gpu is malformed"):

@@ -101,7 +101,8 @@ def _sample(name: str, rest: str) -> Sample:
     match = _REST.fullmatch(rest)
     if match is None:
         raise ValueError
-    labels = {key.strip('"'): _unquoted(value) for key, value in _LABELS.findall(match["labels"] or "")}
+    pairs = _LABELS.findall(match["labels"] or "")
+    labels = {_unquoted(key) if key[0] == '"' else key: _unquoted(value) for key, value in pairs}
     at = float(match["at"]) if match["at"] else None
     if at and not math.isfinite(at):
         raise ValueError
