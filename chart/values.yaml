@@ -1,4 +1,4 @@
-# No image is published. Build the Containerfile, push it, and name it here.
+# Name a build of the Containerfile here.
 image:
   repository: ""
   # By default, the chart's appVersion.
@@ -15,8 +15,27 @@ token:
 # The contents of a catalog file (docs/catalog.md), for every component.
 catalog: {}
 
+# The contents of a prices file (docs/usage.md), for serve's page and for scale-nodes' price expander.
+prices: {}
+
+# Who may connect to the pods. Each list holds the peers of a NetworkPolicy, such as
+# - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: istio-system}}
+# A podSelector alone chooses among the pods of the release's own namespace.
+networkPolicy:
+  enabled: true
+  # The router's gRPC ports, which ask for no credentials. Empty lets nobody in.
+  gateways:
+  - podSelector: {}
+  # The port for KV-cache events, where route.config has a zmqEndpoint. It asks for none either. Empty lets nobody in.
+  modelServers:
+  - podSelector: {}
+  # The page, the API and /metrics. Empty lets in anyone who has the token, or without a token only this namespace.
+  readers: []
+  # The webhooks. Empty lets anyone in, because an API server's address differs from cluster to cluster.
+  apiServers: []
+
 # Further kinds that own your GPU pods, so that rows are named after them. For example:
-# - {apiGroups: [ray.io], resources: [rayclusters, rayjobs]}
+# - {apiGroups: [example.com], resources: [experiments]}
 owners: []
 
 # Where controllers elect their leaders, and scale-nodes keeps its state. It is also their default, so one that is run by
@@ -70,6 +89,10 @@ scaleNodes:
   enabled: false
   apply: false
   replicas: 2
+  # clusterapi, which is the default, aws or externalgrpc. For aws, set AWS_REGION in `env`.
+  cloudProvider: ""
+  # The text of the --cloud-config file, which goes into a ConfigMap. Give certificates and kubeconfigs in `secrets`.
+  cloudConfig: ""
 
 scaleReplicas:
   enabled: false
@@ -100,7 +123,7 @@ crds:
   scheduling: false
   # TrainJob, TrainingRuntime and ClusterTrainingRuntime.
   trainer: false
-  # InferencePool and InferenceObjective.
+  # InferencePool, InferenceObjective and InferenceModelRewrite.
   inference: false
   # ProvisioningRequest.
   provisioning: false

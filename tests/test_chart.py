@@ -1,11 +1,14 @@
 """The chart as the real Helm renders it. tests/live/test_chart.py installs it."""
 
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
+from gpuledger.connect.live import LEDGER_KINDS, PLACEMENT_KINDS
+from gpuledger.views.needs import TO_ANSWER_ALL
 from tests.control_plane.chart import CHART, EVERYTHING, helm, render
 from tests.needs import on_path
 
@@ -23,9 +26,86 @@ def rules_in(objects):
 def test_by_default_it_installs_only_serve_which_only_lists():
     objects = render()
     assert [obj["kind"] for obj in objects] == [
-        *("ServiceAccount", "Secret", "ClusterRole", "ClusterRoleBinding", "Service", "Deployment")
+        *("NetworkPolicy", "ServiceAccount", "Secret", "ClusterRole", "ClusterRoleBinding", "Service", "Deployment")
     ]
     assert {verb for rule in rules_in(objects) for verb in rule["verbs"]} == {"list", "watch"}
+
+
+def test_serve_may_follow_every_kind_that_it_reads():
+    granted = {
+        (group, name) for rule in rules_in(render()) for group in rule["apiGroups"] for name in rule["resources"]
+    }
+    for kind in (*LEDGER_KINDS, *PLACEMENT_KINDS, *TO_ANSWER_ALL):
+        name, group = kind.api_kind().lower(), kind.VERSIONS[0].rpartition("/")[0]
+        assert granted & {(group, plural) for plural in (f"{name}s", f"{name}es", f"{name[:-1]}ies")}, kind
+
+
+def containers_in(objects):
+    pods = [each["spec"]["template"]["spec"] for each in of_kind(objects, "Deployment")]
+    return {container["name"]: container for pod in pods for container in pod["containers"]}
+
+
+def callers(values):
+    """By each port of each container: its peers, "anyone" or "nobody"."""
+    objects, found = render(values), {}
+    for policy in of_kind(objects, "NetworkPolicy"):
+        selector = policy["spec"]["podSelector"]["matchLabels"]
+        (deployment,) = [
+            each
+            for each in of_kind(objects, "Deployment")
+            if selector.items() <= each["spec"]["template"]["metadata"]["labels"].items()
+        ]
+        ((name, container),) = containers_in([deployment]).items()
+        rules = {port["port"]: rule for rule in policy["spec"]["ingress"] for port in rule["ports"]}
+        for port in container["ports"]:
+            rule = rules.pop(port["containerPort"], None)
+            found[name, port["name"]] = rule.get("from") or "anyone" if rule else "nobody"
+        assert not rules
+    return found
+
+
+def test_ports_that_ask_for_no_credentials_are_closed_to_other_namespaces():
+    events = {
+        "type": "precise-prefix-cache-producer",
+        "parameters": {"kvEventsConfig": {"zmqEndpoint": "tcp://*:5557"}},
+    }
+    values = {"route": EVERYTHING["route"] | {"config": {"plugins": [events]}}, "train": EVERYTHING["train"]}
+    own, edge = [{"podSelector": {}}], [{"namespaceSelector": {"matchLabels": {"name": "edge"}}}]
+    unguarded = [("route", "grpc"), ("route", "grpc-health"), ("route", "kv-events")]
+    pages, webhook = [("route", "http"), ("serve", "http"), ("train", "http")], ("train", "webhook")
+    assert callers(values) == dict.fromkeys(unguarded, own) | dict.fromkeys([*pages, webhook], "anyone")
+    assert callers(values | {"token": {"required": False}}) == dict.fromkeys(unguarded + pages, own) | {
+        webhook: "anyone"
+    }
+    chosen = {"gateways": [], "modelServers": [], "readers": edge, "apiServers": edge}
+    assert callers(values | {"networkPolicy": chosen}) == (
+        dict.fromkeys(unguarded, "nobody") | dict.fromkeys([*pages, webhook], edge)
+    )
+    assert callers(values | {"networkPolicy": {"enabled": False}}) == {}
+
+
+def test_the_others_are_told_the_schedulers_name_and_nodes():
+    schedule = EVERYTHING["schedule"] | {"args": ["--scheduler-name=gpus", "--node-selector", "pool in (a, b)"]}
+    values = EVERYTHING | {"schedule": schedule, "serve": {"args": ["--scheduler-name=other"]}}
+    told = {
+        name: [word for word in container["args"] if word.startswith("--scheduler-")]
+        for name, container in containers_in(render(values)).items()
+    }
+    name, nodes = "--scheduler-name=gpus", "--scheduler-node-selector=pool in (a, b)"
+    assert told == {key: [name, nodes] for key in ("scale-nodes", "scale-replicas", "train")} | {
+        "schedule": [name],
+        "serve": [nodes, "--scheduler-name=other"],
+        "route": [],
+    }
+
+
+def test_new_prices_restart_only_those_that_read_them():
+    def pods(values):
+        deployments = of_kind(render(values), "Deployment")
+        return {each["metadata"]["name"]: each["spec"]["template"]["metadata"] for each in deployments}
+
+    before, after = pods(EVERYTHING), pods(EVERYTHING | {"prices": {"version": 1, "gpus": {"H100": 4}}})
+    assert {name for name in before if before[name] != after[name]} == {"gpuledger-serve", "gpuledger-scale-nodes"}
 
 
 def test_until_apply_is_set_no_controller_can_write_or_refuse_anything():
@@ -97,11 +177,18 @@ def test_a_crd_is_left_out_where_its_api_is_said_to_exist():
         ({"schedule": {"aply": True}}, "aply"),
         ({"schedule": {"enabled": True, "apply": "false"}}, "apply"),
         ({"route": {"enabled": True}}, "Set route.pool"),
+        # Kubernetes would drop the field, and the empty selector would let in every namespace.
+        ({"networkPolicy": {"gateways": [{"namespaceSelector": {"name": "edge"}}]}}, "matchLabels"),
     ],
 )
 def test_a_slip_in_the_values_is_refused_by_name(values, cause):
     done = helm("template", "gpuledger", CHART, "--kube-version=1.34.0", values=values)
     assert done.returncode and cause in done.stderr
+
+
+def test_the_values_in_the_manual_render():
+    blocks = re.findall(r"```yaml\n(.*?)```", (CHART.parent / "docs/install.md").read_text(), re.S)
+    assert blocks and all(render(yaml.safe_load(each)) for each in blocks)
 
 
 def test_helm_lint():

@@ -1,5 +1,8 @@
-{{- $route := and .Values.route.enabled .Values.route.config }}
-{{- if or .Values.catalog $route }}
+{{- $data := dict }}
+{{- range include "gpuledger.components" . | fromJson }}
+  {{- range .files }}{{ $_ := set $data (first .) (last .) }}{{ end }}
+{{- end }}
+{{- if $data }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -7,13 +10,7 @@ metadata:
   name: {{ include "gpuledger.name" . }}-config
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpuledger.labels" . | nindent 4 }}
-data:
-  {{- with .Values.catalog }}
-  catalog.yaml: {{ toYaml . | quote }}
-  {{- end }}
-  {{- with $route }}
-  route.yaml: {{ toYaml . | quote }}
-  {{- end }}
+data: {{- toYaml $data | nindent 2 }}
 {{- end }}
 {{- if and .Values.token.required (not .Values.token.existingSecret) }}
 {{- $name := include "gpuledger.tokenSecret" . }}

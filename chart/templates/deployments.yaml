@@ -1,8 +1,9 @@
-{{- $repository := required "Set image.repository to your build of the Containerfile; no image is published." .Values.image.repository }}
+{{- $repository := required "Set image.repository to a build of the Containerfile." .Values.image.repository }}
 {{- $image := printf "%s:%s" $repository (toString (.Values.image.tag | default .Chart.AppVersion)) }}
-{{- range $command, $each := include "gpuledger.components" . | fromJson }}
+{{- $components := include "gpuledger.components" . | fromJson }}
+{{- range $command, $each := $components }}
 {{- $hasWebhook := $each.hasWebhook }}
-{{- $hasConfig := or $.Values.catalog $each.config }}
+{{- $hasConfig := $each.files }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -23,7 +24,7 @@ spec:
         app.kubernetes.io/component: {{ $command }}
       annotations:
         {{- /* These files are read at start-up. */}}
-        gpuledger/config-digest: {{ toJson (list $.Values.catalog $each.config) | sha256sum | quote }}
+        gpuledger/config-digest: {{ toJson $each.files | sha256sum | quote }}
         {{- with $each.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ $each.name }}
@@ -61,8 +62,19 @@ spec:
         {{- if $.Values.token.required }}
         - --token-file=/etc/gpuledger/token/token
         {{- end }}
-        {{- if $.Values.catalog }}
-        - --catalog=/etc/gpuledger/config/catalog.yaml
+        {{- range $flag, $file := $each.files }}
+        - --{{ $flag }}=/etc/gpuledger/config/{{ first $file }}
+        {{- end }}
+        {{- with $each.cloudProvider }}
+        - --cloud-provider={{ . }}
+        {{- end }}
+        {{- /* The others must judge the scheduler's pods by its own rules. */}}
+        {{- if and $components.schedule (not (has $command (list "schedule" "route"))) }}
+        {{- range $theirs, $its := dict "--scheduler-name" "--scheduler-name" "--scheduler-node-selector" "--node-selector" }}
+        {{- with and (not (include "gpuledger.flag" (list $theirs $each.args))) (include "gpuledger.flag" (list $its $components.schedule.args)) }}
+        - {{ printf "%s=%s" $theirs . | quote }}
+        {{- end }}
+        {{- end }}
         {{- end }}
         {{- if $each.exporterNamespaces }}
         - --exporters
@@ -94,9 +106,6 @@ spec:
         {{- end }}
         {{- if eq $command "route" }}
         - {{ printf "--pool=%s" (required "Set route.pool to NAMESPACE/NAME of an InferencePool." $each.pool) | quote }}
-        {{- if $each.config }}
-        - --config=/etc/gpuledger/config/route.yaml
-        {{- end }}
         {{- end }}
         {{- range $each.args }}
         - {{ quote . }}
@@ -109,6 +118,10 @@ spec:
         {{- end }}
         {{- if eq $command "route" }}
         - {name: grpc, containerPort: 9002}
+        - {name: grpc-health, containerPort: 9003}
+        {{- end }}
+        {{- with $each.kvEventsPort }}
+        - {name: kv-events, containerPort: {{ . }}}
         {{- end }}
         # The port opens after the first list, which takes minutes on the largest clusters.
         startupProbe:

@@ -18,6 +18,9 @@ spec:
   {{- if eq $command "route" }}
   - {name: grpc, port: 9002, targetPort: grpc, appProtocol: http2}
   {{- end }}
+  {{- with $each.kvEventsPort }}
+  - {name: kv-events, port: {{ . }}, targetPort: kv-events}
+  {{- end }}
 {{- if and (gt (int $each.replicas) 1) (or $each.apply (not (hasKey $each "apply"))) }}
 ---
 apiVersion: policy/v1

@@ -58,7 +58,7 @@ metadata:
   {{- end }}
 {{- $others := dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" (list $.Release.Namespace) }}
 webhooks:
-{{- $scheduler := regexFind "--scheduler-name[= ][-.a-z0-9]+" (join " " $each.args) | replace "=" " " | splitList " " | last | default "gpuledger" }}
+{{- $scheduler := include "gpuledger.flag" (list "--scheduler-name" $each.args) | default "gpuledger" }}
 {{- $file := ternary "files/webhooks.yaml" "files/gpu-sharing-webhook.yaml" (eq $command "train") }}
 {{- range ($.Files.Get $file | replace "SCHEDULER" $scheduler | fromYaml).webhooks }}
 - {{ merge . (dict "clientConfig" (deepCopy $client) "namespaceSelector" (dict "matchExpressions" (list $others))) | toJson }}

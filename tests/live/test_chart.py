@@ -39,6 +39,7 @@ def test_install_upgrade_and_uninstall(install, admin):
 
     assert "schedule applies its plans" in install("install", "gpuledger", CHART, values=EVERYTHING)
     wait_for(lambda: len(admin.list("Pod", "helm")) == 11, "pods that the restricted standard admits")
+    assert len(admin.call("GET", "/apis/networking.k8s.io/v1/namespaces/helm/networkpolicies")["items"]) == 6
     before = secrets()
     assert len(before) == 2
 
