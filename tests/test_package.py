@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import gpuledger
+from tests.serving import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,5 +56,26 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     )
     assert result.stdout.startswith(str(tmp_path.resolve()))
     assert "TOTAL" in result.stdout
-    assert (tmp_path / "gpuledger/py.typed").exists()
+    ours = [path for path in (ROOT / "src").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    assert [path for path in ours if not (tmp_path / path.relative_to(ROOT / "src")).exists()] == []
     assert "kubectl-gpuledger" in next(tmp_path.glob("*.dist-info/entry_points.txt")).read_text()
+
+
+@pytest.mark.opt_in
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip_installs_it_into_a_new_environment(source, tmp_path):
+    """From git, it is the last commit that is installed."""
+
+    def output_of(*words):
+        return subprocess.run(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    output_of(sys.executable, "-m", "venv", "env")
+    if source == "wheel":
+        output_of("env/bin/pip", "wheel", "--no-deps", ROOT)
+    output_of("env/bin/pip", "install", next(tmp_path.glob("*.whl"), f"gpuledger @ git+{ROOT.as_uri()}"))
+    assert "TOTAL" in output_of("env/bin/kubectl-gpuledger", "report", "--demo")
+    with serving("--demo", program=[tmp_path / "env/bin/gpuledger"]) as server, serving("--demo") as own:
+        assert b"<script" in server.ask("/").data
+        assert server.api("report")["totals"] == own.api("report")["totals"]
+    page = output_of("env/bin/gpuledger", "report", "--demo", "-o", "html")
+    assert (ROOT / "src/gpuledger/views/web/page.css").read_text().strip() in page
