@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, TypeAlias
 
 from msgspec import Meta
 
-from gpuledger.cluster.meta import Condition, Object, Part
+from gpuledger.cluster.meta import Condition, Metadata, Object, Part
 from gpuledger.cluster.pods import PodTemplate
 from gpuledger.cluster.selectors import LabelSelector
 from gpuledger.cluster.storage import VolumeClaimTemplate
@@ -109,6 +109,7 @@ class Job(Object, frozen=True, kw_only=True):
 
 class JobTemplate(Part, frozen=True):
     spec: JobSpec = JobSpec()
+    metadata: Metadata = Metadata()
 
 
 class CronJobSpec(Part, frozen=True):
@@ -164,10 +165,16 @@ class JobSet(Object, frozen=True, kw_only=True):
     status: JobSetStatus = JobSetStatus()
 
 
+class SubGroupPolicy(Part, frozen=True):
+    sub_group_size: Count = 0
+    sub_group_policy_type: str = ""
+
+
 class LeaderWorkerTemplate(Part, frozen=True):
     worker_template: PodTemplate | None = None
     leader_template: PodTemplate | None = None
     size: Annotated[int, Meta(ge=1, lt=2**31)] = 1
+    sub_group_policy: SubGroupPolicy = SubGroupPolicy()
 
 
 class LeaderWorkerSetSpec(Part, frozen=True):

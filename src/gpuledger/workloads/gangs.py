@@ -13,6 +13,7 @@ from gpuledger.cluster.meta import NEW, Object, Ref
 from gpuledger.cluster.owners import Workload, owner_chain
 from gpuledger.cluster.pods import Pod, PodStatus
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
+from gpuledger.workloads import segments
 from gpuledger.workloads.gang import Gang, GangKey, Subgroup, stated_topology
 from gpuledger.workloads.kinds import BY_NAME, GANG_MAKERS, kind_of
 from gpuledger.workloads.pod_groups import GROUP_KINDS, group_key, read_group
@@ -100,6 +101,8 @@ def gangs_of_new(snapshot: Snapshot, pods: Iterable[NewPod]) -> list[Gang]:
         if gang.key.kind in GROUP_KINDS:
             read_group(snapshot, gang, [])
         _read_topology(gang)
+        if any(segments.REQUIRED in pod.metadata.annotations for pod in gang.pods):
+            gang.doubt = f"its {gang.key} has segments, which are worked out only for pods that exist"
     return list(gangs.values())
 
 
@@ -125,5 +128,6 @@ def _read_topology(gang: Gang) -> None:
     if not (own.required_topology_level or own.preferred_topology_level) and (notes := gang.inherited("annotations")):
         # What the first pod says may be meant for its subgroup alone.
         stated = stated_topology(notes)
-        if gang.group or all(child.topology != stated for child in gang.root.children):
+        is_the_pods = not gang.group and stated == stated_topology(gang.pods[0].metadata.annotations)
+        if not is_the_pods or all(child.topology != stated for child in gang.root.children):
             gang.root.topology = stated

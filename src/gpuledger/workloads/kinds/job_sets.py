@@ -5,11 +5,12 @@ from gpuledger.cluster.meta import Ref, holds
 from gpuledger.cluster.owners import JOBSET_LABEL
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.workloads.gang import Gang, GangKey, Subgroup, sorted_by
+from gpuledger.workloads.gang import Gang, GangKey, Subgroup, sorted_by, stated_topology
 from gpuledger.workloads.kinds.base import Role, WorkloadKind, as_one, role
 from gpuledger.workloads.kinds.jobs import at_once, stated_minimum
 
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
+_JOB_INDEX = "jobset.sigs.k8s.io/job-index"
 
 
 class JobSets(WorkloadKind):
@@ -45,11 +46,21 @@ class JobSets(WorkloadKind):
             size = at_once(job.template.spec)
             gone = max(len(done[job.name]), finished.get(job.name, 0) * size)
             gang.succeeded += gone
-            gang.root.children.append(Subgroup(max(0, job.replicas * size - gone), pods=pods.pop(job.name, [])))
-        gang.root.min_children = len(gang.root.children)
+            gang.root.children.append(_subgroup(gang, job, pods.pop(job.name, []), gone))
+        jobs = len(gang.root.children)
+        gang.root.min_children = min(jobs, stated_minimum(gang, job_set.metadata) or jobs)
         gang.root.pods = [pod for others in pods.values() for pod in others]
-        if stated := stated_minimum(gang, job_set):
-            gang.root = Subgroup(min(stated - gang.succeeded, gang.root.minimum), pods=gang.pods)
+
+
+def _subgroup(gang: Gang, job: ReplicatedJob, pods: list[Pod], gone: int) -> Subgroup:
+    """The annotations of its template give each of its Jobs a minimum and a topology."""
+    metadata, size = job.template.metadata, at_once(job.template.spec)
+    least, topology = min(size, stated_minimum(gang, metadata) or size), stated_topology(metadata.annotations)
+    in_all = max(0, job.replicas * least - gone)
+    if least == size and not (topology.required_topology_level or topology.preferred_topology_level):
+        return Subgroup(in_all, pods=pods)
+    jobs = [Subgroup(0 if gone else least, 0, each, [], topology) for each in sorted_by(pods, _JOB_INDEX).values()]
+    return Subgroup(in_all, 0 if gone else job.replicas, [], jobs)
 
 
 def stage_of(snapshot: Snapshot, pod: Pod) -> str:

@@ -1,7 +1,7 @@
 """Jobs and CronJobs. A Job's pods start one by one unless an annotation gives it a minimum."""
 
 from gpuledger.cluster.controllers import CronJob, Job, JobSpec
-from gpuledger.cluster.meta import Object, Ref, holds
+from gpuledger.cluster.meta import Metadata, Ref, holds
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.workloads.gang import Gang, GangKey, count_in
@@ -45,7 +45,7 @@ class Jobs(WorkloadKind):
         job = snapshot.table(Job).get(gang.key.ref)
         if job is None and snapshot.lacks("Job", namespace=gang.key.ref.namespace):
             gang.note_absent(snapshot)
-        elif job and (stated := stated_minimum(gang, job)):
+        elif job and (stated := stated_minimum(gang, job.metadata)):
             gang.succeeded = max(gang.succeeded, job.status.succeeded)
             gang.root.min_pods = min(stated, at_once(job.spec)) - gang.succeeded
         else:
@@ -56,8 +56,8 @@ def at_once(job: JobSpec) -> int:
     return job.parallelism if job.completions is None else min(job.parallelism, job.completions)
 
 
-def stated_minimum(gang: Gang, workload: Object) -> int:
-    text = workload.metadata.annotations.get(_MIN_MEMBER)
+def stated_minimum(gang: Gang, metadata: Metadata) -> int:
+    text = metadata.annotations.get(_MIN_MEMBER)
     if text is not None and not count_in(text):
         gang.problem = f"the annotation {_MIN_MEMBER} of its {gang.key} must be a whole number above 0"
     return count_in(text or "")

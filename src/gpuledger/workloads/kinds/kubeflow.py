@@ -6,11 +6,13 @@ from gpuledger.cluster.meta import Ref, holds
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.errors import InputError
-from gpuledger.workloads.gang import Gang, GangKey
+from gpuledger.workloads import segments
+from gpuledger.workloads.gang import Gang, GangKey, count_in
 from gpuledger.workloads.kinds.base import Role, WorkloadKind, role
 
-_JOB, _TYPE, _ROLE, _OPERATOR = (
-    f"training.kubeflow.org/{name}" for name in ("job-name", "replica-type", "job-role", "operator-name")
+_JOB, _TYPE, _INDEX, _ROLE, _OPERATOR = (
+    f"training.kubeflow.org/{name}"
+    for name in ("job-name", "replica-type", "replica-index", "job-role", "operator-name")
 )
 _BY_NAME = {each.__name__: each for each in kubeflow.KINDS}
 
@@ -61,6 +63,24 @@ class KubeflowJobs(WorkloadKind):
         stated = spec.run_policy.scheduling_policy.min_available or spec.elastic_policy.min_replicas
         gang.succeeded = max(gang.succeeded, sum(statuses[name].succeeded for name in names if name in statuses))
         gang.root.min_pods = min(stated or size, size) - gang.succeeded
+        if "Worker" in names:
+            _read_segments(gang, job, size - spec.replica_specs["Worker"].replicas, size)
+
+
+def _read_segments(gang: Gang, job: KubeflowJob, others: int, replicas: int) -> None:
+    """Only workers are in segments, and an elastic job's minimum is rounded up to whole ones."""
+    template = job.spec.replica_specs["Worker"].template
+    notes = {**job.metadata.annotations, **(template.metadata.annotations if template else {})}
+    if not (size := segments.segment_size(gang, notes)):
+        return
+
+    def segment_of(pod: Pod) -> int | None:
+        labels = pod.metadata.labels
+        return count_in(labels.get(_INDEX, "")) // size if labels.get(_TYPE) == "worker" else None
+
+    segments.divide(gang, gang.pods, notes, segment_of)
+    least = gang.root.min_pods + gang.succeeded
+    gang.root.min_pods = min(replicas, least + -max(0, least - others) % size) - gang.succeeded
 
 
 def _job(snapshot: Snapshot, key: GangKey) -> KubeflowJob | None:

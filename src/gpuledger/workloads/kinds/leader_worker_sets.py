@@ -5,6 +5,7 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.owners import LWS_LABEL
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.workloads import segments
 from gpuledger.workloads.gang import Gang, GangKey, count_in
 from gpuledger.workloads.kinds.base import Role, Rollout, WorkloadKind, role, rolling
 
@@ -44,5 +45,27 @@ class LeaderWorkerSets(WorkloadKind):
         size = count_in(gang.pods[0].metadata.annotations.get(_SIZE, ""))
         if size := size or (found.spec.leader_worker_template.size if found else 0):
             gang.root.min_pods = {"leader": 1, "workers": size - 1}.get(gang.key.stage, size) - gang.succeeded
+            if found:
+                _read_segments(snapshot, gang, found, size)
         else:
             gang.note_absent(snapshot)
+
+
+def _read_segments(snapshot: Snapshot, gang: Gang, found: LeaderWorkerSet, pods: int) -> None:
+    """Where the workers alone fill whole segments, the leader is one more in the first, unless it is excluded."""
+    group = found.spec.leader_worker_template
+    template, policy = group.worker_template, group.sub_group_policy
+    notes = {**found.metadata.annotations, **(template.metadata.annotations if template else {})}
+    if not (size := segments.segment_size(gang, notes, policy.sub_group_size)):
+        return
+    is_excluded = policy.sub_group_policy_type == "LeaderExcluded"
+    first = 1 if is_excluded or (pods - 1) % size == 0 else 0
+
+    def segment_of(pod: Pod) -> int | None:
+        index = count_in(pod.metadata.labels.get(WORKER_INDEX, ""))
+        return None if is_excluded and not index else max(0, index - first) // size
+
+    # A leader that went first is no member of this gang, but the first segment must join it.
+    leader = snapshot.pods.get(Ref(found.metadata.namespace, f"{found.metadata.name}-{gang.key.replica}"))
+    earlier = [leader] if leader and gang.key.stage == "workers" and not is_excluded else []
+    segments.divide(gang, [*earlier, *gang.pods], notes, segment_of)
