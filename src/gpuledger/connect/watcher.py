@@ -133,7 +133,7 @@ class Watcher:
                         raise StatusError(header.code, header.message)
                     if self._stopped.is_set():
                         break
-                    version, self._retry_seconds = header.metadata.resource_version, 0
+                    version, self._failures = header.metadata.resource_version, 0
                     if event.type != "BOOKMARK" and (found := decode_item(event.object, resource)) is not None:
                         self._post(Changed(self._kind, found, event.type == "DELETED", version))
         except StatusError as error:
