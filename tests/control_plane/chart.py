@@ -97,12 +97,13 @@ class Release:
     """Stands in for the kubelet and the Services of a release: its containers are processes on loopback."""
 
     def __init__(self, plane, values, folder):
-        self._plane, self._folder = plane, folder
-        self._objects = {(obj["kind"], obj["metadata"]["name"]): obj for obj in render(values)}
+        self._plane, self._folder, objects = plane, folder, render(values)
+        self._objects = {(obj["kind"], obj["metadata"]["name"]): obj for obj in objects}
         self.token = _files_in(self._objects["Secret", "gpuledger-token"])["token"].decode()
         # The port on loopback for each of the components' own, so that one which is started again keeps its address.
         self._ports = {}
-        grant(plane, self._objects.values())
+        # Roles in two namespaces may have one name.
+        grant(plane, objects)
 
     def of_kind(self, kind):
         return [obj for (its_kind, _), obj in self._objects.items() if its_kind == kind]
