@@ -256,18 +256,22 @@ def test_deadlines_failures_and_build_errors_reach_the_status(admin, job_sets, c
     with controller() as server:
         admin.create(taken, train_job("taken"), train_job("late", spec={"activeDeadlineSeconds": 3}))
         admin.create(train_job("early", of="later"), train_job("flux", of="flux"), train_job("gang", of="gang"))
+        admin.create(train_job("alien", spec={"runtimeRef": {"name": "torch", "apiGroup": "example.com"}}))
         admin.create(train_job("remote", spec={"managedBy": "kueue.x-k8s.io/multikueue"}), train_job(of="fragile"))
         running(job_sets, 1)
         job_sets.finish("job", phase="Failed")
         for name, expected in {
             "job": {"Failed": ("True", "FailedJobs")},
             "late": {"Failed": ("True", "DeadlineExceeded")},
-            "flux": {"Failed": ("True", "TrainingRuntimeNotSupported")},
+            "alien": {"Failed": ("True", "TrainingRuntimeNotSupported")},
             "early": {"BuildFailed": ("True", "Invalid")},
             "gang": {"BuildFailed": ("True", "Refused")},
             "taken": {"BuildFailed": ("True", "NameTaken")},
         }.items():
             wait_for(lambda n=name, e=expected: conditions_of(admin, n) == e, f"the status of {name}")
+        running(job_sets, 1, "flux")
+        assert list(admin.get(resource("v1", "Secret", "flux-flux-curve", "ml"))["data"]) == ["curve.cert"]
+        assert "entrypoint.sh" in admin.get(resource("v1", "ConfigMap", "flux-flux-entrypoint", "ml"))["data"]
         assert "does not serve PodGroup" in status_of(admin, "gang")["conditions"][0]["message"]
         wait_for(lambda: len(events(admin, "TrainJobResourcesCreationFailed")) == 3, "the events")
         admin.create(runtime(name="later"))

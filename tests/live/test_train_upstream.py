@@ -55,16 +55,18 @@ def test_what_stock_runtimes_become_is_accepted_whole_by_upstreams_job_set_crd(
 ):
     install(*CRDS, *theirs("jobset.x-k8s.io_jobsets"))
     admin.create(*CLAIMS)
-    for name in STOCK:
-        (stock,) = admin.create(*upstream(f"runtimes/{name}_distributed.yaml"))
-        job = train_job(name, 3, {"gpu": "four"}, of=stock["metadata"]["name"], env=[{"name": "A", "value": "1"}])
+    (tune,) = upstream("runtimes/torchtune_llama3_2_1B.yaml")
+    stocks = [(each, 3, {}) for name in STOCK for each in upstream(f"runtimes/{name}_distributed.yaml")]
+    stocks += [(tune, 1, {}), (tune, 1, {"command": ["tune", "run"]}), (runtime(policy={"flux": {}}), 3, {})]
+    for stock, nodes, more in stocks:
+        of = stock["metadata"]["name"]
+        stock = admin.get(stock) or admin.create(stock)[0]
+        job = train_job("job", nodes, {"gpu": "four"}, of=of, env=[{"name": "A", "value": "1"}], **more)
         result = run("train", "-f", save([*CLAIMS, stock, job]), "-o", "json")
         objects = json.loads(result.stdout)["objects"]
         assert (result.exit_code, result.stderr, objects[0]["kind"]) == (0, "", "JobSet")
         for obj in objects:
             admin.call("POST", path_to(obj).rpartition("/")[0] + "?fieldValidation=Strict&dryRun=All", obj)
-    (stock,) = upstream("runtimes/torchtune_llama3_2_1B.yaml")
-    assert "TorchTune" in run("train", "-f", save([stock, train_job(of=stock["metadata"]["name"])])).stdout
 
 
 @pytest.mark.shared

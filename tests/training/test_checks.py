@@ -49,7 +49,6 @@ def nested(depth):
         (train_job("job", 10**9), "spec.trainer.numNodes"),
         (train_job(numProcPerNode="auto"), "spec.trainer.numProcPerNode"),
         (train_job(args=["a", None]), "spec.trainer.args[1]"),
-        (train_job(command=["tune", "run"]), "spec.trainer.command"),
         (train_job(env=[{"name": "PET_NNODES", "value": "1"}]), "spec.trainer.env[0].name"),
         (train_job(env=[{"name": "A"}, {"name": "A"}]), "spec.trainer.env[1].name"),
         (train_job(env=[{"name": "A", "value": 1}]), "spec.trainer.env[0].value"),
@@ -117,18 +116,6 @@ def test_a_bad_job_is_rejected_at_its_field_and_stops_no_other(job, field):
 def test_a_bad_runtime_is_rejected_alone_and_with_its_job(of, field):
     rejected = plan(of, train_job(claims={"gpu": "two"}))["rejected"]
     assert [(each["name"], each["field"]) for each in rejected] == [("ml/job", "spec.runtimeRef"), ("torch", field)]
-
-
-@pytest.mark.parametrize(
-    "name, of",
-    [
-        ("Flux", runtime(policy={"flux": {}})),
-        ("TorchTune", runtime(replicated(containers=[container(command=["tune", "run", "recipe"])]))),
-    ],
-)
-def test_other_frameworks_are_refused_by_name(name, of):
-    (rejection,) = plan(of, train_job())["rejected"]
-    assert name in rejection["message"]
 
 
 def test_a_job_that_cannot_be_decoded_is_rejected_too():

@@ -112,9 +112,11 @@ def test_a_bad_job_can_be_labelled_suspended_finalized_and_deleted(review):
         assert review(new, bad, stored=None, **request) == {"allowed": True}
 
 
-def test_a_runtime_for_another_framework_is_let_in_with_a_warning(review):
-    response = review(runtime(policy={"flux": {}}))
-    assert (response["allowed"], "Flux" in response["warnings"][0]) == (True, True)
+def test_it_holds_a_job_to_torchtunes_rules(review):
+    of = runtime(name="torchtune-llama3.2-1b")
+    assert review(of) == review(train_job(of="torchtune-llama3.2-1b", command=["tune", "run"]), stored=[of])
+    status = review(train_job(nodes=2, of="torchtune-llama3.2-1b", command=["tune", "run"]), stored=[of])["status"]
+    assert status["details"]["causes"][0]["field"] == "spec.trainer.numNodes"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ spec:
             required: [template]
             properties:
               mlPolicy:
-                description: The number of nodes, and at most one of torch, mpi, jax and xgboost.
+                description: The number of nodes, and at most one of torch, mpi, jax, xgboost and flux.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:

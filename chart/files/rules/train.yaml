@@ -34,11 +34,11 @@ write:
 - apiGroups: [jobset.x-k8s.io]
   resources: [jobsets]
   verbs: [create, patch, delete]
-# The frozen runtime, and MPI's hostfile.
+# The frozen runtime, MPI's hostfile and Flux's scripts.
 - apiGroups: [""]
   resources: [configmaps]
   verbs: [get, create, patch]
-# MPI's SSH key. No Secret is ever read.
+# MPI's SSH key and Flux's certificate. No Secret is ever read.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [create]

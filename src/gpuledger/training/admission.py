@@ -22,7 +22,7 @@ from gpuledger.training.rules import dra_fields, merge_checked, refuse_dra, upda
 from gpuledger.workloads.shapes import WorkloadShape
 from gpuledger.workloads.train_checks import read_job, read_runtime
 from gpuledger.workloads.train_specs import MANAGER, InvalidError, refuse
-from gpuledger.workloads.trainjob import Merged, no_such_runtime, runtime_named, stored_runtime, unsupported_in
+from gpuledger.workloads.trainjob import Merged, no_such_runtime, runtime_named, stored_runtime
 
 
 class Accepted(NamedTuple):
@@ -42,11 +42,8 @@ class Admission:
         if new.metadata.deletion_timestamp or (old and {**old.spec, "suspend": 0} == {**new.spec, "suspend": 0}):
             return Accepted()
         if isinstance(new, Runtime):
-            # It is let in, or a bundle of stock runtimes could not be installed.
-            framework = unsupported_in(read_runtime(new)[0], new)
-            return Accepted(
-                (f"{framework} is not supported, so jobs that use this will be refused",) if framework else ()
-            )
+            read_runtime(new)
+            return Accepted()
         spec, data = read_job(new)
         used_dra = False
         if isinstance(old, TrainJob):

@@ -10,7 +10,7 @@ from gpuledger.cluster.meta import Metadata
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.trainjobs import API_VERSION, TrainJob
 from gpuledger.ledger.demand import Amount, Demand
-from gpuledger.training.frameworks import Wiring
+from gpuledger.training.frameworks import NewSecret, Wiring
 from gpuledger.training.gangs import pod_group
 from gpuledger.workloads.json_types import Json
 from gpuledger.workloads.train_checks import NODE, read_job
@@ -25,10 +25,9 @@ STEERING_FIELDS = ("nodeSelector", "tolerations", "schedulingGates")
 
 class Rendering(NamedTuple):
     job_set: Json
-    # What must exist before it: MPI's hostfile, and a PodGroup.
+    # What must exist before it: MPI's hostfile or Flux's scripts, and a PodGroup.
     companions: list[Json]
-    # MPI's. Its keys are made when it is written.
-    secret: Json | None
+    secret: NewSecret | None
     processes: str
     # Why its process count is not known yet, or "".
     unknown: str
@@ -65,13 +64,10 @@ def render(merged: Merged, demand: Demand) -> Rendering:
     job_set = owned(job, JobSet.VERSIONS[0], "JobSet", job.metadata.name)
     job_set["metadata"] |= kept
     job_set["spec"] = template["spec"] | {"suspend": merged.spec.suspend}
-    companions, secret = [], None
-    if wiring.hostfile_name:
-        companions.append(owned(job, "v1", "ConfigMap", wiring.hostfile_name) | {"data": {"hostfile": wiring.hostfile}})
-        secret = owned(job, "v1", "Secret", wiring.ssh_secret_name)
+    companions = [owned(job, "v1", "ConfigMap", name) | {"data": data} for name, data in wiring.config_maps.items()]
     if group:
         companions.append(owned(job, group["apiVersion"], group["kind"], job.metadata.name) | group)
-    return Rendering(job_set, companions, secret, wiring.processes, wiring.unknown)
+    return Rendering(job_set, companions, wiring.secret, wiring.processes, wiring.unknown)
 
 
 def gpus_of_nodes(merged: Merged, demand: Demand) -> list[Amount]:

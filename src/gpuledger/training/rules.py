@@ -7,7 +7,7 @@ from gpuledger.cluster.controllers import JobSet
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.trainjobs import Runtime, TrainJob
 from gpuledger.errors import InputError
-from gpuledger.training.frameworks import refuse_reserved
+from gpuledger.training.frameworks import refuse_misuse
 from gpuledger.training.render import STEERING_FIELDS
 from gpuledger.workloads.json_types import Json
 from gpuledger.workloads.train_checks import CLAIMS_PER_NODE, POD_SPEC, containers_of, patched_jobs, pod_of
@@ -33,7 +33,7 @@ def allows_dra(feature_gates: str) -> bool:
 
 def merge_checked(job: TrainJob, runtime: Runtime, templates: Mapping[Ref, ResourceClaimTemplate]) -> Merged:
     merged = Merged(job, runtime, templates)
-    refuse_reserved(merged)
+    refuse_misuse(merged)
     return merged
 
 

@@ -1,20 +1,14 @@
 """Carry out one step. Every object has a fixed name, so a write that is repeated after a crash makes nothing new."""
 
-import base64
-
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.cluster.trainjobs import TrainJob
 from gpuledger.connect.api_objects import JSON_PATCH, Address, Reply, Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.errors import ClusterError
-from gpuledger.training.frameworks import PRIVATE_KEY, PUBLIC_KEY
 from gpuledger.training.frozen import belongs_to, copy_ref, freeze, name_taken
 from gpuledger.training.plan import Step
-from gpuledger.training.render import Rendering, steering_patch
+from gpuledger.training.render import Rendering, owned, steering_patch
 from gpuledger.workloads.json_types import Json
 
 CONFLICT = 409
@@ -73,7 +67,8 @@ def _prepare(writer: Writer, step: Step, rendering: Rendering) -> None:
         raise OutdatedError("its runtime was frozen already")
     if rendering.secret:
         # One that exists is kept as it is. To see whose it is would take the right to read every Secret.
-        _created(writer, rendering.secret | _ssh_keys())
+        head = owned(job, "v1", "Secret", rendering.secret.name)
+        _created(writer, head | rendering.secret.make())
     for obj in rendering.companions:
         if not _created(writer, obj):
             _refresh(writer, job, obj)
@@ -98,12 +93,3 @@ def _created(writer: Writer, obj: Json, *, dry_run: bool = False) -> bool:
             raise
         return False
     return True
-
-
-def _ssh_keys() -> Json:
-    key = ec.generate_private_key(ec.SECP521R1())
-    pem, classic = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL
-    private = key.private_bytes(pem, classic, serialization.NoEncryption())
-    public = key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
-    data = {PRIVATE_KEY: base64.b64encode(private).decode(), PUBLIC_KEY: base64.b64encode(public + b"\n").decode()}
-    return {"type": "kubernetes.io/ssh-auth", "immutable": True, "data": data}

@@ -221,6 +221,10 @@ class Mpi(CheckedPart, frozen=True):
     run_launcher_as_node: bool = False
 
 
+class Flux(CheckedPart, frozen=True):
+    num_proc_per_node: Positive = 1
+
+
 class NoSettings(CheckedPart, frozen=True):
     pass
 
@@ -231,7 +235,7 @@ class MlPolicy(CheckedPart, frozen=True):
     mpi: Mpi | None = None
     jax: NoSettings | None = None
     xgboost: NoSettings | None = None
-    flux: Json | None = None
+    flux: Flux | None = None
 
 
 class Coscheduling(CheckedPart, frozen=True):

@@ -38,7 +38,6 @@ from gpuledger.workloads.train_specs import (
 )
 
 RENDEZVOUS_PORT = 29500
-_TORCHTUNE = ("tune", "run")
 
 
 def runtime_named(job: TrainJob, ref: RuntimeRef) -> tuple[type[Runtime], Ref]:
@@ -62,16 +61,6 @@ def runtime_of(snapshot: Snapshot, job: TrainJob) -> Runtime:
     if runtime := stored_runtime(snapshot, kind, ref):
         return runtime
     raise no_such_runtime(kind, ref)
-
-
-def unsupported_in(spec: RuntimeSpec, runtime: Runtime) -> str:
-    """The name of a framework that the runtime needs and gpuledger lacks, or ""."""
-    if spec.ml_policy and spec.ml_policy.flux is not None:
-        return "Flux"
-    jobs = spec.template.spec.replicated_jobs
-    commands = [each.command for job in jobs for each in job.template.spec.template.spec.containers]
-    is_labelled = runtime.metadata.labels.get(f"{GROUP}/framework") == "torchtune"
-    return "TorchTune" if is_labelled or any(each[:2] == _TORCHTUNE for each in commands) else ""
 
 
 def pod_spec(job: Json) -> Json:
@@ -140,16 +129,11 @@ class Merged:
         return shape._replace(kind=self.job.kind)
 
     def _read(self, runtime: Runtime) -> tuple[RuntimeSpec, Json]:
-        about = f"{runtime.kind} {runtime.ref}"
         try:
-            spec, data = read_runtime(runtime)
+            return read_runtime(runtime)
         except InvalidError as error:
-            raise InvalidError(Problem("spec.runtimeRef", f"{about} is invalid: {error.problems[0]}")) from error
-        if framework := unsupported_in(spec, runtime):
-            raise UnsupportedError(Problem("spec.runtimeRef", f"{about} is for {framework}, which is not supported"))
-        if (self.spec.trainer.command or ())[:2] == _TORCHTUNE:
-            raise UnsupportedError(Problem("spec.trainer.command", "it is for TorchTune, which is not supported"))
-        return spec, data
+            message = f"{runtime.kind} {runtime.ref} is invalid: {error.problems[0]}"
+            raise InvalidError(Problem("spec.runtimeRef", message)) from error
 
     def _find_nodes(self) -> list[Json]:
         if not (mpi := self.policy.mpi):
