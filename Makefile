@@ -6,7 +6,7 @@ CASE_AREAS := ledger counts engine workloads planning placement telemetry schedu
 WITH_SERVERS := live test_chart.py test_exporters.py test_page.py test_serve.py test_wire.py router/test_envoy.py \
 	router/test_envoy_features.py router/test_kv_events.py router/test_polling.py router/test_protocol.py training/test_webhook.py
 
-.PHONY: demo test test-fast lint acceptance bench soak lock clean bytecode
+.PHONY: demo test test-fast lint acceptance bench soak fuzz lock clean bytecode
 
 demo: .venv/.runtime
 	$(BIN)/gpuledger report --demo
@@ -34,6 +34,11 @@ bench: .venv/.dev bytecode
 
 soak: .venv/.dev bytecode
 	$(BIN)/python -m bench.soak $(ARGS)
+
+# Ten minutes for each parser. ARGS="quantities --seconds 60" chooses among them.
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
+	nice -n 19 $(BIN)/python -m tests.fuzz $(ARGS)
 
 # Pin the newest versions that pyproject.toml allows.
 lock:
