@@ -16,7 +16,8 @@ from gpuledger.errors import ClusterError, GpuledgerError, suggestion
 _LOOKING = ("report", "who", "check", "size", "why", "fit", "what-if", "defrag", "diff", "snapshot", "serve", "usage")
 _ACTING = ("schedule", "scale-nodes", "scale-replicas", "route", "train")
 _COMMANDS = (*_LOOKING, *_ACTING, "completion")
-_FOR_RESERVATION_PODS = "reserve-gpu"
+# Only reservation pods run the last, so it is not listed.
+_ALL_COMMANDS = (*_COMMANDS, "reserve-gpu")
 _EXIT_BAD_INPUT = 2
 _EXIT_UNREADABLE = 3
 _EXIT_BUG = 70
@@ -29,7 +30,7 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in (*_COMMANDS, _FOR_RESERVATION_PODS):
+        if cmd_name not in _ALL_COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"gpuledger.cli.{cmd_name.replace('-', '_')}").command
         return command
@@ -37,7 +38,7 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in _COMMANDS and not (ctx.resilient_parsing or args[0].startswith("-")):
+        if args[0] not in _ALL_COMMANDS and not (ctx.resilient_parsing or args[0].startswith("-")):
             ctx.fail(f"there is no command {args[0]!r}{suggestion(args[0], _COMMANDS)}")
         return super().resolve_command(ctx, args)
 
