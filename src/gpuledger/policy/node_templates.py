@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -88,6 +89,14 @@ class Template:
     @property
     def gpus(self) -> Exact:
         return sum(each.gpus for each in self.cards)
+
+    @cached_property
+    def has_only_whole_cards(self) -> bool:
+        """Whether each of its devices is one card, which one claim takes."""
+        devices = [device for each in self.slices for device in each.spec.devices]
+        return len(devices) == self.gpus and not any(
+            d.allow_multiple_allocations or d.consumes_counters for d in devices
+        )
 
     def add_to(self, cluster: ClusterState, name: str) -> Node:
         """Add one such node. Where the cluster has a node of that name, it becomes what it will be once it is up."""

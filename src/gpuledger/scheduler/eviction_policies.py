@@ -42,7 +42,10 @@ class Reclaim:
             )
             for queue in turn.job.queue.path
         }
-        self.key: Hashable = turn.job.queue, tuple(self._wanted), tuple(self._inside.values())
+        # Siblings that are inside their quotas take nothing from each other, and the same from everyone else.
+        own = turn.job.queue
+        side = own.path[1:] if self._inside[own].issuperset([*self._wanted, *own.quota]) else own
+        self.key: Hashable = side, own.pool, tuple(self._wanted), tuple(self._inside.values())
 
     def is_open(self, queues: Iterable[QueueState]) -> bool:
         own = self._job.queue

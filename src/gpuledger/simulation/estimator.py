@@ -1,7 +1,7 @@
 """How many new nodes of a group the waiting pods would need, and how much of them would go to waste."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -151,8 +151,8 @@ class _FirstFit:
                     self._place(bundle)
             repeats = level == levels[-1] and not self._places_all
             self._place_plain({shape: each[::-1] for shape, each in plain.items()}, repeats=repeats)
-        for name in self._new_nodes():
-            self._add_waste(name)
+        for name, nodes in self._distinct_nodes():
+            self._add_waste(name, nodes)
         expansion.nodes, expansion.is_limited = supply.bought - bought, supply.times_limited > times_limited
         expansion.pod_count = sum(map(len, expansion.pods.values()))
         return expansion
@@ -215,7 +215,16 @@ class _FirstFit:
         self._expansion.helped += bundles
         self._expansion.pods[group] += [bundle.pods[0] for bundle in bundles]
 
-    def _add_waste(self, name: str) -> None:
+    def _distinct_nodes(self) -> Iterator[tuple[str, int]]:
+        """One of each set of new nodes that got the same pods in the same order, and how many it stands for."""
+        simulation, alike = self._simulation, defaultdict[Hashable, list[str]](list)
+        for name in self._new_nodes():
+            placed = (simulation.placed.get(pod.ref) for pod in simulation.snapshot.pods_by_node[name])
+            shapes = (simulation.finder.shape(each[0].pod) for each in placed if each)
+            alike[self._supply.group_of[name], *shapes].append(name)
+        return ((names[0], sum(1 + self._copies[name] for name in names)) for names in alike.values())
+
+    def _add_waste(self, name: str, nodes: int) -> None:
         simulation, node = self._simulation, self._simulation.snapshot.nodes[name]
         counts = simulation.count(name).counts
         amounts = [(float(counts.gpus - counts.allocated), float(counts.gpus))]
@@ -223,5 +232,5 @@ class _FirstFit:
             total = node.allocatable.get(resource)
             amounts.append((max(0, simulation.cluster.free_milli(node, resource)), total.milli if total else 0))
         for at, (unused, whole) in enumerate(amounts):
-            self._expansion.unused[at] += unused * (1 + self._copies[name])
-            self._expansion.total[at] += whole * (1 + self._copies[name])
+            self._expansion.unused[at] += unused * nodes
+            self._expansion.total[at] += whole * nodes

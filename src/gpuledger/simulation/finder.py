@@ -210,13 +210,14 @@ class NodeFinder:
             among = ranked() if state.is_lazy else state.snapshot.nodes if area is None else area
             return self._packing(shape).nodes(shape, request, area, is_short, among)
         nodes, (_, cpu, memory), free = state.snapshot.nodes, shape.size, state.cluster.free_milli
-        lacking = shape.lacking
+        # Empty nodes share their verdicts by likeness.
+        lacking, in_use = shape.lacking, state.snapshot.pods_by_node
 
         def has_room(name: str) -> bool:
             if (
                 (cpu and free(nodes[name], CPU) < cpu)
                 or (memory and free(nodes[name], MEMORY) < memory)
-                or (states and self.device_state(shape, name) in states)
+                or (states and name in in_use and self.device_state(shape, name) in states)
             ):
                 lacking.add(versions[name])
                 return False
@@ -267,21 +268,19 @@ class NodeFinder:
             return refusal
         # A refusal names the devices and pods that are in the way, so only nodes with none can share one.
         is_empty = not state.is_lazy and shape.is_local and name not in state.snapshot.pods_by_node
-        likeness = (
-            self.likeness(name, shape.attributes)
-            if is_empty and not (request.fraction or check_selection(spec, node))
-            else None
-        )
+        is_like_others = is_empty and not (request.fraction or check_selection(spec, node))
+        likeness = self.likeness(name, shape.attributes) if is_like_others and shape.by_likeness else None
         if shape.strategy is Strategy.LEAST_WASTE and not explains and shape.size.gpu % CARD:
             request.best_room = self._packing(shape).room_on_best_card(name, shape.size)
-        verdict = shape.by_likeness.get(likeness or 0) or request.try_node(node, choosy=not explains)
+        is_choosy = not (explains or name in state.with_equal_devices)
+        verdict = shape.by_likeness.get(likeness or 0) or request.try_node(node, choosy=is_choosy)
         if isinstance(verdict, Placement):
             return verdict
         if verdict.fatal:
             shape.error = verdict
         elif verdict.code in _OF_NODES or (verdict.code in _OF_DEVICES and not state.cluster.reaches_far(name)):
             self._remember(shape, name, verdict)
-            if likeness:
+            if is_like_others and (likeness := self.likeness(name, shape.attributes)):
                 shape.by_likeness[likeness] = verdict
         return verdict
 

@@ -12,8 +12,9 @@ from gpuledger.simulation.estimator import Bundle, Estimator, Expansion
 from gpuledger.simulation.node_supply import fractions_of
 from gpuledger.simulation.shapes import PodShape
 
-# Pods, summed over the groups that suit them.
+# Pods, summed over the groups that suit them. Plain pods are mostly counted, and any other is placed, which costs more.
 _ALL_UP_TO = 500
+_COST_OF_PLACING = 4
 _SHORTLIST = 2
 _TOLERANCE = 1e-9
 
@@ -25,7 +26,9 @@ def best_offer(
     supply, wanted = estimator.supply, Counter(shape for bundle in bundles for shape in bundle.shapes)
     suited = {group: {s: n for s, n in wanted.items() if supply.suits(s, group)} for group in groups}
     groups = [group for group, pods in suited.items() if pods and supply.room_for(group)[0] > 0]
-    if sum(sum(suited[group].values()) for group in groups) <= _ALL_UP_TO:
+    placed = {shape for bundle in bundles if not bundle.is_plain for shape in bundle.shapes}
+    costs = (n * (_COST_OF_PLACING if s in placed else 1) for group in groups for s, n in suited[group].items())
+    if sum(costs) <= _ALL_UP_TO:
         return min(
             (offer for group in groups if (offer := estimator.offer([group], bundles)).nodes), key=key, default=None
         )

@@ -72,6 +72,8 @@ class SimulationState:
         self.opened: list[str] = []
         # The nodes that the plan added, each with a number that grows.
         self.added: dict[str, int] = {}
+        # Those of them on which it does not matter which devices a pod gets.
+        self.with_equal_devices: dict[str, bool] = {}
         self.node_changes = 0
         self._headroom: dict[str, Headroom] = {}
         self._first_headroom: dict[str, Headroom] = {}
@@ -218,8 +220,10 @@ class SimulationState:
 
     def add_node(self, template: Template, name: str) -> None:
         """With its slices and DaemonSet pods. A node of that name becomes what it will be once it is up."""
+        is_new = name not in self.snapshot.slices_by_site and not self.cluster.has_roaming_devices
         self._note_node(name)
         template.add_to(self.cluster, name)
+        self._set(self.with_equal_devices, name, (is_new and template.has_only_whole_cards) or None)
         self._set(self.added, name, next(self._numbers))
 
     def update_node(self, node: Node) -> None:
