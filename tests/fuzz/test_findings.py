@@ -60,6 +60,14 @@ def test_a_list_that_is_streamed_is_never_read_in_part(monkeypatch, old, new, ca
         read_bytes(text.replace(old, new).encode(), "dump")
 
 
+def test_a_streamed_item_takes_its_version_from_its_list(monkeypatch):
+    items = [{"kind": "Node", "metadata": {"name": name}} for name in "ab"]
+    text = json.dumps({"items": items, "kind": "NodeList", "apiVersion": "v2"}, indent=4).encode()
+    whole = read_bytes(text, "dump")
+    monkeypatch.setattr("gpuledger.connect.json_files._STREAMED_FROM_BYTES", 0)
+    assert (read_bytes(text, "dump"), len(whole.gaps)) == (whole, 2)
+
+
 @pytest.mark.parametrize("line", ['{"gpu",a="b"} 1', '{a="b", "gpu"} 1', '{ "gpu" , "a"="b" } 1'])
 def test_a_metrics_name_may_stand_among_its_labels(line):
     assert list(scan(f'{{"other"}} 2\n{line}\n', "gpu".__eq__)) == [Sample("gpu", {"a": "b"}, 1)]

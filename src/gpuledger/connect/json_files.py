@@ -31,8 +31,9 @@ class _Document(msgspec.Struct, rename="camel"):
     items: list[msgspec.Raw] | None = None
 
 
-class _Kind(msgspec.Struct):
+class _Type(msgspec.Struct, rename="camel"):
     kind: Any = None
+    api_version: Any = None
 
 
 # Which of the two bad UTF-8 raises depends on the release of msgspec.
@@ -61,8 +62,8 @@ class _JsonReader:
         self._collector = collector
         self._items_seen = 0
         self._bytes_dropped = 0
-        # Streamed items with no kind wait for their list's, which may come after them.
-        self._kindless: list[tuple[bytes, str]] = []
+        # Streamed items with no kind or version wait for their list's, which may come after them.
+        self._untyped: list[tuple[bytes, str]] = []
 
     def read(self, blocks: Iterator[bytes]) -> None:
         text = bytearray()
@@ -112,10 +113,10 @@ class _JsonReader:
         self._items_seen += len(objects or [])
         for item in items:
             self._items_seen += 1
-            if _has_kind(item):
+            if _is_typed(item):
                 self._add_item(item, f"item {self._items_seen}", UNTYPED)
             else:
-                self._kindless.append((bytes(item), f"item {self._items_seen}"))
+                self._untyped.append((bytes(item), f"item {self._items_seen}"))
         return True
 
     def _split(self, text: bytearray) -> list[msgspec.Raw]:
@@ -150,11 +151,11 @@ class _JsonReader:
             return
         self._collector.add_list(document.kind, document.metadata, document.schema_version)
         of = ListType.of(document.kind, document.api_version)
-        for kindless, place in self._kindless:
-            self._add_item(kindless, place, of)
+        for untyped, place in self._untyped:
+            self._add_item(untyped, place, of)
         for at, item in enumerate(document.items, self._items_seen + 1):
             self._add_item(item, f"{prefix}item {at}", of)
-        self._items_seen, self._kindless = 0, []
+        self._items_seen, self._untyped = 0, []
 
     def _add_item(self, text: Text, place: str, of: ListType) -> None:
         try:
@@ -166,11 +167,12 @@ class _JsonReader:
             raise _bad_value(place, error) from error
 
 
-def _has_kind(item: msgspec.Raw) -> bool:
+def _is_typed(item: msgspec.Raw) -> bool:
     try:
-        return bool(msgspec.json.decode(item, type=_Kind).kind)
+        found = msgspec.json.decode(item, type=_Type)
     except _UNDECODABLE:
         return True
+    return bool(found.kind and found.api_version)
 
 
 def _bad_value(place: str, error: Exception) -> InputError:
