@@ -72,6 +72,7 @@ def test_the_recipe_and_config_follow_from_the_devices_and_the_args(job, words):
         ({"model": "llama3.3-70b", "nodes": 2, "args": [LORA]}, "spec.trainer.numNodes"),
         ({"model": "qwen2.5-1.5b", "gpus": 1, "args": [QUANTIZE]}, "spec.trainer.args"),
         ({"claims": {"gpu": "two"}, "args": [QUANTIZE]}, "spec.trainer.resourcesPerNode"),
+        ({"model": "llama3.3-70b", "gpus": 1}, "spec.trainer.resourcesPerNode"),
         ({"args": ["epochs=1", "output_dir=/tmp"]}, "spec.trainer.args[1]"),
     ],
 )

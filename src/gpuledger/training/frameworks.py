@@ -88,17 +88,22 @@ class Wiring:
         values = pods_in(trainer), self.processes, _RANK, self._host(trainer), RENDEZVOUS_PORT
         main = container_of(trainer)
         if torchtune.is_torchtune(self._merged):
-            # A claim for all of a node's devices is taken for several. Until a template exists, no rule is broken.
-            self.unknown = gpus.doubt if gpus.unresolved and self._asked != 1 else ""
-            is_one = self.processes == "1" or bool(self.unknown) or (0 < gpus.gpus <= 1 and not gpus.doubt)
-            endpoint = f"{self._host(trainer)}:{RENDEZVOUS_PORT}"
-            main["command"] = torchtune.command(self._merged, endpoint, on_one_device=is_one)
+            self._torchtune(trainer, gpus)
             # It is told of the first node in its command.
             self._set(main, _TORCH[:3], *values[:3])
         else:
             self._set(main, _TORCH, *values)
         for job, name in targets:
             self._set(container_of(job, name), _TORCH, *values)
+
+    def _torchtune(self, trainer: Json, gpus: Amount) -> None:
+        if gpus.unresolved and self._asked != 1:
+            self.unknown = gpus.doubt
+            return
+        # A claim for all of a node's devices is taken for several.
+        is_one = self.processes == "1" or (0 < gpus.gpus <= 1 and not gpus.doubt)
+        endpoint = f"{self._host(trainer)}:{RENDEZVOUS_PORT}"
+        container_of(trainer)["command"] = torchtune.command(self._merged, endpoint, on_one_device=is_one)
 
     def _flux(self, policy: Flux, trainer: Json, gpus: Amount) -> None:
         main, pod, tasks = container_of(trainer), pod_spec(trainer), self._asked or policy.num_proc_per_node

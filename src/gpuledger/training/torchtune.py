@@ -42,6 +42,8 @@ def command(merged: Merged, endpoint: str, *, on_one_device: bool) -> list[str]:
     if method == "qlora" and model in _SMALL_LLAMAS and not is_single:
         message = f"QLoRA for {model} runs on one device; ask for one GPU, or set numProcPerNode to 1"
         refuse([Problem("spec.trainer.resourcesPerNode", message)])
+    if model == _LARGE_LLAMA and is_single:
+        refuse([Problem("spec.trainer.resourcesPerNode", f"TorchTune has no config for {model} on one device")])
     recipe = f"{method.removeprefix('q')}_finetune_{'single_device' if is_single else 'distributed'}"
     config = f"{model}_{method}{'_single_device' if is_single else '_multinode' if has_peers else ''}"
     rendezvous = [] if is_single else [f"--rdzv_endpoint={endpoint}"]
