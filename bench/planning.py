@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from bench.fleet import Json, apart, fleet
@@ -12,25 +13,30 @@ from tests import builders as b
 from tests import queues as q
 
 NODES = WORKLOADS = 5000
+TEAMS = 40
 
 
 def _waiting(name: str, rng: random.Random) -> Iterator[Json]:
     """A Deployment, a Job with claims, a gang, or a Job that Kueue holds back. Few ask for the same as another."""
     gpus, count, sort = rng.choice([1, 1, 2, 4, 8]), rng.choice([1, 1, 2, 4]), rng.random()
-    limits = {"cpu": f"{rng.randrange(1000, 64_000, 100)}m", "memory": f"{rng.randint(1, 200)}Gi"}
-    fields: Json = {"metadata": b.owned_by("ReplicaSet" if sort < 0.3 else "Job", name) | {"labels": {"app": name}}}
-    if sort < 0.3:
-        fields |= {"limits": limits | {b.GPU: gpus}} | ({"affinity": apart(name)} if sort < 0.05 else {})
-    elif sort < 0.75:
-        fields |= {"limits": limits, "templates": [f"gpus-{gpus}"]}
-        if sort > 0.6:
-            fields["metadata"]["labels"]["scheduling.x-k8s.io/pod-group"] = name
-            yield b.resource("scheduling.x-k8s.io/v1alpha1", "PodGroup", name, "ml", spec={"minMember": count})
-    else:
+    if sort > 0.75:
         queue = f"queue-{rng.randrange(20)}"
         yield from (q.kueue_job(name, count, gpus, queue), q.kueue_workload(name, count, gpus, queue))
         return
-    yield from (b.pod(f"{name}-{at}", None, **fields) for at in range(count))
+    limits: Json = {"cpu": f"{rng.randrange(1000, 64_000, 100)}m", "memory": f"{rng.randint(1, 200)}Gi"}
+    metadata = b.owned_by("ReplicaSet" if sort < 0.3 else "Job", name) | {"labels": {"app": name}}
+    fields: Json = {"metadata": metadata, "namespace": f"team-{rng.randrange(TEAMS)}"}
+    if sort < 0.3:
+        limits[b.GPU] = gpus
+        fields |= {"affinity": apart(name)} if sort < 0.05 else {}
+    else:
+        fields["templates"] = [f"gpus-{gpus}"]
+    if sort > 0.6:
+        metadata["labels"]["scheduling.x-k8s.io/pod-group"] = name
+        yield b.resource(
+            "scheduling.x-k8s.io/v1alpha1", "PodGroup", name, fields["namespace"], spec={"minMember": count}
+        )
+    yield from (b.pod(f"{name}-{at}", None, containers=[b.container(limits, name)], **fields) for at in range(count))
 
 
 def fragmented(*, with_backlog: bool) -> Path:
@@ -46,7 +52,8 @@ def fragmented(*, with_backlog: bool) -> Path:
             if each["kind"] == "Node" and each["metadata"]["name"] not in held:
                 each["spec"]["unschedulable"] = True
         if with_backlog:
-            objects += [q.flavor(), *(b.template(f"gpus-{count}", b.ask(count)) for count in (1, 2, 4, 8))]
+            sizes = product(range(TEAMS), (1, 2, 4, 8))
+            objects += [q.flavor(), *(b.template(f"gpus-{n}", b.ask(n), namespace=f"team-{at}") for at, n in sizes)]
             objects += [each for at in range(20) for each in q.kueue_queue(f"queue-{at}", any=8 * at)]
             objects += [each for at in range(WORKLOADS) for each in _waiting(f"work-{at}", rng)]
         path.write_text(json.dumps(b.as_list(*objects)))

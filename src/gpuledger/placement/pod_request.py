@@ -11,6 +11,7 @@ from gpuledger.cluster.affinity import PodAffinity
 from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.devices import CLASS_RESOURCE_PREFIX
 from gpuledger.cluster.links import claims_of
+from gpuledger.cluster.meta import Object
 from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Container, Pod, PodSpec, Resources
 from gpuledger.cluster.quantity import Quantity, to_milli
@@ -192,12 +193,20 @@ class PodRequest:
         refusal = check_resources(self.cluster, needs, node) or (
             self.ports and check_ports(self.cluster, self.ports, node)
         )
-        storage = refusal or (self.volumes.check(node) if self.volumes else ())
+        storage = refusal or self.try_surroundings(node)
         if isinstance(storage, Refusal):
             return storage
-        if refusal := self.neighbours.check(node):
-            return refusal
         return shares if isinstance(shares, Refusal) else Placement(node.metadata.name, (), storage, shares)
+
+    @property
+    def reads_surroundings(self) -> bool:
+        """Whether volumes or other pods could keep it off a node."""
+        rules = self.neighbours
+        return bool(self.volumes or rules.near or rules.spreads or any(rules.repelling_terms()))
+
+    def try_surroundings(self, node: Node) -> tuple[Object, ...] | Refusal:
+        storage = self.volumes.check(node) if self.volumes else ()
+        return storage if isinstance(storage, Refusal) else self.neighbours.check(node) or storage
 
     def _is_amount(self, resource: str, node: Node) -> bool:
         return self.cluster.inventory.catalog.is_unexplained(resource) and resource not in node.allocatable

@@ -43,9 +43,9 @@ def reasons(pod_request: PodRequest, survey: Survey) -> list[Reason]:
             ]
         return [reason_for(pod_request, pod_request.refusal)]
     ordered = sorted(
-        groups.values(), key=lambda refusals: (min(map(_order, distinct(refusals).values())), -len(refusals))
+        groups.values(), key=lambda refusals: (min(map(relevance_of, distinct(refusals).values())), -len(refusals))
     )
-    return [_reason(Group(pod_request, refusals), list(refusals)) for refusals in ordered]
+    return [reason_for_group(Group(pod_request, refusals), list(refusals)) for refusals in ordered]
 
 
 def cannot_tell_reason(cause: str) -> Reason:
@@ -54,10 +54,10 @@ def cannot_tell_reason(cause: str) -> Reason:
 
 def reason_for(pod_request: PodRequest, refusal: Refusal) -> Reason:
     """For a refusal that is about no node."""
-    return _reason(Group(pod_request, {"": refusal}), [])
+    return reason_for_group(Group(pod_request, {"": refusal}), [])
 
 
-def _order(refusal: Refusal) -> tuple[int, bool, float]:
+def relevance_of(refusal: Refusal) -> tuple[int, bool, float]:
     relevance = _IRRELEVANT.index(refusal.code) + 1 if refusal.code in _IRRELEVANT else -refusal.fatal
     needs_other_nodes = refusal.code in (
         Code.NO_DEVICE_MATCHES,
@@ -68,6 +68,6 @@ def _order(refusal: Refusal) -> tuple[int, bool, float]:
     return relevance, needs_other_nodes, float(1 - refusal.have / refusal.need) if refusal.need > refusal.have else 0
 
 
-def _reason(group: Group, nodes: list[str]) -> Reason:
+def reason_for_group(group: Group, nodes: list[str]) -> Reason:
     message, advice = _EXPLAINERS[group.best.code](group)
     return Reason(group.best.code.value, f"{message}.", f"{advice}." if advice else "", nodes)

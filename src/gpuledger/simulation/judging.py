@@ -282,7 +282,7 @@ class Judge:
         self.hold_nominated([pod])
         with simulation.question(), simulation.trial():
             request = simulation.finder.shape(pod).request(pod)
-            schedulable, nodes, worded = self._surveyor.summary(pod)
+            schedulable, nodes, worded = self._surveyor.summary(pod, running_gang=gang if gang and gang.bound else None)
             found = list(islice(worded, 0 if nodes else 1) if self._is_brief else worded)
             if schedulable is False and not request.refusal and self._snapshot.lacks("Node"):
                 schedulable, found = None, [cannot_tell_reason("not every Node could be read"), *found]

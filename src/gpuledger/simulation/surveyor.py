@@ -1,7 +1,7 @@
 """Where each of many waiting pods fits, and why not elsewhere, at a cost that does not grow with their shapes.
 
-Pods that differ only in CPU and memory share one survey of the cluster, made for a pod that asks for neither. What is
-left for each is to compare two numbers on the nodes that nothing else rules out.
+Pods that ask for the same devices on the same nodes share one survey of the cluster, made for a pod that has no CPU,
+memory, volumes or rules about neighbours. What is left for each is to check those on the nodes that are still open.
 """
 
 from bisect import bisect_left
@@ -11,21 +11,21 @@ from functools import cache, partial
 from heapq import nlargest
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from gpuledger.cluster.affinity import Affinity
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import ratio
 from gpuledger.placement.group import Group, distinct
-from gpuledger.placement.pod_request import SIZE_RESOURCES, PodRequest, Survey
-from gpuledger.placement.reasons import Reason, _order, _reason, reasons
+from gpuledger.placement.pending_claims import encoded
+from gpuledger.placement.pod_request import SIZE_RESOURCES, PodRequest, Survey, without_size
+from gpuledger.placement.reasons import Reason, reason_for_group, reasons, relevance_of
 from gpuledger.placement.verdicts import Code, Refusal
 from gpuledger.simulation.simulation import Simulation
 
-# The refusals that give way to one for too little CPU or memory.
-_AFTER_RESOURCES = frozenset(
-    {Code.HOST_PORT, Code.VOLUME_NODE_AFFINITY, Code.VOLUME_BINDING, Code.VOLUME_LIMIT, Code.DISK_IN_USE}
-    | {Code.TOPOLOGY_KEY, Code.TOPOLOGY_SPREAD, Code.POD_AFFINITY, Code.POD_ANTI_AFFINITY, Code.REPELLED}
-    | {Code.ROOM_RESERVED, Code.DUAL_ALLOCATORS, Code.SHARED_BY_SCHEME, Code.CANNOT_TELL, Code.VOLUME_UNUSABLE}
-    | {Code.RESOURCE_IN_USE}
-)
+# The refusals that give way to one for a volume or a neighbour, and those that give way to too little CPU or memory.
+_LAST = frozenset({Code.ROOM_RESERVED, Code.DUAL_ALLOCATORS, Code.SHARED_BY_SCHEME, Code.CANNOT_TELL})
+_AFTER_RESOURCES = _LAST | {Code.HOST_PORT, Code.RESOURCE_IN_USE}
 
 
 class SurveySummary(NamedTuple):
@@ -64,19 +64,25 @@ class Surveyor:
         self._closest_nodes = closest_nodes
         self._simulation = simulation
         self._families: dict[Hashable, _Family] = {}
+        self._keys: dict[Hashable, Hashable] = {}
         self._seen = len(simulation.changed)
         self._versions = dict(simulation.versions)
         self._reserved = dict(simulation.reserved)
 
-    def summary(self, pod: Pod) -> SurveySummary:
-        """For the pod alone. What is shared is kept for as long as the simulation is in the same state."""
+    def summary(self, pod: Pod, *, running_gang: Hashable = None) -> SurveySummary:
+        """For the pod alone. What is shared is kept for as long as the simulation is in the same state.
+
+        Advice spares a pod's own gang, so one that is partly running shares a survey with no other.
+        """
         finder = self._simulation.finder
         self._forget_if_changed()
         shape = finder.shape(pod)
         request = shape.request(pod)
-        if not (request.refusal or request.neighbours.selects_namespaces):
-            if (key := (shape.family, finder.identity(pod))) not in self._families:
-                self._families[key] = _Family(self._simulation, shape.without_size(pod))
+        if not (request.refusal or (self._simulation.snapshot.gaps and request.reads_surroundings)):
+            if shape.family not in self._keys:
+                self._keys[shape.family] = _anonymous_spec(request), shape.devices, shape.profile.pool
+            if (key := (self._keys[shape.family], running_gang)) not in self._families:
+                self._families[key] = _Family(self._simulation, _bare(request))
             if summary := self._families[key].summary(request, self._closest_nodes):
                 return summary
         survey = finder.survey(pod)
@@ -91,14 +97,31 @@ class Surveyor:
             self._reserved = dict(simulation.reserved)
 
 
+def _bare(request: PodRequest) -> Pod:
+    """The pod without its size, volumes and rules, and without the labels for which other pods keep it away."""
+    pod, read = request.pod, {each.key for pods, _ in request.neighbours.repelling_terms()[1] for each in pods.labels}
+    affinity = Affinity(node_affinity=pod.spec.affinity.node_affinity)
+    spec = replace(without_size(pod.spec), volumes=(), affinity=affinity, topology_spread_constraints=())
+    labels = {key: value for key, value in pod.metadata.labels.items() if key not in read}
+    return replace(pod, spec=spec, metadata=replace(pod.metadata, labels=labels))
+
+
+def _anonymous_spec(request: PodRequest) -> bytes:
+    """The bare pod's spec, without the names that it gives to its own parts."""
+    spec = _bare(request).spec
+    parts = [[replace(e, name="", volume_mounts=()) for e in each] for each in (spec.containers, spec.init_containers)]
+    return encoded((replace(spec, containers=(), init_containers=(), resource_claims=()), parts))
+
+
 class _Family:
     def __init__(self, simulation: Simulation, bare: Pod) -> None:
         self._simulation, finder, nodes = simulation, simulation.finder, simulation.snapshot.nodes
         self._request = finder.shape(bare).request(bare)
         self._survey: Survey = finder.survey(bare)
         refused = self._survey.refused
-        # An error counts only on a node that has the CPU and memory.
-        self._is_usable = bool(nodes) and not any(each.fatal for each in refused.values())
+        # An error counts only on a node that has the CPU and memory, and a repelling term may not hold for the others.
+        is_own = self._request.reads_surroundings or any(each.fatal for each in refused.values())
+        self._is_usable = bool(nodes) and not is_own
         self._totals = {
             name: tuple(nodes[name].allocatable[r].milli if r in nodes[name].allocatable else 0 for r in SIZE_RESOURCES)
             for name in sorted(nodes)
@@ -119,10 +142,16 @@ class _Family:
         roomy = [name for has_cpu, has_memory, name in split.open if has_cpu >= cpu and has_memory >= memory]
         fitting = [name for name in roomy if name not in refused]
         late = {name: refused[name] for name in roomy if name in refused} if len(fitting) < len(roomy) else {}
+        if request.reads_surroundings:
+            nodes = self._simulation.snapshot.nodes
+            for name in (*fitting, *(name for name, refusal in late.items() if refusal.code in _LAST)):
+                if isinstance(verdict := request.try_surroundings(nodes[name]), Refusal):
+                    late[name] = verdict
+            fitting, late = [name for name in fitting if name not in late], dict(sorted(late.items()))
 
         def in_order() -> Iterator[Reason]:
             short = partial(_short, request, closest_nodes=closest_nodes)
-            found = split.settled + self._findings(late)
+            found = split.settled + _findings(request, late)
             for name, nodes in split.too_small.items():
                 found += short(Code.RESOURCE_TOO_SMALL, name, [each for each in nodes if each[0]])
                 found += short(Code.RESOURCE_NOT_OFFERED, name, [each for each in nodes if not each[0]])
@@ -152,20 +181,21 @@ class _Family:
                 node = cluster.snapshot.nodes[name]
                 rooms.append(_Room(cluster.free_milli(node, "cpu"), cluster.free_milli(node, "memory"), name))
             settled.pop(name, None)
-        return _Split(too_small, self._findings(settled), rooms)
+        return _Split(too_small, _findings(self._request, settled), rooms)
 
-    def _findings(self, refused: dict[str, Refusal]) -> list[_Finding]:
-        groups: dict[Hashable, dict[str, Refusal]] = defaultdict(dict)
-        for name, refusal in refused.items():
-            groups[refusal.code, refusal.subject][name] = refusal
 
-        def words(refusals: dict[str, Refusal]) -> Reason:
-            return _reason(Group(self._request, refusals), list(refusals))
+def _findings(request: PodRequest, refused: dict[str, Refusal]) -> list[_Finding]:
+    groups: dict[Hashable, dict[str, Refusal]] = defaultdict(dict)
+    for name, refusal in refused.items():
+        groups[refusal.code, refusal.subject][name] = refusal
 
-        return [
-            _Finding((min(map(_order, distinct(each).values())), -len(each), min(each)), cache(partial(words, each)))
-            for each in groups.values()
-        ]
+    def words(refusals: dict[str, Refusal]) -> Reason:
+        return reason_for_group(Group(request, refusals), list(refusals))
+
+    return [
+        _Finding((min(map(relevance_of, distinct(each).values())), -len(each), min(each)), cache(partial(words, each)))
+        for each in groups.values()
+    ]
 
 
 def _short(
@@ -181,6 +211,6 @@ def _short(
         closest = sorted(nlargest(closest_nodes, nodes, key=lambda each: each[0]), key=lambda each: each[1])
         refusals = {name: Refusal(code, resource, ratio(has, 1000), need) for has, name in closest}
         total = ratio(sum([has for has, _ in nodes]), 1000)
-        return _reason(Group(request, refusals, total), [name for _, name in nodes])
+        return reason_for_group(Group(request, refusals, total), [name for _, name in nodes])
 
-    return [_Finding((_order(best), -len(nodes), nodes[0][1]), words)]
+    return [_Finding((relevance_of(best), -len(nodes), nodes[0][1]), words)]
