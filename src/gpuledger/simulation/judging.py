@@ -152,14 +152,14 @@ class Judge:
         is_judged = len(pods) < 2 or (len(gangs) == 1 and (gang := gangs.pop()) and gang.lacking() and gang.is_real)
         if is_judged and not waiter.absent:
             return _STARTS
-        likenesses = Counter(map(self._likeness, pods))
-        if len(likenesses) == 1 and not waiter.absent and alone.fitting_nodes >= len(pods) and self._is_simple(pods[0]):
+        request, likenesses = self.request_for(pods), Counter(map(self._likeness, pods))
+        if len(likenesses) == 1 and not waiter.absent and self._have_a_node_each(request, alone.fitting_nodes):
             return _STARTS
         if (key := (id(waiter), None) if waiter.absent else frozenset(likenesses.items())) in self._answers:
             return self._answers[key]
         self.hold_nominated(pods)
         with simulation.question(), simulation.trial():
-            found = simulation.place(self.request_for(pods))
+            found = simulation.place(request)
             if isinstance(found, Placed):
                 self._answers[key] = self._start(waiter.absent) if waiter.absent else _STARTS
             else:
@@ -167,9 +167,13 @@ class Judge:
                 self._answers[key] = Judgement(False if stopped.is_certain else None, stopped.reasons)
         return self._answers[key]
 
-    def _is_simple(self, pod: Pod) -> bool:
-        """Whether pods like it that go to different nodes have nothing to do with each other."""
-        return pod.ref not in self._gangs and self._simulation.finder.shape(pod).is_local
+    def _have_a_node_each(self, request: GangRequest, fitting_nodes: int) -> bool:
+        """Whether the pods are alike, have nothing to do with each other on different nodes, and have enough nodes."""
+        simulation, pods = self._simulation, request.pods
+        if fitting_nodes < len(pods) or request.has_topology or len(set(map(simulation.finder.key, pods))) != 1:
+            return False
+        is_queued = any(simulation.job_of(pod) or simulation.is_without_queue(pod) for pod in pods)
+        return not is_queued and simulation.finder.shape(pods[0]).is_local
 
     def _queued(self, shape: WorkloadShape) -> Judgement:
         source = shape.source
@@ -287,15 +291,15 @@ class Judge:
             if schedulable is False and not request.refusal and self._snapshot.lacks("Node"):
                 schedulable, found = None, [cannot_tell_reason("not every Node could be read"), *found]
             if gang and not request.refusal:
-                with_gang, more, *_ = self._with_gang(pod, gang, fits_alone=bool(nodes))
+                with_gang, more, *_ = self._with_gang(pod, gang, len(nodes), is_refused=schedulable is False)
                 schedulable, found = (
                     schedulable if with_gang is None and schedulable is False else with_gang,
                     more + found,
                 )
         return Judgement(schedulable, found, () if self._is_brief else nodes, len(nodes))
 
-    def _with_gang(self, pod: Pod, gang: Gang, *, fits_alone: bool) -> Judgement:
-        simulation, pods = self._simulation, gang.lacking(with_pod=pod)
+    def _with_gang(self, pod: Pod, gang: Gang, fitting_nodes: int, *, is_refused: bool) -> Judgement:
+        simulation, pods, fits_alone = self._simulation, gang.lacking(with_pod=pod), fitting_nodes > 0
         if pods is None:
             # Whether another scheduler waits for a PodGroup that is not in the input is not known.
             is_known = (
@@ -307,9 +311,13 @@ class Judge:
                 cause = f"{gang.key} lacks pods, unless they have succeeded; `gpuledger why` reads those"
                 return _because(cannot_tell_reason(cause))
             return _because(denied(Code.GANG_INCOMPLETE, gang.why_incomplete()))
+        # Without a queue to hold it back or a neighbour to let it in, its gang adds nothing to its own refusal.
+        if is_refused and simulation.finder.shape(pod).is_monotone and not simulation.job_of(pod):
+            return Judgement(False, [])
         if (key := (fits_alone, *(each.ref for each in pods))) not in self._answers:
-            found = simulation.place(GangRequest.of(self._snapshot, gang, pods))
-            if isinstance(found, Placed):
+            request = GangRequest.of(self._snapshot, gang, pods)
+            found = None if self._have_a_node_each(request, fitting_nodes) else simulation.place(request)
+            if found is None or isinstance(found, Placed):
                 self._answers[key] = _because(cannot_tell_reason(gang.doubt)) if gang.doubt else _STARTS
             elif isinstance(found, CannotTell):
                 self._answers[key] = _because(cannot_tell_reason(found.cause))

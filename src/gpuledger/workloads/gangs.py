@@ -39,8 +39,11 @@ def gangs_of(snapshot: Snapshot, pods: Collection[Pod]) -> dict[Ref, Gang]:
     """The gang of each of these pods, by every member."""
     keys, namespaces = {key_of(snapshot, pod) for pod in pods}, {pod.metadata.namespace for pod in pods}
 
+    # Whether a pod names a group is much quicker to tell than which workload's gang it is in.
+    find_key = group_key if all(key.kind in GROUP_KINDS for key in keys) else key_of
+
     def is_member(pod: Pod) -> bool:
-        return pod.metadata.namespace in namespaces and key_of(snapshot, pod) in keys
+        return pod.metadata.namespace in namespaces and find_key(snapshot, pod) in keys
 
     return {pod.ref: gang for gang in find_gangs(snapshot, is_member) for pod in gang.pods} if pods else {}
 
