@@ -53,18 +53,29 @@ class Clearings:
             if (ref := pod.ref) not in simulation.placed and (ref in cards or not only_holders):
                 if ref not in self._known:
                     self._known[ref] = self._tenant(pod, cards.get(ref, 0))
+                    self.steps -= 0.2
                 found += filter(None, [self._known[ref]])
         return sorted(found)
 
     def for_pod(
-        self, pod: Pod, names: Collection[str], *, most: float, may_move: Callable[[Tenant], bool], least: int = 1
+        self,
+        pod: Pod,
+        names: Collection[str],
+        *,
+        most: float,
+        may_move: Callable[[Tenant], bool],
+        least: int = 1,
+        largest: float = math.inf,
     ) -> Iterator[Clearing]:
-        """Of `least` to `most` pods each. A node that changes between two of them starts over."""
+        """Of `least` to `most` pods each. A node that changes between two of them starts over.
+
+        `may_move` must refuse a tenant with more than `largest` cards.
+        """
         simulation, serials, gpus = self._simulation, count(), self._simulation.finder.shape(pod).gpus
         heap: list[tuple[int, tuple[float, ...], int, str, int, Clearing | None, Iterator[Clearing] | None]] = []
 
         def enter(name: str) -> None:
-            if (fewest := max(least, self._fewest(name, gpus))) <= most and fewest < math.inf:
+            if (fewest := max(least, self._fewest(name, gpus, largest))) <= most and fewest < math.inf:
                 heapq.heappush(heap, (int(fewest), (), next(serials), name, simulation.versions[name], None, None))
 
         for name in sorted(names):
@@ -80,11 +91,12 @@ class Clearings:
                 cost = tuple(map(sum, zip(*(each.cost for each in following.tenants), strict=True)))
                 heapq.heappush(heap, (len(following.tenants), cost, next(serials), name, version, following, rest))
 
-    def _fewest(self, name: str, gpus: Exact) -> float:
-        """As far as cards tell, and as if every pod could move."""
+    def _fewest(self, name: str, gpus: Exact, largest: float) -> float:
+        """As far as cards tell, and as if every pod of up to `largest` cards could move."""
         short, fewest = gpus - self._simulation.headroom(name).free, 0
         for held in sorted(self._cards_on(name).values(), reverse=True) if short > 0 else ():
-            short, fewest = short - held, fewest + 1
+            if held <= largest:
+                short, fewest = short - held, fewest + 1
             if short <= 0:
                 break
         return fewest if short <= 0 else math.inf

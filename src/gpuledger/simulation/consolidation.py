@@ -11,6 +11,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from heapq import nlargest
 from typing import NamedTuple
 
+from gpuledger.cluster.affinity import Affinity
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.placement.verdicts import Code, Placement, Refusal
@@ -173,7 +174,8 @@ class _Search:
 
     def _into_free_room(self, pod: Pod, area: Area, avoid: Collection[str]) -> Iterator[Clearing]:
         simulation, nodes = self._simulation, self._simulation.snapshot.nodes
-        roomiest = nlargest(2, ((simulation.headroom(name).most_cards, name) for name in nodes))
+        rooms = ((simulation.headroom(name), name) for name in nodes if not nodes[name].spec.unschedulable)
+        roomiest = nlargest(2, ((room.most_cards, name) for room, name in rooms))
 
         def may_move(tenant: Tenant) -> bool:
             room = next((cards for cards, name in roomiest if name != tenant.pod.spec.node_name), 0)
@@ -181,14 +183,18 @@ class _Search:
             return tenant.size[0] <= room and not is_homeless and self._may_evict(tenant)
 
         names = [name for name in (nodes if area is None else area) if name not in avoid]
-        return self._clearings.for_pod(pod, names, most=self._most_moves, may_move=may_move)
+        largest = roomiest[0][0] if roomiest else 0
+        return self._clearings.for_pod(pod, names, most=self._most_moves, may_move=may_move, largest=largest)
 
     def _may_evict(self, tenant: Tenant) -> bool:
         return not self._shared.budgets.covering(tenant.pod) or self._is_allowed([tenant.pod])
 
     def _likeness(self, pod: Pod) -> Hashable:
         """It only steers the first pass, so it need not be exact."""
-        return pod.ref.namespace, pod.metadata.owner
+        spec = pod.spec
+        if spec.resource_claims or spec.affinity != Affinity() or spec.topology_spread_constraints:
+            return pod.ref.namespace, pod.metadata.owner
+        return *spec.effective_requests().items(), *spec.node_selector.items(), spec.tolerations, spec.scheduler_name
 
     def _rehome(self, movers: list[Pod]) -> bool:
         simulation = self._simulation

@@ -18,6 +18,9 @@ from gpuledger.simulation.simulation import Simulation
 from gpuledger.workloads.gang import Gang
 from gpuledger.workloads.gangs import gangs_of
 
+# A search for room for all pods at once tries each shape on each node. Past this they are only taken one by one.
+_MOST_PAIRS_SEARCHED = 20_000
+
 
 class Drained(NamedTuple):
     moves: list[Move]
@@ -69,7 +72,9 @@ def _displace(admission: Admission, pods: Sequence[Pod]) -> dict[Ref, str]:
     requests = [
         GangRequest.of(snapshot, key, own) if isinstance(key, Gang) else GangRequest(own) for key, own in groups.items()
     ]
-    if requests and not isinstance(simulation.place(GangRequest.all_of(requests)), Placed):
+    shapes = {simulation.finder.key(pod) for request in requests for pod in request.pods}
+    is_searched = 0 < len(shapes) * len(snapshot.nodes) <= _MOST_PAIRS_SEARCHED
+    if not (is_searched and isinstance(simulation.place(GangRequest.all_of(requests)), Placed)):
         stranded |= _one_by_one(simulation, requests)
     return stranded
 

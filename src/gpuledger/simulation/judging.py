@@ -173,7 +173,8 @@ class Judge:
         if fitting_nodes < len(pods) or request.has_topology or len(set(map(simulation.finder.key, pods))) != 1:
             return False
         is_queued = any(simulation.job_of(pod) or simulation.is_without_queue(pod) for pod in pods)
-        return not is_queued and simulation.finder.shape(pods[0]).is_local
+        shape = simulation.finder.shape(pods[0])
+        return shape.is_local and not (is_queued or simulation.finder.refusal_of(shape, shape.request(pods[0])))
 
     def _queued(self, shape: WorkloadShape) -> Judgement:
         source = shape.source

@@ -39,11 +39,16 @@ def gangs_of(snapshot: Snapshot, pods: Collection[Pod]) -> dict[Ref, Gang]:
     """The gang of each of these pods, by every member."""
     keys, namespaces = {key_of(snapshot, pod) for pod in pods}, {pod.metadata.namespace for pod in pods}
 
-    # Whether a pod names a group is much quicker to tell than which workload's gang it is in.
-    find_key = group_key if all(key.kind in GROUP_KINDS for key in keys) else key_of
+    # Which workload's gang a pod is in is slow to tell, so it is asked only if such a gang is wanted.
+    is_of_workload = any(key.kind not in (*GROUP_KINDS, "Pod") for key in keys)
+    has_groups, given = any(key.kind in GROUP_KINDS for key in keys), {pod.metadata.name for pod in pods}
 
     def is_member(pod: Pod) -> bool:
-        return pod.metadata.namespace in namespaces and find_key(snapshot, pod) in keys
+        if pod.metadata.namespace not in namespaces:
+            return False
+        if is_of_workload or pod.metadata.name in given:
+            return key_of(snapshot, pod) in keys
+        return has_groups and group_key(snapshot, pod) in keys
 
     return {pod.ref: gang for gang in find_gangs(snapshot, is_member) for pod in gang.pods} if pods else {}
 
