@@ -5,15 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gpuledger.cluster.kueue import KueueWorkload
-from gpuledger.cluster.meta import Object
+from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.owners import Workload, identity_of, owner_identities
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import UNBOUND, Snapshot
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.queued import held_back
+from gpuledger.simulation.simulation import Simulation
 from gpuledger.workloads.absent import absent_pods
+from gpuledger.workloads.gang import Gang
+from gpuledger.workloads.gangs import gangs_of
 from gpuledger.workloads.kinds import kind_of
+from gpuledger.workloads.pod_groups import group_key
 from gpuledger.workloads.shapes import WorkloadShape, shape_of
 from gpuledger.workloads.subjects import Subject
 
@@ -80,3 +84,10 @@ def _shape(snapshot: Snapshot, obj: Object) -> WorkloadShape | None:
         return shape_of(obj, snapshot)
     except InputError:
         return WorkloadShape(obj.kind, obj.ref, 0, (), obj, doubt="only its metadata is in the input")
+
+
+def heeded_gangs(simulation: Simulation, pods: Iterable[Pod]) -> dict[Ref, Gang]:
+    """By every member, the gangs of these pods that their schedulers take for gangs."""
+    snapshot = simulation.snapshot
+    members = [p for p in pods if simulation.profile(p.spec.scheduler_name).has_queues or group_key(snapshot, p)]
+    return {ref: gang for ref, gang in gangs_of(snapshot, members).items() if simulation.heeds(gang)}

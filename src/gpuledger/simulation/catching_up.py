@@ -9,13 +9,14 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.ledger.queued import Queued
 from gpuledger.placement.reasons import Reason
 from gpuledger.simulation.admission import Admission
+from gpuledger.simulation.backlog import heeded_gangs
 from gpuledger.simulation.explain import in_short
 from gpuledger.simulation.requests import GangRequest, Placed
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.simulation.starting import Started, admit_all, arrive, most_admitted, most_replicas, start
 from gpuledger.simulation.turns import place_in_turn
 from gpuledger.workloads.gang import Gang
-from gpuledger.workloads.gangs import gangs_of, gangs_of_new
+from gpuledger.workloads.gangs import gangs_of_new
 from gpuledger.workloads.shapes import WorkloadShape
 
 
@@ -34,7 +35,7 @@ def start_waiting(simulation: Simulation, pods: Sequence[Pod]) -> None:
     place_in_turn(simulation, [pod for pod in pods if simulation.job_of(pod)])
     pods = [pod for pod in pods if not (simulation.job_of(pod) or simulation.is_without_queue(pod))]
     pods.sort(key=lambda pod: (-(pod.spec.priority or 0), pod.metadata.creation_timestamp, pod.ref))
-    gangs = {ref: gang for ref, gang in gangs_of(simulation.snapshot, pods).items() if simulation.heeds(gang)}
+    gangs = heeded_gangs(simulation, pods)
     is_met, refused = dict[Gang, bool](), set[Hashable]()
     for pod in pods:
         if (gang := gangs.get(pod.ref)) and gang not in is_met:

@@ -11,12 +11,12 @@ from gpuledger.policy.budgets import Budgets
 from gpuledger.policy.moving import why_not_recreated
 from gpuledger.policy.node_templates import belongs_to_node
 from gpuledger.simulation.admission import Admission
+from gpuledger.simulation.backlog import heeded_gangs
 from gpuledger.simulation.consolidation import Move
 from gpuledger.simulation.explain import in_short
 from gpuledger.simulation.requests import GangRequest, Placed
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.workloads.gang import Gang
-from gpuledger.workloads.gangs import gangs_of
 
 # A search for room for all pods at once tries each shape on each node. Past this they are only taken one by one.
 _MOST_PAIRS_SEARCHED = 20_000
@@ -61,7 +61,7 @@ def _displace(admission: Admission, pods: Sequence[Pod]) -> dict[Ref, str]:
     """Returns those that are stranded. One that is made again and finds no node is left Pending."""
     simulation, snapshot = admission.simulation, admission.simulation.snapshot
     stranded = {pod.ref: cause for pod in pods if (cause := why_not_recreated(snapshot, pod))}
-    gangs = {ref: gang for ref, gang in gangs_of(snapshot, pods).items() if simulation.heeds(gang) and gang.is_real}
+    gangs = {ref: gang for ref, gang in heeded_gangs(simulation, pods).items() if gang.is_real}
     admission.delete(pods)
     groups: dict[Gang | Ref, list[Pod]] = {}
     for pod in simulation.hardest_first([simulation.unbound(pod) for pod in pods if pod.ref not in stranded]):

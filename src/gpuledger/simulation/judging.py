@@ -20,15 +20,13 @@ from gpuledger.placement.reasons import Reason, cannot_tell_reason
 from gpuledger.placement.verdicts import Code
 from gpuledger.policy.denials import Denial, denied
 from gpuledger.simulation.admission import Admission
-from gpuledger.simulation.backlog import Waiter
+from gpuledger.simulation.backlog import Waiter, heeded_gangs
 from gpuledger.simulation.explain import reasons_for, shortfall
 from gpuledger.simulation.requests import CannotTell, GangRequest, Placed
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.simulation.starting import Started, start, stopped_at
 from gpuledger.simulation.surveyor import Surveyor
 from gpuledger.workloads.gang import Gang
-from gpuledger.workloads.gangs import gangs_of
-from gpuledger.workloads.pod_groups import group_key
 from gpuledger.workloads.shapes import WorkloadShape, shape_of
 
 
@@ -61,10 +59,7 @@ class Judge:
         # Those of them that are in place, and the state without them.
         self._held, self._start_mark = frozenset[Ref](), simulation.mark()
         self._sees_finished = sees_finished
-        members = [
-            p for p in pods if simulation.profile(p.spec.scheduler_name).has_queues or group_key(self._snapshot, p)
-        ]
-        self._gangs = {ref: gang for ref, gang in gangs_of(self._snapshot, members).items() if simulation.heeds(gang)}
+        self._gangs = heeded_gangs(simulation, pods)
         self._answers: dict[Hashable, Judgement] = {}
 
     def pod(self, pod: Pod) -> Judgement:
