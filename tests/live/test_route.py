@@ -169,6 +169,23 @@ def test_a_pool_from_nothing_to_one_pod_and_back(role, admin):
         assert envoy.complete().status == 503
 
 
+def test_a_request_is_served_by_a_pod_that_turned_ready_while_the_routers_watch_was_broken(role, admin, plane):
+    is_away, is_back = threading.Event(), threading.Event()
+
+    def intercept(path):
+        if "/pods" in path and "watch=" in path and not is_back.is_set():
+            is_away.set()
+        return "/pods" in path and is_away.is_set() and not is_back.is_set() and status(500)
+
+    with ModelServer("127.0.7.1") as server, relay(plane, intercept) as kubeconfig:
+        admin.create(pool(ports=[server.port]), pod := server_pod("llama-0", server.host, on=None, ready=False))
+        with routing("--kubeconfig", kubeconfig, "--pool=ml/llama") as router, Envoy(router.grpc_port) as envoy:
+            wait_for(lambda: figure(router, "stale") == 1, "the view to be stale")
+            admin.patch(pod, {"status": server_pod("llama-0", server.host)["status"]}, "/status")
+            threading.Timer(1.5, is_back.set).start()
+            assert envoy.complete().status == 200
+
+
 def test_stages_and_rewrites(role, admin):
     handler = plugin("disagg-profile-handler", deciders={"prefill": "always-disagg-pd-decider"})
     stages = profiles(decode=["decode-filter"], prefill=["prefill-filter"])

@@ -7,6 +7,7 @@ refused as a whole. In each direction the answers keep the order of headers, bod
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from envoy.extensions.filters.http.ext_proc.v3.processing_mode_pb2 import ProcessingMode
 
 from gpuledger.router import replies
+from gpuledger.router.catching_up import CatchUp
 from gpuledger.router.decide import Denial, Routing
 from gpuledger.router.flow_control import FlowController, Ticket
 from gpuledger.router.media import with_media
@@ -58,6 +60,8 @@ class Messages:
     observe_seconds: Callable[[float], None] = lambda _: None
     # Gives a request its real tokens.
     tokenize: Callable[[InferenceRequest, bytes], Awaitable[InferenceRequest]] | None = None
+    # None where the endpoints are a fixed list.
+    catch_up: CatchUp | None = None
     held_bytes: int = 0
     flow_control: FlowController | None = field(init=False)
     meter: RequestMeter = field(init=False)
@@ -133,16 +137,16 @@ class Exchange:
             return [self._refusal(error)]
 
     async def finish_pick(self) -> list[Message]:
-        """Waits for the request's tokens, and then for its turn."""
+        """Waits for an endpoint, for the request's tokens, and then for its turn."""
         question, wire = self._question, self._wire
         assert question and self._request
         try:
+            if wire.catch_up:
+                with self._holding(question.body or b""):
+                    await wire.catch_up.wait()
             if wire.tokenize and question.body:
-                self._count_held(len(question.body))
-                try:
+                with self._holding(question.body):
                     self._request = await wire.tokenize(self._request, question.body)
-                finally:
-                    wire.held_bytes -= len(question.body)
             if wire.flow_control:
                 routing = await self._wait_in(wire.flow_control, self._request, len(question.body or b""))
             else:
@@ -282,6 +286,14 @@ class Exchange:
             raise _RefusedError(Denial.OVERLOADED)
         self._wire.held_bytes += size
 
+    @contextmanager
+    def _holding(self, body: bytes) -> Iterator[None]:
+        self._count_held(len(body))
+        try:
+            yield
+        finally:
+            self._wire.held_bytes -= len(body)
+
     def _take_body(self) -> bytes:
         body, self._held = bytes(self._held or b""), None
         self._wire.held_bytes -= len(body)
@@ -296,7 +308,7 @@ class Exchange:
         if question.body is not None:
             question = _Question(question.phase, self._read(question.body), question.has_trailers)
         self._parse_seconds = time.perf_counter() - started
-        if wire.flow_control or (wire.tokenize and question.body):
+        if wire.flow_control or (wire.tokenize and question.body) or (wire.catch_up and wire.catch_up.is_needed):
             self._question = question
             return
         routing = self._accept(wire.router.route(self._request or InferenceRequest(), time.time()))

@@ -19,6 +19,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from gpuledger.errors import InputError
+from gpuledger.router.catching_up import CatchUp
 from gpuledger.router.certificates import pair_in, self_signed
 from gpuledger.router.endpoints import joined
 from gpuledger.router.flow_control import FlowController
@@ -85,6 +86,8 @@ class _Server:
     def __init__(self, setup: Setup, service: RouterService) -> None:
         self._setup, self._service = setup, service
         self._wire = Messages(setup.router, service.max_body_bytes, BODY_MODES[service.body_mode], setup.pool.name)
+        if setup.watch.is_live and not self._wire.flow_control:
+            self._wire.catch_up = CatchUp(setup.router, lambda: setup.watch.worker.stale)
         # The requests whose picks are still to come.
         self._waiters, self._has_waiters = 0, asyncio.Event()
         self._signals: list[int] = []
@@ -115,7 +118,8 @@ class _Server:
             stack.push_async_callback(prober.stop, None)
 
             subscribers, renders = self._subscribers(stack), self._renders(stack)
-            poller = await stack.enter_async_context(setup.polling([each.follow for each in subscribers]))
+            followers = [each.follow for each in (*subscribers, self._wire.catch_up) if each]
+            poller = await stack.enter_async_context(setup.polling(followers))
             batches = [each.batches for each in subscribers]
             application = self._application(
                 poller, RouterMetrics(setup.pool, self._wire, poller, setup.watch, batches, renders)

@@ -46,8 +46,9 @@ class Watch:
     def __init__(
         self, source: EndpointPool | PoolMembers, informer: "Informer | None", catalog: Catalog, *, with_gpus: bool
     ) -> None:
-        """A Roster is a fixed list, and needs no informer."""
+        """A fixed list of members needs no informer."""
         self._source, self._with_gpus = source, with_gpus
+        self.is_live = informer is not None
         self._books = Books(informer.snapshot if informer else Snapshot(), catalog, follow=with_gpus)
         self._gpus = Gpus(self._books)
         self.worker = Worker(informer, self._look)
