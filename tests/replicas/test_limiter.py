@@ -9,6 +9,7 @@ from gpuledger.cluster.meta import Ref
 from gpuledger.telemetry.servers import Backlog
 from tests import builders as b
 from tests.nodes import builders as n
+from tests.queues import limit_range, quota
 from tests.replicas import builders as r
 from tests.replicas.cluster import FULL, IDLE, LIGHT, NODE, STEADY, Cluster, load
 from tests.scheduler.builders import queue
@@ -42,12 +43,29 @@ def dra_nodes(*cards):
         ([*dra_nodes(4, 3), *b.user("other", "gpu-0", on="g0")], {"gpus": 0, "templates": ["two"]}, 2, "no node has 2"),
         (dra_nodes(4), {"gpus": 0, "templates": ["absent"]}, 0, "absent"),
         ([*dra_nodes(4), *nodes(4)], {}, 0, ""),
+        ([*nodes(8), quota({f"requests.{b.GPU}": 3})], {}, 2, "ResourceQuota ml/team allows 3"),
+        ([*nodes(8), quota({"pods": 9}, used={"pods": 8})], {}, 1, "ResourceQuota ml/team"),
+        ([*nodes(8), limit_range(max={"cpu": 2})], {"cpu": 4}, 0, "LimitRange ml/limits"),
+        (
+            [*nodes(8), limit_range(default={"memory": "1Gi"}), quota({"memory": "4Gi"}, used={"memory": "1Gi"})],
+            {},
+            3,
+            "memory",
+        ),
+        (nodes(2), {"runtimeClassName": "not-in-the-dump"}, 2, "no node has 1"),
     ],
 )
 def test_growth_ends_where_the_room_does(cluster, spec, added, words):
     row = Cluster(*cluster, *r.serving("a", 1, **spec)).decide(FULL, **FLOOD).rows["a"]
     assert (row.target, row.limited) == (1 + added, True)
     assert words in row.reason
+
+
+def test_a_replica_that_the_quota_keeps_from_being_created_is_no_capacity_and_a_smaller_variant_grows():
+    large = *r.serving("large", 1, gpus=4, cost=1), r.variant("large", 2, gpus=4, cost=1)
+    cluster = Cluster(NODE, quota({f"requests.{b.GPU}": 6}), *large, r.variant("small", 0))
+    assert cluster.decide(FULL).targets == {"large": 2, "small": 1}
+    assert "has no room: ResourceQuota ml/team" in cluster.rows["large"].reason
 
 
 def test_a_selector_that_fails_on_one_node_keeps_the_pod_off_all():

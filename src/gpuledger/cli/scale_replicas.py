@@ -11,7 +11,7 @@ from gpuledger.cli.flags import FILE, Flag, profile_options, time_flag
 from gpuledger.cli.options import Options, field_names, shared_options
 from gpuledger.cli.table import Column, render
 from gpuledger.cli.terminal import paragraph, say
-from gpuledger.cluster import variants
+from gpuledger.cluster import admission, variants
 from gpuledger.cluster.meta import Object
 from gpuledger.cluster.selectors import LabelSelector, parse_selector
 from gpuledger.cluster.settings import ConfigMap
@@ -130,7 +130,7 @@ def command(options: Options, control: Control, **flags: Any) -> None:
             shown[:] = gist
             _show(options, plan, is_running=not control.once)
 
-    kinds: tuple[type[Object], ...] = (*variants.KINDS, *TARGET_KINDS)
+    kinds: tuple[type[Object], ...] = (*variants.KINDS, *TARGET_KINDS, *admission.KINDS)
     kinds += GROUP_KINDS if tuning.count_on_node_groups else ()
     pace = Pace(control.interval, flags["wake_interval"])
     # Each reading starts a pass, so the loop's own timer is only for when none comes.

@@ -4,7 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuledger.cluster.pods import Pod
+from gpuledger.placement.reasons import Reason
+from gpuledger.policy.denials import Denial
 from gpuledger.policy.node_groups import NodeGroup
+from gpuledger.policy.pod_admission import PodAdmission
+from gpuledger.simulation.admission import Admission
 from gpuledger.simulation.explain import in_short
 from gpuledger.simulation.node_supply import NodeSupply
 from gpuledger.simulation.requests import CannotTell, GangRequest, Placed
@@ -29,6 +33,7 @@ class Bookings:
 
     def __init__(self, simulation: Simulation, groups: Sequence[NodeGroup]) -> None:
         self._simulation = simulation
+        self._admission, self._of_pods = Admission(simulation), PodAdmission(simulation.snapshot)
         self._supply = NodeSupply(simulation, groups)
         # Whatever its scheduler thinks, a replica there may get a card that is in use.
         self._avoid = {name for name in simulation.snapshot.nodes if simulation.first_headroom(name).has_two_allocators}
@@ -38,7 +43,9 @@ class Bookings:
     def take(self, new: Iterable[NewPod], existing: Sequence[Pod] = ()) -> Booking | NoRoom:
         """Place all of these pods, or say why not."""
         simulation, supply, mark = self._simulation, self._supply, self._simulation.mark()
-        request = simulation.request_for(gangs_of_new(simulation.snapshot, new))
+        if isinstance(created := self._create(new), Reason):
+            return NoRoom(created.message.removesuffix("."), is_certain=True)
+        request = simulation.request_for(gangs_of_new(simulation.snapshot, created))
         if existing:
             request = GangRequest.all_of([GangRequest(existing), request])
         found = simulation.place(request, avoid=self._avoid)
@@ -58,5 +65,15 @@ class Bookings:
         return refusal
 
     def release(self, booking: Booking) -> None:
-        for pod in booking.pods:
-            self._simulation.evict(pod)
+        self._admission.delete(booking.pods)
+
+    def _create(self, new: Iterable[NewPod]) -> list[NewPod] | Reason:
+        """As the API server would, with the defaults and bounds of LimitRanges, and charged to the ResourceQuotas."""
+        created = []
+        for each in new:
+            stored = self._of_pods.admit(each.pod)
+            if isinstance(stored, Reason) and stored.code == Denial.LIMIT_RANGE:
+                return stored
+            # A class that the input lacks must not stop a variant. If it is really missing, no replica turns ready.
+            created.append(each if isinstance(stored, Reason) else each._replace(pod=stored))
+        return self._admission.create([each.pod for each in created]) or created
