@@ -104,14 +104,17 @@ def _compared(name: str, arrivals: Arrivals) -> bool:
     }
     rows = {policy: simulate(arrivals, make()) for policy, make in policies.items()}
     ours, tuned = rows["tokens"], {tuning: simulate(arrivals, Hpa(tuning)) for tuning in TUNINGS}
-    best = min((t for t in tuned if tuned[t].gpu_hours <= ours.gpu_hours), key=lambda t: tuned[t].late_share)
+    as_cheap = sorted((t for t in tuned if tuned[t].gpu_hours <= ours.gpu_hours), key=lambda t: tuned[t].late_share)
+    best, floorless = as_cheap[0], next(each for each in as_cheap if each.min_replicas == 1)
     rows |= {f"plain HPA: {PLAIN}": tuned[PLAIN], f"best HPA at no more GPU-hours: {best}": tuned[best]}
+    if floorless != best:
+        rows[f"the same with a minimum of 1: {floorless}"] = tuned[floorless]
     if as_punctual := [each for each in tuned if tuned[each].late_share <= ours.late_share]:
         cheapest = min(as_punctual, key=tuned.__getitem__)
         rows[f"cheapest HPA that is as punctual: {cheapest}"] = tuned[cheapest]
-    print(f"{name:<60}{'GPU-hours':>10}{'cost':>6}{'late':>9}{'changes':>9}")
+    print(f"{name:<68}{'GPU-hours':>10}{'cost':>6}{'late':>9}{'changes':>9}")
     for policy, (gpu_hours, cost, late, changes) in rows.items():
-        print(f"  {policy:<58}{gpu_hours:10.1f}{cost:6.0f}{late:9.3%}{changes:9.0f}")
+        print(f"  {policy:<66}{gpu_hours:10.1f}{cost:6.0f}{late:9.3%}{changes:9.0f}")
     is_met = ours.late_share < tuned[best].late_share
     print(f"{'met ' if is_met else 'MISS'}  {name}: late less often than the best HPA at no more GPU-hours", flush=True)
     return is_met

@@ -20,9 +20,11 @@ class HpaTuning(NamedTuple):
     down_seconds: int = 300
     # Otherwise only the big variant has an HPA, since that is the cheaper by the token.
     scales_both: bool = False
+    min_replicas: int = 1
 
     def __str__(self) -> str:
-        return f"{self.metric} {self.target:g}, {self.down_seconds} s{', both' if self.scales_both else ''}"
+        notes = ", both" * self.scales_both + f", min {self.min_replicas}" * (self.min_replicas > 1)
+        return f"{self.metric} {self.target:g}, {self.down_seconds} s{notes}"
 
 
 PLAIN = HpaTuning("queue", 5, scales_both=True)
@@ -33,6 +35,18 @@ TUNINGS = [
         for metric, (_, targets) in _METRICS.items()
         for target in targets
         for seconds in (60, 300, 1800)
+    ),
+    # A floor that is chosen with hindsight, with targets high enough that it matters. The last never grows.
+    *(
+        HpaTuning(metric, target, 300, min_replicas=least)
+        for metric, target in (
+            ("KV cache", 0.4),
+            ("KV cache", 0.7),
+            ("requests", 100),
+            ("requests", 200),
+            ("queue", 1e9),
+        )
+        for least in range(2, 7)
     ),
 ]
 
@@ -57,4 +71,4 @@ class Hpa:
         is_settled = abs(softened - 1) <= 0.1 or softened < 1 < ratio
         recent.append(wanted := current if is_settled else math.ceil(sum(values)))
         wanted = min(wanted, max(2 * current, current + 4)) if wanted > current else min(current, max(recent))
-        return max(1, min(MAX_REPLICAS, wanted))
+        return max(self._tuning.min_replicas, min(MAX_REPLICAS, wanted))

@@ -89,6 +89,8 @@ def replayed(path: Path) -> Arrivals:
         else:
             rows = [(r["timestamp"] / 1000, r["input_length"], r["output_length"]) for r in map(json.loads, file)]
     first, last = rows[0][0], rows[-1][0]
+    if last - first < 2 * SETTLING_SECONDS:
+        raise SystemExit(f"{path} is too short: its first {SETTLING_SECONDS} s do not count, and as many must follow")
     copies = max(1, round(_TRACE_TOKENS_PER_SECOND * (last - first) / sum(row[1] for row in rows)))
     arrivals: Arrivals = [[] for _ in range(int(last - first) + 1)]
     for at, prompt, output in rows:
