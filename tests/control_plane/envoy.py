@@ -71,10 +71,10 @@ class Envoy:
 
     `tls` is for the picker, whose certificate is not checked. With `servers` (addresses), fallback lists work.
     A request's `x-subset` header becomes the subset hint. A destination sent by a client is left for the picker to
-    deal with. `modes` replace entries of the processing mode.
+    deal with. `more_pickers` are the ports of further replicas. `modes` replace entries of the processing mode.
     """
 
-    def __init__(self, picker_port, *, tls=False, servers=(), fallback=ROUND_ROBIN, **modes):
+    def __init__(self, picker_port, *, tls=False, servers=(), fallback=ROUND_ROBIN, more_pickers=(), **modes):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._pools = urllib3.PoolManager(maxsize=32, retries=False, timeout=60)
@@ -89,7 +89,15 @@ class Envoy:
         rules = [{"header": "x-subset", "on_header_present": hint}]
         subset = _typed("subset", "filters.http.header_to_metadata.v3.Config", request_rules=rules)
         http["http_filters"] = [subset, picker, last] if picker_port else [last]
-        clusters[1]["load_assignment"] = _assignment("picker", [f"127.0.0.1:{picker_port or self.port}"])
+        ports = picker_port or self.port, *more_pickers
+        clusters[1]["load_assignment"] = _assignment("picker", [f"127.0.0.1:{port}" for port in ports])
+        if more_pickers:
+            # In a cluster, the Service would pass over a replica that is down.
+            elsewhere = _typed("elsewhere", "retry.host.previous_hosts.v3.PreviousHostsPredicate")
+            retries = {"retry_on": "connect-failure,refused-stream,reset,unavailable", "num_retries": 3}
+            retries |= {"retry_host_predicate": [elsewhere], "host_selection_retry_max_attempts": 3}
+            retries |= {"retry_back_off": {"base_interval": "0.01s"}}
+            picker["typed_config"]["grpc_service"]["retry_policy"] = retries
         if tls:
             clusters[1]["transport_socket"] = _typed(
                 "tls", "transport_sockets.tls.v3.UpstreamTlsContext", common_tls_context={"alpn_protocols": ["h2"]}
@@ -97,7 +105,7 @@ class Envoy:
         if servers:
             clusters[0] = _balancing_among(servers, fallback)
             route = http["route_config"]["virtual_hosts"][0]["routes"][0]["route"]
-            route["retry_policy"] = {"retry_on": "connect-failure,reset", "num_retries": 3}
+            route["retry_policy"] = {"retry_on": "connect-failure,reset", "num_retries": 4}
 
     def __enter__(self):
         command = [program(), "--disable-hot-restart", "--concurrency", "1", "--config-yaml", json.dumps(self._config)]

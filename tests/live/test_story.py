@@ -9,7 +9,7 @@ import yaml
 from tests.control_plane.admin import ApiError, wait_for
 from tests.control_plane.chart import CHART
 from tests.nodes.builders import CAPI, node_group
-from tests.story.audit import devices_held
+from tests.story.census import Census
 from tests.story.site import Site, training
 
 SECONDS = 120
@@ -75,7 +75,7 @@ def test_a_model_grows_a_gang_takes_its_share_back_and_everything_shrinks(site):
     until(site, "the node to go", replicas=(1, 0, 0), gpus=8, allocated=1)
     conditions = wait_for(lambda: admin.get(training("tune"))["status"].get("conditions"), "the job's end")
     assert [each["type"] for each in conditions] == ["Complete"]
-    assert not devices_held(admin)
+    assert not Census(admin).devices_held
     assert not [taint for node in admin.list("Node") for taint in node["spec"].get("taints", ())]
 
     # Nobody undid what another had done, and nobody lacked a permission.
@@ -85,7 +85,7 @@ def test_a_model_grows_a_gang_takes_its_share_back_and_everything_shrinks(site):
     assert site.figure("schedule", "gpuledger_scheduler_evictions_total") == 2
     assert site.figure("scale-nodes", "gpuledger_scale_nodes_evicted_pods_total") == 0
     assert not re.findall(r".*(?:ERROR|403|no permission).*", site.logs())
-    assert site.audit.rounds > 20
+    assert site.audit.agreements > 20
 
     the_dashboard_and_alerts_read_what_was_exported(site.prometheus)
 

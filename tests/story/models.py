@@ -1,16 +1,17 @@
 """A kubelet that runs a stand-in model server for each pod of the model, and shares a load among them."""
 
 import json
-from itertools import count
+from itertools import cycle
 
-from tests.control_plane.kubelet import Kubelet
+from tests.control_plane.device_plugin import PluginKubelet
 from tests.control_plane.model_server import ModelServer
 from tests.control_plane.processes import free_port
 
 LABELS = {"model": "llama"}
+HOSTS = [f"127.1.0.{number}" for number in range(1, 251)]
 
 
-class ModelKubelet(Kubelet):
+class ModelKubelet(PluginKubelet):
     def __init__(self, admin, targets_file):
         """`targets_file` is kept current for Prometheus' file_sd."""
         super().__init__(admin)
@@ -18,8 +19,10 @@ class ModelKubelet(Kubelet):
         # In KV caches: 2.5 would fill two and a half replicas.
         self.load = 0.3
         self.servers = {}
+        # The names of its pods, from the moment that the API server has them as Ready.
+        self.ready = set()
         self._targets_file, self._targets = targets_file, None
-        self._numbers = count(1)
+        self._hosts = cycle(HOSTS)
 
     def __exit__(self, *_):
         super().__exit__()
@@ -29,6 +32,8 @@ class ModelKubelet(Kubelet):
     def sync(self):
         super().sync()
         present = {pod["metadata"]["name"] for pod in self._admin.list("Pod", "ml")}
+        self.ready = self.ready & present
+        # With no grace, so that the router may still pick a server that has gone.
         for name in self.servers.keys() - present:
             self.servers.pop(name).stop()
         for server in self.servers.values():
@@ -42,8 +47,11 @@ class ModelKubelet(Kubelet):
     def _start(self, pod):
         name = pod["metadata"]["name"]
         if not LABELS.items() <= pod["metadata"].get("labels", {}).items():
-            return {}
+            return super()._start(pod)
         if name not in self.servers:
-            high, low = divmod(next(self._numbers), 250)
-            self.servers[name] = ModelServer(f"127.1.{high}.{low + 1}", self.port).start()
-        return {"podIP": self.servers[name].host}
+            used = {server.host for server in self.servers.values()}
+            self.servers[name] = ModelServer(next(h for h in self._hosts if h not in used), self.port).start()
+        status = {"podIP": self.servers[name].host, "conditions": [{"type": "Ready", "status": "True"}]}
+        self._admin.patch(pod, {"status": status}, "/status")
+        self.ready = self.ready | {name}
+        return {}

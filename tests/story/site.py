@@ -83,9 +83,16 @@ def training(name, node_count=2):
     return train_job(name, node_count, {"gpus": "two"}, metadata={"labels": {QUEUE: "research"}})
 
 
+def _parts(name):
+    command, _, replica = name.partition("/")
+    return command, int(replica or 0)
+
+
 class Site:
-    def __init__(self, plane, folder):
+    def __init__(self, plane, folder, *, change_values=lambda values: None, processes=tuple(PORTS)):
+        """A process is named by its command, and a further replica as in `route/1`."""
         self.plane, self.admin, self._folder = plane, plane.admin, folder
+        self._change_values, self._processes = change_values, processes
         self.running = {}
         self._stacks = {}
         self._stack = ExitStack()
@@ -110,8 +117,8 @@ class Site:
         self.job_sets = enter(JobSets(admin))
         admin.create(*_objects(self.models.port))
         stack.callback(lambda: [self.kill(command) for command in list(self._stacks)])
-        for command in PORTS:
-            self.start(command)
+        for name in self._processes:
+            self.start(name)
         enter(self.release.webhook())
         self.envoy = enter(Envoy(self.release.port("route", 9002), tls=True))
         self.audit = enter(Audit(admin, lambda: self.running["serve"].api("report?by=node"), self.machines.lost))
@@ -138,22 +145,27 @@ class Site:
         ]
         config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
         self.prometheus = enter(prometheus(fetched("prometheus"), self._folder / "prometheus", config=config))
-        release = Release(self.plane, _values(self.prometheus.url), self._folder)
+        self._change_values(values := _values(self.prometheus.url))
+        release = Release(self.plane, values, self._folder)
         token.write_text(release.token)
         targets = [
-            {"targets": [f"127.0.0.1:{release.port(command, port)}"], "labels": {"job": f"gpuledger-{command}"}}
-            for command, port in PORTS.items()
+            {"targets": [f"127.0.0.1:{release.port(c, PORTS[c], replica)}"], "labels": {"job": f"gpuledger-{c}"}}
+            for c, replica in map(_parts, self._processes)
         ]
         ours.write_text(json.dumps(targets))
         return release
 
-    def start(self, command):
-        self._stacks[command] = stack = ExitStack()
-        self.running[command] = server = stack.enter_context(self.release.run(command))
+    def start(self, name):
+        self._stacks[name] = stack = ExitStack()
+        self.running[name] = server = stack.enter_context(self.release.run(*_parts(name)))
         assert server.url, server.log
 
-    def kill(self, command):
-        self._stacks.pop(command).close()
+    def kill(self, name):
+        self._stacks.pop(name).close()
+
+    def configure_router(self, text):
+        """As an edit of the chart's ConfigMap would. A router reads it when it next starts."""
+        (self._folder / "route/etc/gpuledger/config/route.yaml").write_text(text)
 
     def logs(self):
         return "".join(f"--- {command}\n{self.running[command].log}" for command in self._stacks)
