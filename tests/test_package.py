@@ -72,7 +72,7 @@ def test_pip_installs_it_into_a_new_environment(source, tmp_path):
     output_of(sys.executable, "-m", "venv", "env")
     if source == "wheel":
         output_of("env/bin/pip", "wheel", "--no-deps", ROOT)
-    output_of("env/bin/pip", "install", next(tmp_path.glob("*.whl"), f"gpuledger @ git+{ROOT.as_uri()}"))
+    output_of("env/bin/pip", "install", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"))
     assert "TOTAL" in output_of("env/bin/kubectl-gpuledger", "report", "--demo")
     with serving("--demo", program=[tmp_path / "env/bin/gpuledger"]) as server, serving("--demo") as own:
         assert b"<script" in server.ask("/").data

@@ -73,7 +73,7 @@ def check(data):
             assert plain(ours) == plain(theirs)
         if theirs and abs(theirs[0].value) < 1e308:
             assert plain(scanned(written(theirs[0]))) == plain(theirs)
-            assert ours != [] or not line.startswith(("gpu{", "gpu ", '{"gpu"'))
+            assert ours != [] or not re.match(r'gpu[{ ]|\{"gpu"(?![ \t]*=)', line)
     try:
         found = find(data, "gpu")
     except ValueError:

@@ -77,10 +77,10 @@ def test_a_quoted_label_name_may_have_escapes():
     assert list(scan(r'gpu{"\"a\\"="b"} 1', "gpu".__eq__)) == [Sample("gpu", {'"a\\': "b"}, 1)]
 
 
-@pytest.mark.parametrize("time", ["nan", "inf", "1e999"])
-def test_a_samples_time_is_finite(time):
+@pytest.mark.parametrize("line", ["gpu 1 nan", "gpu 1 1e999", '{"gpu"\xa0,a="b"} 1'])
+def test_a_wanted_line_that_is_malformed_is_refused(line):
     with pytest.raises(ValueError, match="line 1: gpu is malformed"):
-        list(scan(f"gpu 1 {time}\n", "gpu".__eq__))
+        list(scan(f"{line}\n", "gpu".__eq__))
 
 
 @pytest.mark.parametrize("name", ["Hami", "Volcano"])

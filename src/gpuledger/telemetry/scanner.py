@@ -14,7 +14,7 @@ _TEXT = r'"(?:[^"\\]++|\\.)*+"'
 _LABEL = rf"([a-zA-Z_]\w*+|{_TEXT})[ \t]*+=[ \t]*+({_TEXT})"
 _LABELS = re.compile(_LABEL)
 # It may also give the metric's own name in quotes, among the labels.
-_QUOTED_NAME = re.compile(rf"\{{(?:[ \t]*+{_LABEL}[ \t]*+,)*+[ \t]*+(?P<name>{_TEXT})[ \t]*+(?:,|(?=\}}))")
+_QUOTED_NAME = re.compile(rf"\{{(?:[ \t]*+{_LABEL}[ \t]*+,)*+[ \t]*+(?P<name>{_TEXT})[ \t]*+(?!=),?")
 # An OpenMetrics exemplar may follow the value, after a hash.
 _REST = re.compile(
     rf"[ \t]*+(?P<labels>\{{(?:[ \t]*+{_LABEL}[ \t]*+,?)*+[ \t]*+\}})?+"
