@@ -202,3 +202,10 @@ def test_a_launcher_pod_holds_the_cards_of_its_virtual_machine(resource, model, 
     assert [(row.name, row.gpus, row.allocated, row.exact) for row in report.rows] == [(model, 2, 1, exact)]
     assert report.findings == []
     assert ask_about("fit", [b.deployment(1, {resource: 1})], *cluster).max_replicas == 1
+
+
+def test_an_amount_of_memory_has_no_size_where_no_card_is_known():
+    by_memory, by_part = {b.GPU: 2, "nvidia.com/gpumem": 1024}, {b.GPU: 2, "nvidia.com/gpumem-percentage": 25}
+    rows = [ask_about("size", [b.deployment(1, each)], b.node()).workloads[0] for each in (by_memory, by_part)]
+    assert [row.total_gpus for row in rows] == [None, F(1, 2)]
+    assert "no card" in rows[0].reason

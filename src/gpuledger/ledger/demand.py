@@ -70,7 +70,7 @@ class Demand:
     def _of_resources(self, pod: Pod, requests: Mapping[str, Exact]) -> list[Amount]:
         amounts = []
         if (requests or pod.asks_for_fraction) and (shares := self._of_shares.of_pod(pod, requests)):
-            amounts.append(Amount(shares.gpus))
+            amounts.append(Amount(shares.gpus, shares.doubt))
             requests = {name: amount for name, amount in requests.items() if name not in shares.resources}
         return amounts + [self._of_resource(name, requests) for name in requests]
 

@@ -12,11 +12,15 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.inventory import Inventory
 from gpuledger.ledger.shares import cards_needed
 
+_NO_CARD = "it asks for an amount of a card's memory, and no card that could be shared is known"
+
 
 class SharesAsked(NamedTuple):
     gpus: Exact
     # The extended resources that this stands for.
     resources: Collection[str]
+    # Why `gpus` is only the most that it could be.
+    doubt: str = ""
 
 
 class ShareDemand:
@@ -26,7 +30,8 @@ class ShareDemand:
     def of_pod(self, pod: Pod, requests: Mapping[str, Exact]) -> SharesAsked | None:
         """None for a pod that asks only for a plugin's ordinary units."""
         if kai.RESOURCE not in requests and (fraction := kai.request(pod)):
-            return SharesAsked(fraction.cards * self._largest_portion(fraction), ())
+            is_known = self._fractional_nodes or not fraction.share.memory
+            return SharesAsked(fraction.cards * self._largest_portion(fraction), (), "" if is_known else _NO_CARD)
         catalog = self._inventory.catalog
         foreign = [name for name in requests if not catalog.vendor_of_resource(name)]
         for (scheme, resource), cards in self.pools.items() if foreign else ():
@@ -45,7 +50,8 @@ class ShareDemand:
             if scheme.accepts(pod, card) and all(max(card.parts(each.share).values()) <= 1 for each in asked)
         ]
         gpus = max(cards_needed(asked, card) for card in serving or [SharedCard()])
-        return SharesAsked(gpus, (NVIDIA_GPU, resource, *scheme.resources))
+        is_known = cards or not any(each.share.memory for each in asked)
+        return SharesAsked(gpus, (NVIDIA_GPU, resource, *scheme.resources), "" if is_known else _NO_CARD)
 
     def _largest_portion(self, request: ShareRequest) -> Exact:
         portions = [(kai.portion(request.share, node), unit) for node, unit in self._fractional_nodes]
