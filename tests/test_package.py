@@ -19,7 +19,7 @@ RUNS = [
     pytest.param(command, output, id=command)
     for page in PAGES
     for command, output in re.findall(
-        r"^\$ gpuledger (.*(?:--demo|-f examples/).*)\n((?:(?!\$ |```).*\n)*)", page.read_text(), re.M
+        r"^\$ gpuledger (.*(?:--demo|-f examples/|=examples/).*)\n((?:(?!\$ |```).*\n)*)", page.read_text(), re.M
     )
 ]
 

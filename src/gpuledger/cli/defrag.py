@@ -55,8 +55,8 @@ def _table(result: Defrag, wide: bool) -> str:
     fewest = "No plan is shorter." if result.is_fewest else "A shorter plan may exist."
     head = paragraph(f"It fits after {plural(len(result.moves), 'move')}. {fewest}")
     how = (
-        "Nothing was changed. A scheduler chooses for itself where an evicted pod goes, so cordon the other nodes, or "
-        "run `gpuledger defrag` again after each eviction."
+        "Nothing was changed. Cordon the node that a pod leaves until the pod runs again, or it may go back there. Its "
+        "scheduler may choose another place than this, so ask again after each move."
     )
     return "\n\n".join(
         [head, moves_table(result.moves, wide), placements_table(result.placements, wide), paragraph(how)]
