@@ -41,9 +41,10 @@ def check(data):
         assert streamed in (whole, None) or (whole is None and b"---" in text)
     try:
         expected = json.loads(text.decode())
+        again = json.dumps(expected, allow_nan=False)
     except (ValueError, RecursionError):
         return
-    clean = read([json.dumps(expected).encode()], as_written=True)
+    clean = read([again.encode()], as_written=True)
     assert streamed is None or streamed == clean
     if isinstance(expected, dict) and expected.get("kind") == "List" and clean is not None:
         with patch.object(json_files, "_STREAMED_FROM_BYTES", 0):

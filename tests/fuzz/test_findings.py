@@ -68,6 +68,11 @@ def test_a_streamed_item_takes_its_version_from_its_list(monkeypatch):
     assert (read_bytes(text, "dump"), len(whole.gaps)) == (whole, 2)
 
 
+def test_a_word_in_a_dump_does_not_make_it_a_tar_archive():
+    text = '{"note": "'.ljust(256) + 'mustard", ' + json.dumps(b.node())[1:]
+    assert len(read_bytes(text.encode(), "dump").objects) == 1
+
+
 @pytest.mark.parametrize("line", ['{"gpu",a="b"} 1', '{a="b", "gpu"} 1', '{ "gpu" , "a"="b" } 1'])
 def test_a_metrics_name_may_stand_among_its_labels(line):
     assert list(scan(f'{{"other"}} 2\n{line}\n', "gpu".__eq__)) == [Sample("gpu", {"a": "b"}, 1)]

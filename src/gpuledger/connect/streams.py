@@ -21,6 +21,8 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh9": "bzip2", b"\x28\xb5\x2f\xfd": "zstd"}
+# POSIX's and GNU's. Without the zero, a word in a text could pass for one.
+_TAR_MARKS = (b"ustar\0", b"ustar  \0")
 
 
 class _Counted(io.RawIOBase):
@@ -89,7 +91,7 @@ def _encoding(start: bytes) -> str:
         if start.startswith(bom):
             return encoding
     archive = next((name for magic, name in _ARCHIVES.items() if start.startswith(magic)), None)
-    if archive or start[257:262] == b"ustar":
+    if archive or start[257:265].startswith(_TAR_MARKS):
         raise InputError(f"it is a {archive or 'tar'} archive; unpack it first (only gzip is read as it is)")
     if len(start) >= 4 and start[:4].count(0) == 2 and start[0:3:2].count(0) != 1:
         return "utf-16-be" if start[0] == 0 else "utf-16-le"
