@@ -1,6 +1,7 @@
 """One suite for all providers: Cluster API's CRDs, moto's server for AWS, and a gRPC provider with mutual TLS."""
 
 import json
+import os
 import random
 import re
 import sys
@@ -41,9 +42,15 @@ PROVIDERS = ("clusterapi", "aws", "externalgrpc")
 
 @pytest.fixture(scope="module", autouse=True)
 def _crds(plane):
-    plane.admin.install(*crds(), *OUR_CRDS)
+    """CLUSTER_API_CRDS may name a folder with Cluster API's own definitions, which check every field."""
+    found = crds()
+    if folder := os.environ.get("CLUSTER_API_CRDS"):
+        found = [
+            yaml.load(path.read_text(), yaml.CSafeLoader) for path in Path(folder).glob("cluster.x-k8s.io_machine*")
+        ]
+    plane.admin.install(*found, *OUR_CRDS)
     yield
-    plane.admin.uninstall(*crds(), *OUR_CRDS)
+    plane.admin.uninstall(*found, *OUR_CRDS)
 
 
 @pytest.fixture
