@@ -35,6 +35,8 @@ class PrefixScorer(Scorer, frozen=True):
     def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         weight, scale = self.match_length_weight, self.match_length_scale_tokens
         matches = cycle.matches(self.prefix_match_info_producer_name)
+        if not weight:
+            return [matches.get(each.endpoint, NO_MATCH).share for each in candidates]
         return [
             (1 - weight) * match.share + weight * min(1, match.tokens / scale) ** 2 if match else 0
             for match in [matches.get(each.endpoint) for each in candidates]

@@ -1,6 +1,6 @@
 """One request's decision: who may take it, their scores, and the order in which to try them. No I/O and no clock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from itertools import repeat
 from operator import add, mul
@@ -63,9 +63,9 @@ class LoadShare(Struct, gc=False):
 
 
 def candidate_of(endpoint: Endpoint, now: float) -> EndpointState:
-    load = endpoint.load if now <= endpoint.load.good_until else NO_LOAD
-    gpu_utilization = endpoint.gpu.utilization if now <= endpoint.gpu.good_until else None
-    return EndpointState(endpoint, load, now - load.read_at, gpu_utilization)
+    load, gpu = endpoint.load, endpoint.gpu
+    load = load if now <= load.good_until else NO_LOAD
+    return EndpointState(endpoint, load, now - load.read_at, gpu.utilization if now <= gpu.good_until else None)
 
 
 def decide(config: Config, cycle: RoutingCycle) -> Routing:
@@ -132,11 +132,11 @@ def _run(
             routing.refusal = Denial.FILTERED
             return routing
 
-    scores = [0.0] * len(candidates)
+    total: Iterable[float] = repeat(0.0, len(candidates))
     for name, scorer, weight in profile.scorers:
         routing.parts.append(part := cycle.timed("Scorer", name, scorer.scores, candidates))
-        scores = list(map(add, scores, part if weight == 1 else map(mul, part, repeat(weight))))
-    count, chance = profile.picker.max_num_of_endpoints or 1, cycle.context.chance
+        total = map(add, total, part if weight == 1 else map(mul, part, repeat(weight)))
+    scores, count, chance = list(total), profile.picker.max_num_of_endpoints or 1, cycle.context.chance
     if count > 1 or is_saturated(candidates[(order := [profile.picker.first(scores, candidates, chance)])[0]]):
         ranks = [
             (not is_saturated(c), profile.picker.rank(s, c, chance)) for c, s in zip(candidates, scores, strict=True)

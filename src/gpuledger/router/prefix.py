@@ -67,10 +67,13 @@ class PrefixIndex(CacheIndex):
 
     def look_up(self, request: InferenceRequest, endpoints: Sequence[Endpoint], now: float) -> Lookup:
         hashes, ends, tokens_each = blocks = self._blocks_of(request, endpoints)
-        matches = {}
+        matches, held = {}, 0
         for endpoint, cache in self._caches.items() if hashes else ():
-            if hashes[0] in cache.sizes:
-                count = ends[_leading(hashes, cache.sizes) - 1]
+            if hashes[0] in (sizes := cache.sizes):
+                # Endpoints mostly have the same part of a prompt, so the last one's is tried first.
+                if not (held and hashes[held - 1] in sizes and (held == len(hashes) or hashes[held] not in sizes)):
+                    held = _leading(hashes, sizes)
+                count = ends[held - 1]
                 matches[endpoint] = PrefixMatch(count / ends[-1], count * tokens_each, count * tokens_each)
         return Lookup(matches, partial(self._record, blocks))
 

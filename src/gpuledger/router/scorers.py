@@ -80,7 +80,8 @@ class AttributeScorer(Scorer, frozen=True):
         if (fixed := self.algorithm.normalization.fixed_range) is None:
             return _spread(values, lower_is_better=lower_is_better)
         worst, best = (fixed.max, fixed.min) if lower_is_better else (fixed.min, fixed.max)
-        return [0 if value is None else min(1, max(0, (value - worst) / (best - worst))) for value in values]
+        shares = [0 if value is None else (value - worst) / (best - worst) for value in values]
+        return shares if min(shares) >= 0 and max(shares) <= 1 else [min(1, max(0, each)) for each in shares]
 
 
 class _LoadScorer(Scorer, frozen=True):
