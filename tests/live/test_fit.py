@@ -60,14 +60,21 @@ def _no_runtime_class_is_left(admin):
 
 
 def settled(admin, wanted):
-    """The Deployment's pods once no more will be created or bound, or else None."""
+    """Once no more will be created or bound: for each pod that was let in, whether it is bound. Until then None."""
     refused = any(each.get("status", {}).get("conditions") for each in admin.list("ReplicaSet"))
     pods = [each for each in admin.list("Pod") if each["metadata"]["name"] != "old"]
+    is_created = refused or len(pods) == wanted
+    # A quota on devices stops the claims, and the pods that wait for those never reach the scheduler.
+    quotas = [each["status"] for each in admin.list("ResourceQuota")]
+    if any(OF_CLASS in each["hard"] and each["hard"][OF_CLASS] == each["used"][OF_CLASS] for each in quotas):
+        pods = [each for each in pods if each["status"].get("resourceClaimStatuses")]
     is_judged = all(each["spec"].get("nodeName") or each["status"].get("conditions") for each in pods)
-    return (refused or len(pods) == wanted) and is_judged and [bool(each["spec"].get("nodeName")) for each in pods]
+    return [bool(each["spec"].get("nodeName")) for each in pods] if is_created and is_judged else None
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(each, marks=pytest.mark.opt_in) for each in range(8, 200))])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(each, marks=[] if each < 7 or each == 49 else pytest.mark.opt_in) for each in range(200)]
+)
 def test_fit_predicts_how_many_pods_are_created_and_bound(admin, live, save, seed):
     cluster, rules, deployment = random_case(random.Random(seed))
     admin.create(*cluster, *rules)
@@ -78,16 +85,10 @@ def test_fit_predicts_how_many_pods_are_created_and_bound(admin, live, save, see
     assert answer["fits"] is (bound == wanted)
 
     admin.create(deployment)
-    # A quota on devices stops the claims, and not the pods that wait for them.
-    is_on_claims = any(OF_CLASS in each["spec"].get("hard", ()) for each in rules if "spec" in each)
 
     def agrees():
         found = settled(admin, wanted)
-        if found is False or sum(found) < bound:
-            return None
-        assert sum(found) == bound
-        assert len(found) <= row["admittedReplicas"] or is_on_claims
-        return len(found) >= row["admittedReplicas"]
+        return found is not None and (len(found), sum(found)) == (row["admittedReplicas"], bound)
 
     wait_for(agrees, f"{row['admittedReplicas']} pods, of which {bound} are bound", 30)
     # A pod that waits for its claim is refused at first.
