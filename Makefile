@@ -1,6 +1,7 @@
 # Every target sets up what it needs under .venv and .cache. Only Python 3.11+, make and git must be there.
 PYTHON ?= python3
 SHARED ?= ../shared
+JOBS ?= 3
 BIN := .venv/bin
 CASE_AREAS := ledger counts engine workloads planning placement telemetry schedule batch nodes providers replicas route train
 WITH_SERVERS := live test_chart.py test_exporters.py test_page.py test_serve.py test_wire.py router/test_envoy.py \
@@ -11,8 +12,9 @@ WITH_SERVERS := live test_chart.py test_exporters.py test_page.py test_serve.py 
 demo: .venv/.runtime
 	$(BIN)/gpuledger report --demo
 
+# Tests spend much of their time waiting for servers, so there is one more process than a small machine has cores.
 test: .venv/.dev bytecode
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 # What starts no server, with fewer random examples.
 test-fast: .venv/.dev bytecode

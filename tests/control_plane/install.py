@@ -1,6 +1,8 @@
 """Fetch the control plane's programs, Prometheus, Helm and llama.cpp from conda-forge into .cache, once."""
 
 import asyncio
+import fcntl
+from contextlib import contextmanager
 from pathlib import Path
 
 PACKAGES = {
@@ -16,13 +18,23 @@ class UnavailableError(Exception):
     """conda-forge has no build for this platform."""
 
 
+@contextmanager
+def cache_lock():
+    """Tests run in several processes, of which only one may fetch at a time."""
+    CACHE.mkdir(exist_ok=True)
+    with (CACHE / "fetching.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def programs(name="control-plane"):
     """The folder that holds them."""
     packages, prefix = PACKAGES[name], CACHE / name
     stamp = prefix / "installed"
-    if not (stamp.exists() and stamp.read_text() == " ".join(packages)):
-        asyncio.run(_install(packages, prefix))
-        stamp.write_text(" ".join(packages))
+    with cache_lock():
+        if not (stamp.exists() and stamp.read_text() == " ".join(packages)):
+            asyncio.run(_install(packages, prefix))
+            stamp.write_text(" ".join(packages))
     return prefix / "bin"
 
 

@@ -72,9 +72,11 @@ def settled(admin, wanted):
     return [bool(each["spec"].get("nodeName")) for each in pods] if is_created and is_judged else None
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(each, marks=[] if each < 7 or each == 49 else pytest.mark.opt_in) for each in range(200)]
-)
+# Seed 49 runs out of a quota on devices.
+SEEDS = [pytest.param(each, marks=[] if each < 7 or each == 49 else pytest.mark.opt_in) for each in range(200)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_fit_predicts_how_many_pods_are_created_and_bound(admin, live, save, seed):
     cluster, rules, deployment = random_case(random.Random(seed))
     admin.create(*cluster, *rules)

@@ -153,11 +153,11 @@ def test_a_server_with_only_an_older_dra_version(version, plane, live):
         assert live("report", "--by", "device", kubeconfig=kubeconfig) == live("report", "--by", "device")
 
 
-def test_the_readmes_dump_command_misses_nothing(plane, admin, live, run, save):
+def test_the_manuals_dump_command_misses_nothing(plane, admin, live, run, save):
     rule = {"deviceSelector": {"device": "gpu-0"}, "taint": b.taint()}
     rule = b.resource("resource.k8s.io/v1alpha3", "DeviceTaintRule", "broken", spec=rule)
     admin.create(b.node(), b.resource_slice("n1", b.gpus(2)), rule)
-    script = re.search(r"^kinds=.*?-o json", (Path(__file__).parents[2] / "README.md").read_text(), re.S | re.M)[0]
+    script = re.search(r"^kinds=.*?-o json", (Path(__file__).parents[2] / "docs/input.md").read_text(), re.S | re.M)[0]
     env = {
         "PATH": f"{fetched()}:{os.environ['PATH']}",
         "KUBECONFIG": str(plane.kubeconfig()),
