@@ -1,6 +1,7 @@
 """The router against Envoy's own balancing, in front of real llama-server processes, with prompts that are shared."""
 
 import statistics
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from random import Random
@@ -11,7 +12,7 @@ from tests.control_plane.envoy import LEAST_REQUEST, ROUND_ROBIN, Envoy
 from tests.control_plane.llama import LlamaServer, chat
 from tests.router.builders import config, routing
 
-_SERVERS, _CLIENTS, _SYSTEM_PROMPTS, _QUESTIONS, _WORDS = 3, 2, 8, 6, 250
+_SERVERS, _CLIENTS, _SYSTEM_PROMPTS, _QUESTIONS, _WORDS = 3, 2, 8, 6, 120
 _VOCABULARY = "order refund parcel invoice customer delivery warranty account price address within days never always"
 # A router's flags, or one of Envoy's policies.
 _POLICIES: dict[str, list[str] | str] = {
@@ -65,3 +66,7 @@ def main() -> bool:
     wait = ours.mean_seconds / min(each.mean_seconds for each in envoys)
     met = [target("hit rate against Envoy's best", hits, at_least=1), target("and the mean wait", wait, at_most=1)]
     return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
