@@ -103,3 +103,9 @@ def test_a_pod_whose_record_is_damaged_holds_what_it_asks_for(name, record, tent
     (key,) = scheme.record(0, 0)["annotations"]
     pod = b.pod("p", "n1", scheme.asks(3, cards=2)[0], metadata={"annotations": {key: record}})
     assert b.held(scheme.node(2), pod) == {"ml/p": Fraction(tenths, 10)}
+
+
+def test_a_damaged_row_of_a_nodes_cards_is_no_free_card_and_moves_no_share():
+    rows = ",10,8000,100,T4,0,true:GPU-0,10,16000,100,T4,0,true:GPU-1,,9999,1e,T4:"
+    node = b.node("n1", {b.GPU: 20}, annotations={"hami.io/node-nvidia-register": rows})
+    assert b.books(node, *SCHEMES["Hami"].running([(0, 3)])) == (2, Fraction(3, 10), Fraction(7, 10), 1, 0)

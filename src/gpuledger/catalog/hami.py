@@ -73,7 +73,7 @@ def _read(text: str) -> list[_RegisteredCard]:
         )
     except (msgspec.DecodeError, RecursionError):
         return []
-    return list({card.id: card for card in cards}.values())
+    return list({card.id: card for card in cards if card.id}.values())
 
 
 def _rows(text: str) -> list[list[str]]:
@@ -82,7 +82,9 @@ def _rows(text: str) -> list[list[str]]:
 
 def _from_row(row: list[str]) -> _RegisteredCard:
     count, memory, cores = map(whole_number, row[1:4])
-    return _RegisteredCard(row[0], count, memory, cores, row[4], "false" not in row, "mig" if "mig" in row[5:] else "")
+    # A damaged row must not pass for a free card.
+    is_healthy = "false" not in row and all(map(str.isdigit, row[1:4]))
+    return _RegisteredCard(row[0], count, memory, cores, row[4], is_healthy, "mig" if "mig" in row[5:] else "")
 
 
 def _resource(node: Node, cards: list[_RegisteredCard]) -> str:

@@ -32,7 +32,7 @@ class Volcano(VgpuScheme):
         if not (slots := node.units(_NAMES.cards).installed):
             return None
         # `uuid,count,memory,type,health,mode`, of which older releases have no mode.
-        listed = {row[0]: row for row in rows(node.metadata.annotations.get(_CARDS, "")) if len(row) >= 5}
+        listed = {row[0]: row for row in rows(node.metadata.annotations.get(_CARDS, "")) if len(row) >= 5 and row[0]}
         cards = tuple(
             SharedCard(
                 row[0],
