@@ -136,11 +136,11 @@ def main() -> bool:
                 at_least=0,
             )
         )
-        ours, best_fit = (
+        ours, binpack = (
             statistics.mean(t.one_at_a_time(s) for t in traces) for s in (Strategy.LEAST_WASTE, Strategy.BINPACK)
         )
         print(
-            f"      {statistics.mean(shares):.2f}% in one plan; one at a time {ours:.2f}%, and best fit {best_fit:.2f}%"
+            f"      {statistics.mean(shares):.2f}% in one plan; one at a time {ours:.2f}%, and binpack {binpack:.2f}%"
         )
         met.append(
             target(f"the same with tasks arriving one at a time, {name}", round(100 * (ours - published)), at_least=0)
