@@ -3,17 +3,16 @@
 from collections.abc import Collection
 
 from gpuledger.cluster.controllers import Job, ReplicaSet, StatefulSet
-from gpuledger.cluster.machines import AUTOSCALER_PREFIX
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.times import moment_of
 from gpuledger.nodes.situation import Situation
 from gpuledger.nodes.waiting import age_of
 from gpuledger.policy.budgets import Budgets
+from gpuledger.policy.moving import SAFE_TO_EVICT
 from gpuledger.policy.node_templates import belongs_to_node
 from gpuledger.workloads.gangs import gangs_by_pod, key_of
 
-_SAFE = f"{AUTOSCALER_PREFIX}safe-to-evict"
 _CONTROLLERS: dict[str, type[Object]] = {"ReplicaSet": ReplicaSet, "StatefulSet": StatefulSet, "Job": Job}
 _OVERDUE_SECONDS = 30
 
@@ -48,7 +47,7 @@ class Blockers:
     def why(self, pod: Pod) -> str:
         """The end of a sentence that starts with the pod's name, or ""."""
         situation, settings = self._situation, self._situation.settings
-        metadata, safe = pod.metadata, pod.metadata.annotations.get(_SAFE)
+        metadata, safe = pod.metadata, pod.metadata.annotations.get(SAFE_TO_EVICT)
         owner = next((each for each in metadata.owner_references if each.controller), None)
         is_built_in = owner is not None and "." not in owner.api_version.partition("/")[0]
         kind = _CONTROLLERS.get(owner.kind) if owner and is_built_in else None
@@ -82,7 +81,9 @@ class Blockers:
         )
 
     def _local_storage(self, pod: Pod) -> str:
-        expendable = {name.strip() for name in pod.metadata.annotations.get(f"{_SAFE}-local-volumes", "").split(",")}
+        expendable = {
+            name.strip() for name in pod.metadata.annotations.get(f"{SAFE_TO_EVICT}-local-volumes", "").split(",")
+        }
         for volume in pod.spec.volumes:
             is_local = volume.host_path is not None or (volume.empty_dir and volume.empty_dir.medium != "Memory")
             if is_local and volume.name not in expendable:

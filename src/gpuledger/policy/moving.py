@@ -9,9 +9,9 @@ from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.policy.node_templates import belongs_to_node
 from gpuledger.workloads.gangs import gang_around
 
-_SAFE_TO_EVICT = f"{AUTOSCALER_PREFIX}safe-to-evict"
+SAFE_TO_EVICT = f"{AUTOSCALER_PREFIX}safe-to-evict"
 _KARPENTER_KEEP = "karpenter.sh/do-not-disrupt"
-KEEP_ANNOTATIONS = (_SAFE_TO_EVICT, _KARPENTER_KEEP)
+KEEP_ANNOTATIONS = (SAFE_TO_EVICT, _KARPENTER_KEEP)
 _SERVICES = ("ReplicaSet", "StatefulSet", "ReplicationController")
 # These make the pod again, but what it had computed is lost.
 _JOBS = ("Job", "VolcanoJob", "RayCluster", "PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "JAXJob")
@@ -37,7 +37,7 @@ def why_not_recreated(snapshot: Snapshot, pod: Pod) -> str:
 def cost_of_moving(snapshot: Snapshot, pod: Pod) -> tuple[bool, int] | None:
     """Whether work is lost with it, and its priority. None for a pod that must stay."""
     notes = pod.metadata.annotations
-    is_kept = notes.get(_SAFE_TO_EVICT) in ("false", "on-completion") or notes.get(_KARPENTER_KEEP) == "true"
+    is_kept = notes.get(SAFE_TO_EVICT) in ("false", "on-completion") or notes.get(_KARPENTER_KEEP) == "true"
     if is_kept or pod.metadata.deletion_timestamp or belongs_to_node(pod) or why_not_recreated(snapshot, pod):
         return None
     if gang_around(snapshot, pod):

@@ -61,6 +61,8 @@ class NodeFinder:
         self._shape_of: dict[Hashable, tuple[PodShape, Hashable, Pod]] = {}
         self._ranking_of: dict[PodShape, Ranking] = {}
         self._devices: dict[Hashable, DeviceVerdicts] = defaultdict(DeviceVerdicts)
+        # By a shape's `filter_key`, the versions of nodes that were passed over for their taints or devices.
+        self._unfit: dict[Hashable, set[int]] = defaultdict(set)
         self._hardware: dict[Hashable, int | None] = {}
         self._device_states: dict[Hashable, int | None] = {}
         self._least_waste: dict[Hashable, LeastWaste] = {}
@@ -73,6 +75,7 @@ class NodeFinder:
         for table in (self._shapes, self._shape_of, self._ranking_of, self._devices, self._device_states):
             table.clear()
         self._families.clear()
+        self._unfit.clear()
         self.state.cluster.claim_reader = ClaimReader(self.state.snapshot)
 
     def shape(self, pod: Pod) -> PodShape:
@@ -212,19 +215,23 @@ class NodeFinder:
         nodes, (_, cpu, memory), free = state.snapshot.nodes, shape.size, state.cluster.free_milli
         # Empty nodes share their verdicts by likeness.
         lacking, in_use = shape.lacking, state.snapshot.pods_by_node
+        unfit, spec = self._unfit[shape.filter_key], request.pod.spec
 
         def has_room(name: str) -> bool:
-            if (
-                (cpu and free(nodes[name], CPU) < cpu)
-                or (memory and free(nodes[name], MEMORY) < memory)
-                or (states and name in in_use and self.device_state(shape, name) in states)
-            ):
+            if (cpu and free(nodes[name], CPU) < cpu) or (memory and free(nodes[name], MEMORY) < memory):
                 lacking.add(versions[name])
-                return False
-            return True
+            elif check_taints(spec, nodes[name]) or (
+                states and name in in_use and self.device_state(shape, name) in states
+            ):
+                unfit.add(versions[name])
+            else:
+                return True
+            return False
 
         return (
-            name for name in ranked() if (at := versions[name]) not in lacking and at not in short and has_room(name)
+            name
+            for name in ranked()
+            if (at := versions[name]) not in unfit and at not in short and at not in lacking and has_room(name)
         )
 
     def _packing(self, shape: PodShape) -> LeastWaste:

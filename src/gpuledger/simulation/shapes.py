@@ -5,15 +5,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from msgspec.structs import replace
-
 from gpuledger.cluster.devices import expressions
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.demand import Need
 from gpuledger.placement.cluster_state import ClusterState
 from gpuledger.placement.pending_claims import encoded
-from gpuledger.placement.pod_request import SIZE_RESOURCES, PodRequest, without_size
+from gpuledger.placement.pod_request import SIZE_RESOURCES, PodRequest
 from gpuledger.placement.verdicts import Refusal
 from gpuledger.policy.node_templates import HOSTNAME_LABEL
 from gpuledger.selection.matching import Failure, fingerprint, names_read_by, selects
@@ -158,10 +156,6 @@ class PodShape:
     @property
     def short_of_devices(self) -> dict[int, Refusal]:
         return self.devices.short
-
-    def without_size(self, pod: Pod) -> Pod:
-        """One of its pods, asking for no CPU and no memory."""
-        return replace(pod, spec=without_size(pod.spec))
 
     def request(self, pod: Pod) -> PodRequest:
         first, state = self.first, self.state
