@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuledger.cluster.pods import Pod
-from gpuledger.placement.reasons import Reason
 from gpuledger.policy.denials import Denial
 from gpuledger.policy.node_groups import NodeGroup
 from gpuledger.policy.pod_admission import PodAdmission
@@ -43,8 +42,8 @@ class Bookings:
     def take(self, new: Iterable[NewPod], existing: Sequence[Pod] = ()) -> Booking | NoRoom:
         """Place all of these pods, or say why not."""
         simulation, supply, mark = self._simulation, self._supply, self._simulation.mark()
-        if isinstance(created := self._create(new), Reason):
-            return NoRoom(created.message.removesuffix("."), is_certain=True)
+        if isinstance(created := self._create(new), str):
+            return NoRoom(created.removesuffix("."), is_certain=True)
         request = simulation.request_for(gangs_of_new(simulation.snapshot, created))
         if existing:
             request = GangRequest.all_of([GangRequest(existing), request])
@@ -67,13 +66,14 @@ class Bookings:
     def release(self, booking: Booking) -> None:
         self._admission.delete(booking.pods)
 
-    def _create(self, new: Iterable[NewPod]) -> list[NewPod] | Reason:
-        """As the API server would, with the defaults and bounds of LimitRanges, and charged to the ResourceQuotas."""
+    def _create(self, new: Iterable[NewPod]) -> list[NewPod] | str:
+        """With LimitRanges' defaults, and charged to the ResourceQuotas; or why the API server would refuse them."""
         created = []
         for each in new:
             stored = self._of_pods.admit(each.pod)
-            if isinstance(stored, Reason) and stored.code == Denial.LIMIT_RANGE:
-                return stored
+            if not isinstance(stored, Pod) and stored.code == Denial.LIMIT_RANGE:
+                return stored.message
             # A class that the input lacks must not stop a variant. If it is really missing, no replica turns ready.
-            created.append(each if isinstance(stored, Reason) else each._replace(pod=stored))
-        return self._admission.create([each.pod for each in created]) or created
+            created.append(each._replace(pod=stored) if isinstance(stored, Pod) else each)
+        denial = self._admission.create([each.pod for each in created])
+        return denial.message if denial else created
