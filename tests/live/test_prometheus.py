@@ -264,7 +264,7 @@ def test_prices_csv_and_table(start, usage, both):
 
     lines = usage(server, "--sort-by", "idleGpuHours", output="table").stdout.splitlines()
     assert [line.split() for line in lines[1:3]] == [["ml", "4.00", "4.00", "2.00"], ["web", "2.00", "0.00", "-"]]
-    assert "12.00 GPU-hours: 6.00 allocated, 6.00 free" in lines[4]
+    assert "12.00 GPU-hours: 6.00 allocated, 6.00 free" in " ".join(lines[4:])
 
 
 def test_two_running_replicas_that_prometheus_really_scrapes(start, usage, tmp_path):

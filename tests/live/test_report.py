@@ -19,7 +19,7 @@ GROUPINGS = ("model", "node", "device", "namespace", "workload", "pod", "label=t
 KINDS = "nodes,pods,resourceslices,resourceclaims,resourceclaimtemplates,deviceclasses,devicetaintrules"
 SECRET = "hunter2"
 # dra: 2 x 2 + 1 of 8 with one tainted; mig: 4/7; amd: 2 of 4; plugin: 3 of 4; sliced: 1/4. A pod waits for 9.
-TOTALS = {"gpus": 18, "allocated": 10.8214, "free": 6.1786, "unavailable": 1, "unknown": 0, "pending": 9}
+TOTALS = {"gpus": 18, "allocated": 10.8214, "free": 6.1786, "unavailable": 1, "unknown": 0, "pending": 9, "queued": 0}
 
 
 def on(node):

@@ -61,7 +61,6 @@ _OF_WORKLOADS = (
     *(f"{kueue.PREFIX}podset-", *QUEUE_ANNOTATIONS, *KEEP_ANNOTATIONS, "kubeflow-resource-stopped"),
     *("serving.kserve.io/stop", "serving.kserve.io/deploymentMode", "multinode/executor-backend"),
 )
-_GANG_NAMES = {kind.__name__ for kind in GANG_KINDS}
 
 
 def export(
@@ -87,7 +86,7 @@ def export(
     waiting = [] if controllers else _waiting(snapshot)
     kept = _objects(snapshot, controllers, with_gangs, None if anonymize else waiting)
     objects = [_cleaned(obj, is_allowed, with_flags=controllers) for obj in kept]
-    gaps = [gap for gap in snapshot.gaps if controllers or gap.kind not in _GANG_NAMES or has_gangs]
+    gaps = list(snapshot.gaps)
     # What an AppWrapper holds may be anything, a Secret too. Its Kueue Workload, if it has one, stands for it.
     wrappers = [obj for obj in held_back(snapshot) if isinstance(obj, AppWrapper)]
     gaps += [Gap(f"what AppWrapper {obj.ref} holds is not saved", "AppWrapper") for obj in wrappers]
