@@ -231,6 +231,7 @@ class World:
         return fit(
             self.books(),
             Manifest("file", *read_manifest_bytes(json.dumps(objects).encode(), "file")),
+            n.NOW,
             profiles=PROFILES,
         )
 

@@ -1,6 +1,7 @@
 """The Python API: the same answers as the commands give, as typed data with exact numbers."""
 
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -65,7 +66,7 @@ class Ledger:
 
     def fit(self, manifest: AnyPath, *, namespace: str | None = None, as_new: bool = False) -> Fit:
         """Whether all pods of a file would be admitted and fit at once if it were applied, and how many would."""
-        return fit(self._books, load_manifest(manifest, namespace), as_new=as_new)
+        return fit(self._books, load_manifest(manifest, namespace), time.time(), as_new=as_new)
 
     def what_if(
         self,

@@ -36,7 +36,7 @@ def command(options: Options, file: str, namespace: str | None, as_new: bool, pr
     def of_cluster(options: Options) -> Fit:
         manifest = manifest_for(options)
         books = options.books(namespace=namespace, owners=True, for_placement=True, also=kinds_to_apply([manifest]))
-        return fit(books, manifest, as_new=as_new, profiles=profiles)
+        return fit(books, manifest, options.clock(), as_new=as_new, profiles=profiles)
 
     result = joint_fit(options.ask_each(of_cluster)) if options.has_several_clusters else of_cluster(options)
     options.show(result, table=lambda: _table(result, options.wide), csv=_csv)

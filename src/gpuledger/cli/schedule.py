@@ -20,6 +20,7 @@ from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.settings import ConfigMap
 from gpuledger.errors import InputError
 from gpuledger.ledger.wording import listing, number
+from gpuledger.simulation.moves import DEFAULT_MOST_MOVES
 from gpuledger.simulation.profiles import SchedulerProfile, Strategy
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ _NAME: dict[str, Any] = {"show_default": True, "metavar": "NAME"}
     "--max-consolidation-preemptees",
     "most_moves",
     type=click.IntRange(min=-1),
-    default=16,
+    default=DEFAULT_MOST_MOVES,
     show_default=True,
     metavar="N",
     help="The most pods that are moved to make room for one job; -1 has no bound.",

@@ -9,10 +9,14 @@ from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.books import Books
 from gpuledger.ledger.charges import Cards, cards_asked, cards_by_pod
 from gpuledger.ledger.demand import Demand
+from gpuledger.policy.node_pools import PoolSettings
 from gpuledger.policy.queues import GPU, Amounts, Hold, Queues, QueueState, cpu_and_memory, total
 from gpuledger.policy.terms import Terms, terms_of
 from gpuledger.workloads.gang import Gang
 from gpuledger.workloads.gangs import find_gangs
+
+# Without all of one of these, who is owed what is in doubt.
+_NEEDED_TO_EVICT = ("Pod", "Node", "ResourceClaim", "ResourceSlice", "Queue", "PriorityClass", "SchedulingShard", None)
 
 
 @dataclass(eq=False)
@@ -27,6 +31,15 @@ class QueuedGang:
     def charge(self, amounts: Amounts, sign: int = 1) -> None:
         self.queue.charge(amounts, sign, preemptible=self.terms.preemptible)
 
+    def ask(self, amounts: Amounts, sign: int = 1) -> None:
+        for resource, amount in amounts.items():
+            for queue in self.queue.path:
+                queue.asked[resource] += sign * amount
+
+    @property
+    def pool_settings(self) -> PoolSettings:
+        return self.accounts.queues.settings(self.terms.pool or self.queue.pool)
+
     def refusal(self, amounts: Amounts, *, charged: bool = False) -> Hold | None:
         return self.queue.refusal(amounts, preemptible=self.terms.preemptible, charged=charged)
 
@@ -37,6 +50,7 @@ class QueueAccounts:
     def __init__(self, books: Books, scheduler_name: str) -> None:
         self._snapshot = snapshot = books.snapshot
         self.queues = Queues(snapshot)
+        self.may_evict = not any(gap.kind in _NEEDED_TO_EVICT and not gap.object for gap in snapshot.gaps)
         self.job_of: dict[Ref, QueuedGang] = {}
         # For the pods of gangs that no queue can take.
         self.hold_of: dict[Ref, Hold] = {}
@@ -56,10 +70,8 @@ class QueueAccounts:
                 if pod.spec.node_name:
                     job.charge(self.sizes[pod.ref])
             # What another queueing system still holds back, as Kueue does, earns its queue no share.
-            ungated = (pod for pod in job.gang.pending if not pod.spec.scheduling_gates)
-            for resource, amount in self.asked_by(ungated).items():
-                for queue in job.queue.path:
-                    queue.asked[resource] += amount
+            if job.gang.pending:
+                job.ask(self.asked_by(pod for pod in job.gang.pending if not pod.spec.scheduling_gates))
 
     def submit(self, gang: Gang, demand: Demand) -> QueuedGang | None:
         """Take in a gang whose pods do not exist. It adds nothing to what its queue asks for."""

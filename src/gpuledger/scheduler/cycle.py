@@ -16,8 +16,6 @@ from gpuledger.simulation.turns import Turn, next_turn
 from gpuledger.simulation.victims import Victims
 from gpuledger.workloads.gang import GangKey
 
-# Without all of one of these, who is owed what is in doubt.
-_NEEDED_TO_EVICT = ("Pod", "Node", "ResourceClaim", "ResourceSlice", "Queue", "PriorityClass", "SchedulingShard", None)
 _MOST_RESERVATION_TRIES = 8
 _REMEMBER_SECONDS = 600
 IN_LINE = Hold(HoldCode.NOT_YET, "It is in line behind pods that are being bound.")
@@ -29,7 +27,6 @@ class Cycle:
     ) -> None:
         self.simulation, self.settings, self.memory, self.now = simulation, settings, memory, now
         self.accounts = simulation.accounts[settings.profile.name]
-        self.may_evict = not any(gap.kind in _NEEDED_TO_EVICT and not gap.object for gap in simulation.snapshot.gaps)
         self.untouchable = {ref for ref, until in memory.spared.items() if until > now}
         self.victims = Victims(simulation, self.accounts, self.untouchable, now)
         self.reservations = Reservations(simulation)
@@ -66,7 +63,7 @@ class Cycle:
 
     def allows(self, action: str, job: QueuedGang) -> bool:
         """Whether an action that evicts may run for the job."""
-        return self.may_evict and action not in self.accounts.queues.settings(job.terms.pool or job.queue.pool).disabled
+        return self.accounts.may_evict and action not in job.pool_settings.disabled
 
     def next_turn(self, job: QueuedGang) -> Turn | None:
         return next_turn(self.simulation, job, self.available[job])

@@ -10,6 +10,7 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.quantity import Exact
 from gpuledger.policy.past_usage import PoolHistory
 from gpuledger.policy.queues import Hold
+from gpuledger.simulation.moves import DEFAULT_MOST_MOVES
 from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.simulation.requests import Binding
 from gpuledger.views.result import Result, View
@@ -33,7 +34,7 @@ class SchedulerSettings:
     reserve_after_seconds: float = 600
     staleness_grace_seconds: float = 60
     # Of the pods that may be moved for one claimant.
-    most_moves: float = 16
+    most_moves: float = DEFAULT_MOST_MOVES
     # Whether the plan will be carried out. A pod then waits until its claims and owners have been seen.
     applies: bool = False
     # A plan ends soon after this many, so that it is not out of date before it is carried out.

@@ -7,7 +7,7 @@ from gpuledger.cluster.claims import ResourceClaim
 from gpuledger.cluster.links import claims_of
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
-from gpuledger.cluster.snapshot import UNBOUND, Snapshot
+from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.storage import PersistentVolumeClaim
 from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.wording import listing
@@ -19,8 +19,8 @@ from gpuledger.workloads.gang import Gang
 
 # Watches are not in step, and controllers take a moment, so a new pod may be seen before what belongs to it.
 _WATCH_LAG_SECONDS = 3
-# A pod that outlives its grace period by this much is stuck, and no room is expected from it.
-_STUCK_SECONDS = 60
+# How long a reservation pod that KAI made may be without a pod that names it.
+_UNCLAIMED_SECONDS = 60
 _PATIENT_TIMES = 4
 # On the reservation pods that we have made.
 MANAGED = {"app.kubernetes.io/managed-by": "gpuledger"}
@@ -102,10 +102,7 @@ def lists(claim: ResourceClaim, pod: Pod) -> bool:
 def clear_leavers(simulation: Simulation, settings: SchedulerSettings, now: float) -> None:
     """Take away what will be gone without our doing anything more."""
     snapshot = simulation.snapshot
-    for node in [name for name in snapshot.pods_by_node if name != UNBOUND]:
-        for pod in [each for each in snapshot.pods_by_node[node] if each.metadata.deletion_timestamp]:
-            if now < (moment_of(pod.metadata.deletion_timestamp) or now) + _STUCK_SECONDS:
-                simulation.evict(pod)
+    simulation.evict_terminating(now)
     for pod in unneeded_reservations(snapshot, settings.sharing.namespace, now) if settings.sharing else ():
         simulation.evict(pod)
     # The controller manager releases a claim a moment after its last pod has gone.
@@ -124,7 +121,7 @@ def unneeded_reservations(snapshot: Snapshot, namespace: str, now: float) -> lis
         for pod in (() if snapshot.lacks("Pod") else pods)
         if needed.isdisjoint(kai.groups(pod))
         and not pod.metadata.deletion_timestamp
-        and (MANAGED.items() <= pod.metadata.labels.items() or now > _created(pod) + _STUCK_SECONDS)
+        and (MANAGED.items() <= pod.metadata.labels.items() or now > _created(pod) + _UNCLAIMED_SECONDS)
     ]
 
 

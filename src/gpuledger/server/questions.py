@@ -1,5 +1,6 @@
 """The routes of the JSON API, each as the view that the command of its name shows."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -86,7 +87,7 @@ def _who(asked: Question) -> Result:
 
 
 def _fit(asked: Question) -> Result:
-    return fit(asked.books, asked.manifest, as_new=asked.is_set("asNew"), profiles=asked.cluster.profiles)
+    return fit(asked.books, asked.manifest, time.time(), as_new=asked.is_set("asNew"), profiles=asked.cluster.profiles)
 
 
 _OF_ONE = ("{namespace}/{name}", "{kind}/{namespace}/{name}")

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from gpuledger.cluster.meta import EMPTY, Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.scheduling import Queue
+from gpuledger.cluster.snapshot import UNBOUND
+from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.books import Books
 from gpuledger.placement.verdicts import Budget, Code, Refusal, cannot_tell
 from gpuledger.policy.quota import QueuedGang
@@ -21,6 +23,8 @@ from gpuledger.workloads.pod_groups import GROUP_KINDS
 # So that a backlog of hard gangs cannot stall a pass: after this many searches have run out, the rest get a part each.
 _FULL_BUDGETS, _SMALL_PART = 5, 20
 _MAX_CHANGES = 100_000
+# A pod that outlives its grace period by this much is stuck, and no room is expected from it.
+_STUCK_SECONDS = 60
 
 
 class Simulation(SimulationState):
@@ -143,6 +147,14 @@ class Simulation(SimulationState):
             # One that still waits for its victims to go takes its resources all the same.
             if name in self.snapshot.nodes and not self.place_at([pod], {pod.ref: name}):
                 self.put_on(pod, name)
+
+    def evict_terminating(self, now: float) -> None:
+        """Take away the pods that are on their way out, unless they are stuck."""
+        by_node = self.snapshot.pods_by_node
+        for node in [name for name in by_node if name != UNBOUND]:
+            for pod in [each for each in by_node[node] if each.metadata.deletion_timestamp]:
+                if now < (moment_of(pod.metadata.deletion_timestamp) or now) + _STUCK_SECONDS:
+                    self.evict(pod)
 
     def most_replicas(self, gangs_of: Callable[[int], Iterable[Gang]]) -> tuple[int, bool]:
         """The most that were found to fit at once, and whether it is certain that no more do."""

@@ -12,6 +12,7 @@ from gpuledger.placement.verdicts import Code
 from gpuledger.simulation.admission import Admission, Admitted
 from gpuledger.simulation.explain import reasons_for
 from gpuledger.simulation.preemption import preempt_by_priority
+from gpuledger.simulation.queue_preemption import preempt_in_queues
 from gpuledger.simulation.requests import CannotTell, GangRequest, Placed, Refused, Unplaced
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.workloads.gangs import gangs_of_new
@@ -57,16 +58,19 @@ def name_of(pod: Pod) -> str:
 
 
 def start(
-    admission: Admission, shapes: Sequence[WorkloadShape], *, explains: bool = True, preempts: bool = False
+    admission: Admission, shapes: Sequence[WorkloadShape], *, explains: bool = True, preempts_at: float | None = None
 ) -> Started | Stopped:
-    """Where Kueue itself looks for nodes and finds none, it moves on to the next flavor. The first failure is told."""
+    """Where Kueue itself looks for nodes and finds none, it moves on to the next flavor. The first failure is told.
+
+    Given a time to preempt at, it evicts the pods that stand in the way and may be evicted then.
+    """
     simulation, avoid, first = admission.simulation, set[str](), None
     while True:
-        mark, admitted = simulation.mark(), admit_all(admission, shapes, avoid, preempts=preempts)
+        mark, admitted = simulation.mark(), admit_all(admission, shapes, avoid, preempts=preempts_at is not None)
         if isinstance(admitted, Reason):
             simulation.undo(mark)
             return first or Stopped([admitted], admitted.code != Code.CANNOT_TELL)
-        found = _place(simulation, shapes, admitted, explains=explains and not first, preempts=preempts)
+        found = _place(simulation, shapes, admitted, explains=explains and not first, now=preempts_at)
         if isinstance(found, Started):
             return found
         simulation.undo(mark)
@@ -114,7 +118,12 @@ def arrive(simulation: Simulation, shapes: Sequence[WorkloadShape], admitted: Se
 
 
 def _place(
-    simulation: Simulation, shapes: Sequence[WorkloadShape], admitted: list[Admitted], *, explains: bool, preempts: bool
+    simulation: Simulation,
+    shapes: Sequence[WorkloadShape],
+    admitted: list[Admitted],
+    *,
+    explains: bool,
+    now: float | None,
 ) -> Started | Stopped:
     pods, request, doubts = arrive(simulation, shapes, admitted)
     victims = [pod for each in admitted for pod in each.victims]
@@ -124,8 +133,14 @@ def _place(
         if shape.kind == "DaemonSet" and (stopped := _place_daemons(simulation, [new.pod for new in each.pods])):
             return stopped
     found = simulation.place(request)
-    if preempts and isinstance(found, Refused) and (more := preempt_by_priority(simulation, request)):
-        return Started(pods, doubts, victims + more)
+    if now is not None and isinstance(found, Refused):
+        # A topology that Kueue adds is not part of the jobs in the scheduler's queues.
+        is_queued = simulation.job_of(found.pod) and not any(each.topologies for each in admitted)
+        more = (
+            preempt_in_queues(simulation, request.pods, now) if is_queued else preempt_by_priority(simulation, request)
+        )
+        if more:
+            return Started(pods, doubts, victims + more)
     if isinstance(found, Placed):
         return Started(pods, doubts, victims)
     return stopped_at(simulation, found, explains=explains)

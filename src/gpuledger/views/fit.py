@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from gpuledger.cluster.owners import identity_of, pods_of, top_owner
 from gpuledger.cluster.pods import Pod
@@ -87,12 +88,28 @@ class Fit(Result, frozen=True, kw_only=True):
 
 
 def fit(
-    books: Books, manifest: Manifest, *, as_new: bool = False, profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES
+    books: Books,
+    manifest: Manifest,
+    now: float,
+    *,
+    as_new: bool = False,
+    profiles: Sequence[SchedulerProfile] = DEFAULT_PROFILES,
 ) -> Fit:
     with applied(books, [manifest], as_new=as_new) as file:
         simulation = Simulation.for_pods(file.books, profiles, file.samples)
         with simulation.trial():
-            return _fit(Admission(simulation), manifest, file)
+            found = _fit(Admission(simulation), manifest, file)
+        if found.fits is not False:
+            return found
+        names = {pod.spec.scheduler_name for pod in file.samples}
+        if any(simulation.profile(name).has_queues for name in names):
+            # Such a scheduler evicts even where there is no Queue, and its search needs every node counted.
+            simulation = Simulation(file.books, profiles, queues_of=names)
+        victims = _victims(simulation, file, now)
+    if not victims:
+        return found
+    message = f"It fits only by preempting {plural(len(victims), 'pod')}: {listing(each.pod for each in victims)}"
+    return replace(found, victims=victims, reasons=[denied(Denial.PREEMPTION, message), *found.reasons])
 
 
 def placements_of(simulation: Simulation, pods: Sequence[Pod]) -> list[PodPlacement]:
@@ -109,15 +126,11 @@ def _fit(admission: Admission, manifest: Manifest, file: Applied) -> Fit:
         found = Stopped([denial], is_certain=True) if denial else start(admission, shapes)
         placements = placements_of(simulation, found.pods if isinstance(found, Started) else [])
     fits: bool | None = True
-    reasons, victims = [], []
+    reasons = []
     if isinstance(found, Stopped):
         fits, reasons = False if found.is_certain else None, found.reasons
-        victims = _victims(admission, shapes) if found.is_certain and not denial else []
     elif doubts := found.doubts + (["part of the manifest could not be read"] if manifest.gaps else []):
         fits, placements, reasons = None, [], [cannot_tell_reason(doubts[0])]
-    if victims:
-        message = f"It fits only by preempting {plural(len(victims), 'pod')}: {listing(each.pod for each in victims)}"
-        reasons = [denied(Denial.PREEMPTION, message), *reasons]
 
     gaps = gaps_of_placement(simulation, file.samples, with_admission=True) + [gap.message for gap in manifest.gaps]
     risks = [
@@ -137,14 +150,14 @@ def _fit(admission: Admission, manifest: Manifest, file: Applied) -> Fit:
         max_replicas=rows[0].max_replicas if len(rows) == 1 else None,
         reasons=reasons,
         workloads=rows,
-        victims=victims,
+        victims=[],
     )
 
 
-def _victims(admission: Admission, shapes: list[WorkloadShape]) -> list[Victim]:
-    simulation = admission.simulation
+def _victims(simulation: Simulation, file: Applied, now: float) -> list[Victim]:
     with simulation.trial():
-        found = start(admission, shapes, explains=False, preempts=True)
+        admission = Admission(simulation)
+        found = file.make_way(admission) or start(admission, file.shapes, explains=False, preempts_at=now)
     return [
         Victim(
             pod=str(pod.ref),

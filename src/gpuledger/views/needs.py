@@ -33,7 +33,7 @@ TO_ANSWER_ALL: tuple[type[Object], ...] = (
 
 def kinds_to_apply(manifests: Iterable[Manifest]) -> list[type[Object]]:
     """The workloads' own kinds are among them, since any of them may exist already."""
-    kinds = [*_TO_ADMIT, *_SCALERS]
+    kinds: list[type[Object]] = [*_TO_ADMIT, *_SCALERS, PodDisruptionBudget]
     for manifest in manifests:
         kinds += [*manifest.needs, *(type(each) for each in manifest.workloads if kind_of(each))]
     return kinds

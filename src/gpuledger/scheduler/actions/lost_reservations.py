@@ -9,7 +9,9 @@ from gpuledger.scheduler.plan import Clearance
 
 def run(cycle: Cycle) -> None:
     snapshot, budgets = cycle.simulation.snapshot, cycle.victims.budgets
-    for node in [name for name in snapshot.fractional_pods_by_node if name != UNBOUND] if cycle.may_evict else ():
+    for node in (
+        [name for name in snapshot.fractional_pods_by_node if name != UNBOUND] if cycle.accounts.may_evict else ()
+    ):
         lost = {pod.ref: pod for each in reservations(snapshot, node) if not each.exists for pod, _ in each.sharers}
         for ref, pod in lost.items():
             is_ours = pod.spec.scheduler_name == cycle.settings.profile.name and kai.groups(pod)

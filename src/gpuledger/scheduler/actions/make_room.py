@@ -1,24 +1,20 @@
 """Plan for the room that is coming free or that evictions could make. After this, nothing more may be bound."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.wording import listing
-from gpuledger.policy.node_pools import PREEMPT, RECLAIM
 from gpuledger.policy.queues import Hold, HoldCode
 from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.consolidation import Mover
 from gpuledger.scheduler.cycle import IN_LINE, Cycle
-from gpuledger.scheduler.eviction_policies import Preemption, Reclaim
 from gpuledger.scheduler.plan import Clearance
 from gpuledger.scheduler.readiness import clear_leavers
+from gpuledger.simulation.eviction_policies import POLICIES
 from gpuledger.simulation.requests import Placed
 from gpuledger.simulation.turns import Turn, take_turns
-from gpuledger.simulation.victims import EvictionPolicy
-
-_POLICIES: dict[str, Callable[[Turn], EvictionPolicy]] = {RECLAIM: Reclaim, PREEMPT: Preemption}
 
 
 def run(cycle: Cycle) -> None:
@@ -44,7 +40,7 @@ def run(cycle: Cycle) -> None:
         if (moves := mover.make_room(turn)) is not None:
             reason = f"Moved to make room for {turn.job.gang.key}."
             return evict([each.pod for each in moves], reason, turn.pods, {pod.ref: to for pod, to in moves})
-        for action, policy_for in _POLICIES.items():
+        for action, policy_for in POLICIES.items():
             policy = policy_for(turn)
             if cycle.allows(action, turn.job) and (victims := cycle.victims.make_room(turn, policy)) is not None:
                 return evict(victims, policy.reason(), turn.pods, {})
@@ -56,7 +52,7 @@ def run(cycle: Cycle) -> None:
             return None
         since = max(moment_of(terms.created) or 0, cycle.memory.evicted_at.get(job.gang.key, 0))
         is_delayed = cycle.now < since + terms.preemption_delay_seconds and terms.preemption_delay_seconds > 0
-        may_evict = cycle.may_evict and terms.may_evict and not is_delayed
+        may_evict = cycle.accounts.may_evict and terms.may_evict and not is_delayed
         if (likeness := (cycle.likeness(turn), terms.priority, may_evict)) not in obstacles:
             cycle.victims.obstacle = ""
             is_placed = isinstance(simulation.place(turn.request(simulation)), Placed)

@@ -1,11 +1,13 @@
 """When a job may evict another: reclaim between queues, and preemption inside one."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from gpuledger.cluster.quantity import Exact
+from gpuledger.policy.node_pools import PREEMPT, RECLAIM
 from gpuledger.policy.queues import CPU, GPU, MEMORY, RESOURCES, Amounts, MinimumRuntime, QueueState
 from gpuledger.policy.quota import QueuedGang
 from gpuledger.simulation.turns import Turn, saturation
+from gpuledger.simulation.victims import EvictionPolicy
 
 
 class Preemption:
@@ -104,3 +106,7 @@ class Reclaim:
         """The two queues at which the branches part."""
         pairs = zip(reversed(self._job.queue.path), reversed(other.path), strict=False)
         return next((ours, theirs) for ours, theirs in pairs if ours is not theirs)
+
+
+# By the name of its action, in the order in which they are tried.
+POLICIES: dict[str, Callable[[Turn], EvictionPolicy]] = {RECLAIM: Reclaim, PREEMPT: Preemption}
