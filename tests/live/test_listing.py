@@ -2,6 +2,7 @@
 
 import json
 import queue
+import signal
 import subprocess
 import threading
 import time
@@ -145,7 +146,10 @@ def test_a_broken_list_is_never_an_empty_one(trigger, answer, cause, plane, run)
 def test_watch_prints_each_change(plane, admin):
     admin.create(*DRA_NODE)
     command = [BIN / "gpuledger", "report", "--watch", "-o", "json", "--kubeconfig", plane.admin_kubeconfig]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    # A shell that starts the tests in the background has them, and so their children, ignore Ctrl-C.
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     reports = queue.SimpleQueue()
 
     def read():
@@ -168,7 +172,7 @@ def test_watch_prints_each_change(plane, admin):
         assert shows(1)["totals"]["free"] == 1
         admin.delete(pod("p"))
         assert shows(0)["findings"] == []
-        process.send_signal(2)
+        process.send_signal(signal.SIGINT)
         assert process.wait(timeout=30) == 130
     finally:
         process.kill()
