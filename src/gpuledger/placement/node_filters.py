@@ -38,11 +38,13 @@ def check_selection(spec: PodSpec, node: Node) -> Refusal | None:
 def check_taints(spec: PodSpec, node: Node) -> Refusal | None:
     if node.spec.unschedulable and first_untolerated(_CORDON, spec.tolerations):
         return Refusal(Code.CORDONED)
-    if taint := first_untolerated(node.spec.taints, spec.tolerations):
+    if node.spec.taints and (taint := first_untolerated(node.spec.taints, spec.tolerations)):
         return Refusal(Code.NODE_TAINT, taint)
+    if node.ready:
+        return None
     # A real cluster taints such a node within seconds, and the taint is what its scheduler goes by.
     has_taint = any(each.key.endswith(("/not-ready", "/unreachable")) for each in node.spec.taints)
-    if not node.ready and not has_taint and first_untolerated(_NOT_READY, spec.tolerations):
+    if not has_taint and first_untolerated(_NOT_READY, spec.tolerations):
         return Refusal(Code.NODE_TAINT, _NOT_READY[0])
     return None
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from functools import partial
+from operator import itemgetter
 
 from gpuledger.catalog import kai
 from gpuledger.cluster.meta import EMPTY, NEW
@@ -207,7 +208,7 @@ class NodeFinder:
             return bool(states) and self.device_state(shape, name) in states
 
         def ranked() -> Iterator[str]:
-            return (score[-1] for score in self.ranking(shape).within(area))
+            return map(itemgetter(-1), self.ranking(shape).within(area))
 
         if shape.strategy is Strategy.LEAST_WASTE:
             among = ranked() if state.is_lazy else state.snapshot.nodes if area is None else area
@@ -231,7 +232,7 @@ class NodeFinder:
         return (
             name
             for name in ranked()
-            if (at := versions[name]) not in unfit and at not in short and at not in lacking and has_room(name)
+            if (at := versions[name]) not in short and at not in unfit and at not in lacking and has_room(name)
         )
 
     def _packing(self, shape: PodShape) -> LeastWaste:

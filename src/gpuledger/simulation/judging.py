@@ -292,7 +292,7 @@ class Judge:
                     schedulable if with_gang is None and schedulable is False else with_gang,
                     more + found,
                 )
-        return Judgement(schedulable, found, () if self._is_brief else nodes, len(nodes))
+        return Judgement(schedulable, found, () if self._is_brief else sorted(nodes), len(nodes))
 
     def _with_gang(self, pod: Pod, gang: Gang, fitting_nodes: int, *, is_refused: bool) -> Judgement:
         simulation, pods, fits_alone = self._simulation, gang.lacking(with_pod=pod), fitting_nodes > 0

@@ -6,9 +6,11 @@ memory, volumes or rules about neighbours. What is left for each is to check tho
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache, partial
 from heapq import nlargest
+from itertools import compress, repeat
+from operator import le
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -32,6 +34,7 @@ class SurveySummary(NamedTuple):
     """What `NodeFinder.survey` and `reasons` give together."""
 
     schedulable: bool | None
+    # In no order.
     fitting: list[str]
     # The one to act on first. Each is put into words when it is asked for, which must be before anything changes.
     reasons: Iterator[Reason]
@@ -48,6 +51,17 @@ class _Room(NamedTuple):
     name: str
 
 
+class _Rooms:
+    """Nodes in order of their free CPU, so that those with enough are found with no loop in Python."""
+
+    def __init__(self, rooms: Iterable[_Room]) -> None:
+        self._cpu, self._memory, self._names = list(zip(*sorted(rooms), strict=True)) or ((), (), ())
+
+    def with_at_least(self, cpu: int, memory: int) -> list[str]:
+        first = bisect_left(self._cpu, cpu)
+        return list(compress(self._names[first:], map(le, repeat(memory), self._memory[first:])))
+
+
 class _Split(NamedTuple):
     """The nodes, for all pods that the same ones are too small for."""
 
@@ -56,6 +70,9 @@ class _Split(NamedTuple):
     settled: list[_Finding]
     # What each of the others has free.
     open: list[_Room]
+    # The same, by whether a pod with no size fits there.
+    fitting: _Rooms
+    refusing: _Rooms
 
 
 class Surveyor:
@@ -139,9 +156,8 @@ class _Family:
         split, refused = self._splits[key], self._survey.refused
         # A pod that asks for none of a resource is not refused for it, even where it is overcommitted.
         cpu, memory = cpu or -(2**100), memory or -(2**100)
-        roomy = [name for has_cpu, has_memory, name in split.open if has_cpu >= cpu and has_memory >= memory]
-        fitting = [name for name in roomy if name not in refused]
-        late = {name: refused[name] for name in roomy if name in refused} if len(fitting) < len(roomy) else {}
+        fitting = split.fitting.with_at_least(cpu, memory)
+        late = {name: refused[name] for name in sorted(split.refusing.with_at_least(cpu, memory))}
         if request.reads_surroundings:
             nodes = self._simulation.snapshot.nodes
             for name in (*fitting, *(name for name, refusal in late.items() if refusal.code in _LAST)):
@@ -181,7 +197,9 @@ class _Family:
                 node = cluster.snapshot.nodes[name]
                 rooms.append(_Room(cluster.free_milli(node, "cpu"), cluster.free_milli(node, "memory"), name))
             settled.pop(name, None)
-        return _Split(too_small, _findings(self._request, settled), rooms)
+        refused = self._survey.refused
+        fitting, refusing = (_Rooms(e for e in rooms if (e.name in refused) is sort) for sort in (False, True))
+        return _Split(too_small, _findings(self._request, settled), rooms, fitting, refusing)
 
 
 def _findings(request: PodRequest, refused: dict[str, Refusal]) -> list[_Finding]:

@@ -130,15 +130,16 @@ def pending(
     shares = {each.pod.ref: each.gpus for each in books.waiting}
     of_queued = {id(each.shape): each.gpus for each in books.queued}
     waiters: dict[Workload, tuple[Waiter, Exact]] = {}
-    for key, waiter in sorted(backlog(books, namespace).items(), key=lambda item: (item[0].ref, item[0].kind)):
+    everything = backlog(books, namespace)
+    asks = {pod.ref: _asks(books, pod) for waiter in everything.values() for pod in waiter.pods}
+    for key, waiter in sorted(everything.items(), key=lambda item: (item[0].ref, item[0].kind)):
         absent = [each for shape in waiter.absent if (each := asked_by(demand, shape)).gpus or each.problems]
-        is_for_gpus = waiter.queued or absent or any(_asks(books, pod) is not None for pod in waiter.pods)
+        is_for_gpus = waiter.queued or absent or any(asks[pod.ref] is not None for pod in waiter.pods)
         if is_for_gpus and (not selector or any(picks.matches(pod.metadata.labels) for pod in waiter.samples)):
             waiters[key] = waiter, sum(each.gpus for each in absent)
     samples = [pod for waiter, _ in waiters.values() for pod in waiter.samples]
     simulation, idle = Simulation.for_pods(books, profiles, samples, lazy=False), idle_pods(books, telemetry)
     simulation.cluster.idle, pods, workloads = idle, [], []
-    asks = {pod.ref: _asks(books, pod) for waiter, _ in waiters.values() for pod in waiter.pods}
     with simulation.trial():
         waiting = [pod for waiter, _ in waiters.values() for pod in waiter.pods]
         judge = Judge(simulation, waiting, brief=True, sees_finished=not books.follows)
