@@ -21,7 +21,6 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.times import timestamp
 from gpuledger.connect.files import read_snapshot
 from gpuledger.ledger.books import Books
-from gpuledger.simulation.profiles import SchedulerProfile, Strategy
 from gpuledger.simulation.requests import GangRequest, Placed
 from gpuledger.simulation.simulation import Simulation
 from tests import builders as b
@@ -101,12 +100,9 @@ class Trace:
             seconds = time.process_time() - start
         return self.per_cent({name: (node, plan.devices[name]) for name, node in plan.bound.items()}), seconds
 
-    def one_at_a_time(self, strategy: Strategy) -> float:
+    def one_at_a_time(self) -> float:
         """No task is in the cluster before its turn. The mix is read anew whenever a twentieth more have arrived."""
-        simulation = Simulation(
-            books_of(*self.hardware()),
-            [SchedulerProfile("gpuledger")._replace(gpu_placement=strategy, cpu_placement=strategy)],
-        )
+        simulation = Simulation(books_of(*self.hardware()))
         to_come, places, read_at = books_of(*self.work()).snapshot, {}, 0
         with simulation.trial():
             for at, task in enumerate(sorted(to_come.table(Pod).values(), key=lambda each: each.ref)):
@@ -118,6 +114,32 @@ class Trace:
                 if isinstance(simulation.place(GangRequest([task])), Placed):
                     binding = simulation.binding(task.ref)
                     places[task.metadata.name] = binding.node, binding.devices
+        return self.per_cent(places)
+
+    def best_fit(self) -> float:
+        """The paper's rival, with none of gpuledger's code: the node with the least free, and its fullest cards.
+
+        Free CPU is weighed against 128 cores, and free GPUs against 8 cards.
+        """
+        cpu, memory = ({name: int(row[key]) for name, row in self.nodes.items()} for key in ("cpu_milli", "memory_mib"))
+        cards, places = {name: [1000] * int(row["gpu"]) for name, row in self.nodes.items()}, {}
+        for name, task in self.tasks.items():
+            cores, mib, share = (int(task[key]) for key in ("cpu_milli", "memory_mib", "gpu_milli"))
+            count, models = int(task["num_gpu"]) if share else 0, task.get("gpu_spec")
+            fitting = (
+                on
+                for on, node in self.nodes.items()
+                if cpu[on] >= cores
+                and memory[on] >= mib
+                and (not models or node["model"] in models.split("|"))
+                and sum(free >= share for free in cards[on]) >= count
+            )
+            if on := min(fitting, key=lambda on: cpu[on] / 128 + sum(cards[on]) / 8, default=None):
+                taken = sorted((free, at) for at, free in enumerate(cards[on]) if free >= share)[:count]
+                for _, at in taken:
+                    cards[on][at] -= share
+                cpu[on], memory[on] = cpu[on] - cores, memory[on] - mib
+                places[name] = on, [f"gpu-{at}" for _, at in taken]
         return self.per_cent(places)
 
 
@@ -136,12 +158,8 @@ def main() -> bool:
                 at_least=0,
             )
         )
-        ours, binpack = (
-            statistics.mean(t.one_at_a_time(s) for t in traces) for s in (Strategy.LEAST_WASTE, Strategy.BINPACK)
-        )
-        print(
-            f"      {statistics.mean(shares):.2f}% in one plan; one at a time {ours:.2f}%, and binpack {binpack:.2f}%"
-        )
+        ours, rival = (statistics.mean(map(run, traces)) for run in (Trace.one_at_a_time, Trace.best_fit))
+        print(f"      {statistics.mean(shares):.2f}% in one plan; one at a time {ours:.2f}%, and best fit {rival:.2f}%")
         met.append(
             target(f"the same with tasks arriving one at a time, {name}", round(100 * (ours - published)), at_least=0)
         )
