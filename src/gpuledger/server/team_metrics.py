@@ -6,7 +6,9 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from gpuledger.cluster.pods import Pod
+from gpuledger.cluster.quantity import Exact
 from gpuledger.ledger.books import Books
+from gpuledger.ledger.entries import Holder
 from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.telemetry.series import GENERATED_LABEL, OTHER
 from gpuledger.views.groupings import Grouping, inherited_labels
@@ -24,31 +26,29 @@ def team_figures(
     books: Books, held: Iterable[HeldCards], profiles: Sequence[SchedulerProfile]
 ) -> tuple[Figures, Figures]:
     """By queue, and by label."""
-    alike: dict[Hashable, list[HeldCards]] = defaultdict(list)
-    for each in held:
-        holder, metadata = each.holder, each.holder.metadata
-        labels = tuple(item for item in metadata.labels.items() if not _is_generated(item[0]))
+    alike: dict[Hashable, tuple[Holder, str, list[float]]] = {}
+    for holder, model, *figures in held:
+        metadata = holder.metadata
+        labels = tuple([item for item in metadata.labels.items() if not _is_generated(item[0])])
         # A pod of another scheduler may name a PodGroup or a queue of its own.
         own = metadata.name if isinstance(holder, Pod) and holder.names_another_scheduler else metadata.owner
-        alike[metadata.namespace, own or metadata.name, labels, each.model].append(each)
-    grouping, by_queue = Grouping(books, "queue", profiles), dict[tuple[str, ...], list[float]]()
-    by_key: dict[str, Figures] = defaultdict(dict)
-    for group in alike.values():
-        holder, model = group[0][:2]
-        namespace, figures = (
-            holder.metadata.namespace,
-            [float(sum(column)) for column in zip(*(each[2:] for each in group), strict=True)],
-        )
-        _add(by_queue, (namespace, grouping.row_of(holder).name, model), figures)
+        likeness = metadata.namespace, own or metadata.name, labels, model
+        _add(alike.setdefault(likeness, (holder, model, _zeros()))[2], figures)
+    grouping = Grouping(books, "queue", profiles)
+    by_queue: Figures = defaultdict(_zeros)
+    by_key: dict[str, Figures] = defaultdict(lambda: defaultdict(_zeros))
+    for holder, model, sums in alike.values():
+        namespace = holder.metadata.namespace
+        _add(by_queue[namespace, grouping.row_of(holder).name, model], sums)
         for key, value in inherited_labels(books.snapshot, holder).items():
             if not _is_generated(key):
-                _add(by_key[key], (namespace, key, value, model), figures)
+                _add(by_key[key][namespace, key, value, model], sums)
     widest = sorted(by_key.values(), key=lambda each: -sum(figures[0] for figures in each.values()))[:MAX_LABEL_KEYS]
-    by_label = dict[tuple[str, ...], list[float]]()
+    by_label: Figures = defaultdict(_zeros)
     for of_key in sorted(widest, key=len):
         is_folded = len(by_label) + len(of_key) > MAX_LABEL_SERIES
-        for (namespace, key, value, model), figures in of_key.items():
-            _add(by_label, (namespace, key, OTHER if is_folded else value, model), figures)
+        for (namespace, key, value, model), sums in of_key.items():
+            _add(by_label[namespace, key, OTHER if is_folded else value, model], sums)
     return by_queue, by_label
 
 
@@ -57,5 +57,11 @@ def _is_generated(key: str) -> bool:
     return GENERATED_LABEL.fullmatch(key) is not None
 
 
-def _add(table: Figures, key: tuple[str, ...], figures: list[float]) -> None:
-    table[key] = [a + b for a, b in zip(table[key], figures, strict=True)] if key in table else figures
+def _zeros() -> list[float]:
+    return [0.0, 0.0, 0.0]
+
+
+def _add(sums: list[float], figures: Sequence[Exact | float]) -> None:
+    sums[0] += figures[0]
+    sums[1] += figures[1]
+    sums[2] += figures[2]

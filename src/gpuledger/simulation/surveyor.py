@@ -55,7 +55,10 @@ class _Rooms:
     """Nodes in order of their free CPU, so that those with enough are found with no loop in Python."""
 
     def __init__(self, rooms: Iterable[_Room]) -> None:
-        self._cpu, self._memory, self._names = list(zip(*sorted(rooms), strict=True)) or ((), (), ())
+        in_order = sorted(rooms)
+        self._cpu = [each.cpu for each in in_order]
+        self._memory = [each.memory for each in in_order]
+        self._names = [each.name for each in in_order]
 
     def with_at_least(self, cpu: int, memory: int) -> list[str]:
         first = bisect_left(self._cpu, cpu)
