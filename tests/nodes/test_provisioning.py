@@ -148,3 +148,13 @@ def test_what_came_of_a_failed_purchase_is_topped_up_or_given_back(asking):
     assert (sorted(steps(decision)), decision.purchases) == (["mark", "taint"], [])
     decision = after_failure(*fleet("b", plugin()))
     assert (steps(decision), [(each.group.name, each.nodes) for each in decision.purchases]) == ([], [("fleet/b", 1)])
+
+
+@pytest.mark.parametrize("bound", [0, 1])
+def test_a_booking_keeps_the_nodes_of_one_rack_where_its_pods_need_one(plan, bound):
+    template, request = provisioning_request("r", 2, FOUR, conditions=granted(10))
+    template["template"]["metadata"]["annotations"] = {"kueue.x-k8s.io/podset-required-topology": "rack"}
+    others = [b.node(name, FOUR, {"rack": name}) for name in "xy"]
+    consumers = [n.running("c", "a-0", FOUR, annotations={n.CONSUMES: "r"})][:bound]
+    group = fleet("a", plugin(), 2, node={"labels": {"rack": "a"}})
+    assert plan(*group, *others, template, request, *consumers, flags=ON)["unneeded"] == []

@@ -1,5 +1,6 @@
 """ProvisioningRequests: which wait for an answer, which hold room, and the condition that each is to get."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -49,7 +50,7 @@ class Provisioning:
         # The oldest first.
         self.open: list[OpenRequest] = []
         # By request, pods that stand for the consumers that are yet to be bound.
-        self.booked: dict[Ref, list[Pod]] = {}
+        self.booked: dict[Ref, GangRequest] = {}
         self._conditions: dict[Ref, tuple[ProvisioningRequest, DetailedCondition]] = {}
         is_enabled = situation.settings.enable_provisioning_requests
         requests = self._snapshot.table(ProvisioningRequest).values() if is_enabled else ()
@@ -120,18 +121,19 @@ class Provisioning:
             sets = self._pod_sets(request)
         except (LookupError, ValueError):
             return
+        bound_on: list[set[str]] = [set() for _ in sets]
         for pod in bound:
             # A consumer does not say which pod set it is of, and may have been given a sidecar.
-            asked, left = pod.spec.effective_requests(), [each for each in sets if each]
-            next((each for each in left if each[0].spec.effective_requests() == asked), max(left, key=len)).pop()
-        self.booked[request.ref] = [pod for each in sets for pod in each]
+            asked, left = pod.spec.effective_requests(), [at for at, each in enumerate(sets) if each]
+            at = max(left, key=lambda at: (sets[at][0].spec.effective_requests() == asked, len(sets[at])))
+            sets[at].pop()
+            bound_on[at].add(pod.spec.node_name)
+        self.booked[request.ref] = GangRequest.all_of(
+            [_part(pods, nodes) for pods, nodes in zip(sets, bound_on, strict=True) if pods]
+        )
 
     def _gang(self, request: ProvisioningRequest) -> GangRequest:
-        parts = [
-            GangRequest(pods, required=pods[0].metadata.annotations.get(REQUIRED_TOPOLOGY_ANNOTATION, ""))
-            for pods in self._pod_sets(request)
-            if pods
-        ]
+        parts = [_part(pods) for pods in self._pod_sets(request) if pods]
         return GangRequest.all_of(parts)._replace(name=f"ProvisioningRequest {request.ref}")
 
     def _pod_sets(self, request: ProvisioningRequest) -> list[list[Pod]]:
@@ -149,3 +151,8 @@ class Provisioning:
             prefix = f"{request.kind}/{request.metadata.name}/{request.metadata.uid[:8]}/{at}"
             sets.append([NewPod.like(pod, f"{prefix}-{index}", request).pod for index in range(each.count)])
         return sets
+
+
+def _part(pods: list[Pod], bound_on: Collection[str] = ()) -> GangRequest:
+    required = pods[0].metadata.annotations.get(REQUIRED_TOPOLOGY_ANNOTATION, "")
+    return GangRequest(pods, required=required, bound_on=bound_on if required else ())

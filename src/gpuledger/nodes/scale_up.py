@@ -54,8 +54,11 @@ class ScaleUp:
         self.expected = {pod.status.nominated_node_name: pod for pod in waiting.nominated}
         for group in situation.groups if waiting.bundles or provisioning.open or provisioning.booked else ():
             self.coming |= dict.fromkeys(self._supply.add_coming(group, unfilled=group not in situation.overdue), group)
-        for pod in (pod for pods in provisioning.booked.values() for pod in pods):
-            simulation.place(GangRequest([pod]), avoid=self._avoid)
+        for booking in provisioning.booked.values():
+            # Where other pods have taken some of its room, it keeps what it can.
+            if not isinstance(simulation.place(booking, avoid=self._avoid), Placed):
+                for pod in booking.pods:
+                    simulation.place(GangRequest([pod]), avoid=self._avoid)
         requests = [each for each in provisioning.open if not self._is_on_its_way(each, provisioning)]
         ours = [
             pod
