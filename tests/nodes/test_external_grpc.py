@@ -10,6 +10,7 @@ import trustme
 from gpuledger.catalog.catalog import Catalog
 from gpuledger.errors import ClusterError
 from gpuledger.nodes.decide import decide
+from gpuledger.nodes.drain import Drainer
 from gpuledger.nodes.memory import NodeMemory, Record
 from gpuledger.nodes.provider import RefusedError
 from gpuledger.nodes.providers.choice import ProviderChoice
@@ -170,3 +171,43 @@ def test_a_bad_configuration_is_named(run, save, text, cause):
     words = "--cloud-provider=externalgrpc", f"--cloud-config={save(text, 'config.yaml')}"
     result = run("scale-nodes", "-f", save([b.node("x")]), *words)
     assert (result.exit_code, "config.yaml" in result.stderr, cause in result.stderr) == (2, True, True), result.stderr
+
+
+def test_a_node_that_cannot_be_deleted_keeps_no_other(cloud):
+    cloud.add_group("a", n.plugin(), size=3)
+    taints = [b.taint(n.TAINT, value=str(int(n.NOW - 10)))]
+    books = n.books_of(
+        b.node(f"x{at}", FOUR, providerID=each, taints=taints) for at, each in enumerate(cloud.instances())
+    )
+    using, settings, loop = provider(cloud), NodeSettings(), mock.Mock(clock=lambda: n.NOW)
+    decision = decide(books, OutsideSources(*using.read(books.snapshot.nodes)), settings, NodeMemory(), n.NOW)
+    released, record = [], decision.memory.record
+
+    class Recording(Drainer):
+        def release(self, step):
+            released.append((step.node.ref.name, step.failed))
+
+        def _is_empty(self, step):
+            return True
+
+    cloud.before["NodeGroupDeleteNodes"] = [aborting(grpc.StatusCode.FAILED_PRECONDITION)]
+    resizer = Resizer(using, mock.Mock(), mock.Mock(), settings, loop.clock)
+    Recording(loop, using, resizer, mock.Mock(), settings).take(decision.steps, record)
+    assert (list(cloud.instances()), released) == (["cloud://zone/vm-0"], [("x0", True)])
+    assert (record.resizes["a"].after, len(record.deleted), record.failed_at) == (1, 2, n.NOW)
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_node_that_outlasts_its_instance_is_not_taken_for_the_next_one(cloud, is_restarted, is_listed):
+    """Many providers tell a node's group from its labels, whether or not its instance exists."""
+    cloud.add_group("a", n.plugin(), size=1)
+    cloud.NodeGroupForNode = lambda request, context: {"nodeGroup": {"id": "a"}}
+    (old,), using = cloud.instances(), provider(cloud)
+    fields = {"ready": "False", "taints": [b.taint(n.TAINT, value="1")]} if is_restarted else {}
+    nodes = n.books_of([b.node("old", FOUR, providerID=old, **fields)]).snapshot.nodes
+    using.groups(nodes)
+    cloud.groups["a"].update(size=int(not is_listed), instances={})
+    cloud.grow("a", int(is_listed))
+    (group,) = (provider(cloud) if is_restarted else using).groups(nodes)
+    assert [each.provider_id for each in group.status.instances] == list(cloud.instances())

@@ -37,8 +37,9 @@ class Drainer:
             else:
                 self._attempt(partial(self._take, step, record), [step], record)
         # A pass lies between marking and lowering, so that Cluster API has seen the marks when the size changes.
+        call_off = partial(self._call_off, record=record)
         for group, own in lowering.items():
-            self._attempt(partial(self._resizer.delete, group, own, record, self._is_empty), own, record)
+            self._attempt(partial(self._resizer.delete, group, own, record, self._is_empty, call_off), own, record)
 
     def release(self, step: RemovalStep) -> None:
         """The mark goes first: a Machine that may yet be deleted must not get new pods."""
@@ -57,15 +58,18 @@ class Drainer:
         except RefusedError as error:
             if steps[0].action == "release":
                 raise
-            # A step that will go on being refused must not hold its node until the time is up.
-            if any(step.node for step in steps):
-                record.failed_at = self._loop.clock()
-            elif group := steps[0].group:
-                # That may go on for good, and must not keep other groups from shrinking.
-                record.refused_at[group.name] = self._loop.clock()
             for step in steps:
                 if not (step.instance and step.instance.key in record.deleted):
-                    self.release(step._replace(reason=str(error), failed=True))
+                    self._call_off(step, error, record)
+
+    def _call_off(self, step: RemovalStep, error: RefusedError, record: Record) -> None:
+        """A step that will go on being refused must not hold its node until the time is up."""
+        if step.node:
+            record.failed_at = self._loop.clock()
+        elif step.group:
+            # That may go on for good, and must not keep other groups from shrinking.
+            record.refused_at[step.group.name] = self._loop.clock()
+        self.release(step._replace(reason=str(error), failed=True))
 
     def _take(self, step: RemovalStep, record: Record) -> None:
         now = self._loop.clock()

@@ -61,9 +61,17 @@ class Resizer:
         self._reporter.cancelled(step)
 
     def delete(
-        self, group: NodeGroup, steps: Sequence[RemovalStep], record: Record, may_go: Callable[[RemovalStep], bool]
+        self,
+        group: NodeGroup,
+        steps: Sequence[RemovalStep],
+        record: Record,
+        may_go: Callable[[RemovalStep], bool],
+        call_off: Callable[[RemovalStep, RefusedError], None],
     ) -> None:
-        """Cluster API is lowered for all its marked Machines at once, and a cloud is told of one instance at a time."""
+        """Cluster API is lowered for all its marked Machines at once, and a cloud is told of one instance at a time.
+
+        One that the cloud refuses is given to `call_off`, and holds up no other.
+        """
         if not group.is_cloud:
             if all(map(may_go, steps)):
                 self._delete(group, steps, record)
@@ -79,9 +87,12 @@ class Resizer:
                     unsent.remove(key)
                     try:
                         self._delete(group, [step], record)
-                    except (TryAgainError, RefusedError):
+                    except TryAgainError:
                         unsent.add(key)
                         raise
+                    except RefusedError as error:
+                        unsent.add(key)
+                        call_off(step, error)
         finally:
             self._provider.catch_up()
             record.deleted = {key: at for key, at in record.deleted.items() if key not in unsent}

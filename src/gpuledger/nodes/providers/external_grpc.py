@@ -27,11 +27,14 @@ from gpuledger.errors import ClusterError
 from gpuledger.nodes.provider import CloudProvider, RefusedError, TryAgainError
 from gpuledger.nodes.providers.grpc_client import GrpcClient, UnimplementedError
 from gpuledger.nodes.providers.grpc_messages import CREATING, DELETING, MESSAGES
+from gpuledger.nodes.situation import tainted_at
 from gpuledger.policy.node_groups import GroupOptions, NodeGroup
 from gpuledger.policy.node_templates import HOSTNAME_LABEL
 from gpuledger.policy.provided_groups import Instance, NodesById
 
 _KEEP_SECONDS = 60
+# A guess at when a removal is long over.
+_REMOVAL_SECONDS = 3600
 _PLAIN = ("scale_down_utilization_threshold", "scale_down_gpu_utilization_threshold", "ignore_daemonsets_utilization")
 _TIMES = ("scale_down_unneeded_time", "scale_down_unready_time", "max_node_provision_time")
 # With this, Cluster Autoscaler tells a provider that a node stands for an instance that has none.
@@ -55,6 +58,8 @@ class ExternalGrpc(CloudProvider):
         self._details: dict[str, _Details] = {}
         self._group_ids: dict[tuple[str, str], str] = {}
         self._kept_until = 0.0
+        # The Nodes that it has listed by their own ids. Once it no longer does, their instances have gone.
+        self._listed: set[tuple[str, str]] = set()
 
     def groups(self, nodes: Mapping[str, Node]) -> list[CloudGroup]:
         call = self._client.call
@@ -126,10 +131,12 @@ class ExternalGrpc(CloudProvider):
                 matched.update(node.metadata.name for node in index.similar(each.id))
                 if not (index.similar(each.id) or each.status.state in (CREATING, DELETING) or _error_of(each)):
                     unmatched[name].add(each.id)
+        self._listed = {_key(node) for name, node in nodes.items() if name in matched or _key(node) in self._listed}
         has_gap = unmatched or any(len(found[name]) < size for name, size in sizes.items())
         others: dict[str, list[Node]] = defaultdict(list)
-        for node in (node for name, node in nodes.items() if has_gap and name not in matched):
-            if (key := (node.metadata.name, node.metadata.uid)) not in self._group_ids:
+        # A provider may tell a group from a Node's labels, although that Node has outlasted its instance.
+        for node in (each for each in nodes.values() if has_gap and not (_key(each) in self._listed or _is_gone(each))):
+            if (key := _key(node)) not in self._group_ids:
                 try:
                     self._group_ids[key] = self._group_id(node)
                 except RefusedError:
@@ -166,6 +173,16 @@ class ExternalGrpc(CloudProvider):
         except RefusedError as error:
             details = details._replace(warnings=(*details.warnings, f"its options cannot be read: {error}"))
         return details
+
+
+def _key(node: Node) -> tuple[str, str]:
+    return node.metadata.name, node.metadata.uid
+
+
+def _is_gone(node: Node) -> bool:
+    """Whether it is what is left of a removal, which an earlier process may have made."""
+    since = tainted_at(node)
+    return since is not None and not node.ready and time.time() > since + _REMOVAL_SECONDS
 
 
 def _named(node: Node) -> dict[str, object]:
