@@ -79,7 +79,7 @@ class Record(Struct, rename="camel"):
     resizes: dict[str, Resize] = {}
     # By group, when it last refused to give up what never became a node.
     refused_at: dict[str, float] = {}
-    # By the key of a cloud's instance. `deleted` has when that was asked for.
+    # By the key of a cloud's instance. `deleted` has when that was asked for, or was last seen to be under way.
     unjoined: dict[str, Unjoined] = {}
     deleted: dict[str, float] = {}
 

@@ -196,7 +196,9 @@ class Removals:
         ours = {group.name for group in situation.groups}
         hosts = [(host, each.size) for each in situation.provided if each.name not in ours for host in each.hosts]
         seen = {host.name for host, _ in hosts} | situation.group_of.keys()
-        hosts += [(Host(None, member.node), 0) for name, member in situation.members.items() if name not in seen]
+        # A Node that has outlasted its instance keeps the taint, which tells it from one that has failed.
+        nodes = (member.node for name, member in situation.members.items() if name not in seen)
+        hosts += [(Host(None, node), 0) for node in nodes if node and node.ready]
         for (instance, node, *_), size in hosts if situation.complete else ():
             began = mark.at if (mark := mark_of(instance)) else tainted_at(node)
             is_settled = instance and (instance.deleting or (mark and size < mark.size))

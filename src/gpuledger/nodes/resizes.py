@@ -25,10 +25,14 @@ def as_asked(
                 record.resizes[name], size = resize, resize.after
             else:
                 lost[name] = resize
-        instances = []
+        # A size that has been lowered shows the deletion too, where a provider lists an instance until it has gone.
+        instances, is_lowered = [], sum(not each.deleting for each in group.status.instances) > group.spec.size
         for instance in group.status.instances:
-            if is_deleted := instance.key in deleted and now < deleted[instance.key] + wait_seconds:
-                record.deleted[instance.key] = deleted[instance.key]
+            if (at := deleted.get(instance.key)) is not None and is_lowered and now >= at + wait_seconds / 2:
+                at = now
+            if at is not None and now < at + wait_seconds:
+                record.deleted[instance.key] = at
+            is_deleted = instance.key in record.deleted
             instances.append(replace(instance, deleting=True) if is_deleted else instance)
         status = replace(group.status, instances=tuple(instances))
         found.append(replace(group, spec=replace(group.spec, size=size), status=status))
