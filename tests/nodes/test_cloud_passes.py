@@ -4,6 +4,7 @@ import pytest
 
 from gpuledger.cluster.cloud_groups import instance_key
 from gpuledger.nodes.memory import Resize
+from gpuledger.policy.node_templates import encode, key_of
 from tests import builders as b
 from tests.nodes import builders as n
 from tests.nodes.builders import NOW, cloud_group, many, plugin, running
@@ -62,9 +63,11 @@ def test_an_instance_is_deleted_once_although_the_cloud_goes_on_listing_it():
     record = passes.memory.record
     record.resizes["a"], record.deleted[instance_key("cloud:///a-0")] = Resize(2, 1, NOW, True), NOW
     assert steps(passes(*cluster, at=100)) == []
+    never_shown = Passes()
+    never_shown.memory = passes.memory
+    assert steps(never_shown(*cluster, at=301)) == ["lower"]
     cluster[0]["spec"]["size"] = 1
-    assert steps(passes(*cluster, at=200)) == []
-    assert steps(passes(*cluster, at=301)) == [("release", False)]
+    assert steps(passes(*cluster, at=200)) == steps(passes(*cluster, at=301)) == []
 
 
 def test_an_instance_that_never_joins_is_given_up_unless_its_group_may_be_another_clusters():
@@ -121,3 +124,75 @@ def test_cluster_api_is_lowered_only_when_every_marked_machine_can_go():
     assert decided(*"xy", others=[running("p", "y", {b.GPU: 1}, owner=None)]) == ["wait", ("release", False), "wait"]
     # The third keeps its taint while the others go.
     assert decided(*"xy", replicas=1) == ["wait"] * 3
+
+
+def test_a_node_keeps_its_taint_for_as_long_as_its_instance_takes_to_go():
+    """Not every provider says that an instance is being deleted, and a large machine may need half an hour."""
+    passes, busy = Passes(), [*n.host("a-1", plugin()), running("p", "a-1", FOUR)]
+    passes.memory.record.deleted[instance_key("cloud:///a-0")] = NOW
+    group = cloud_group("a", plugin(), 2, size=1)
+    assert [steps(passes(group, *tainted(1), *busy, at=at)) for at in (10, 301, 1800)] == [[], [], []]
+    assert bought(passes(group, *busy, n.pending("q", FOUR), at=1810)) == {"a": 1}
+    assert passes(cloud_group("a", plugin(), 2), *busy, at=1820).plan.groups[0].on_the_way == 1
+
+
+def test_nodes_that_outlast_their_instances_do_not_halt_scaling():
+    passes, group = Passes(), cloud_group("a", plugin())
+    dead = nodes(4, taints=[b.taint(n.TAINT, value=str(int(NOW)))], ready="False")
+    decision = passes(group, *dead, n.pending("p", FOUR), at=3600)
+    assert (steps(decision), bought(decision)) == ([], {"a": 1})
+    assert steps(passes(group, *tainted(1), at=3600)) == [("release", False)]
+
+
+class Remembering(Passes):
+    """It keeps the groups' templates, as the controller does."""
+
+    stored = None
+
+    def __call__(self, *objects, at=0):
+        decision = super().__call__(*objects, *filter(None, [self.stored]), at=at)
+        for group in (each for each in decision.groups if each.to_remember):
+            text = encode(group.to_remember, group.provided.made_from)
+            self.stored = n.config_map("gpuledger-node-templates", **{key_of(group.object): text})
+        return decision
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        nodes(1, unschedulable=True, taints=[b.taint("aws-node-termination-handler/spot-itn")]),
+        n.host("a-0", plugin(units=3)),
+    ],
+    ids=["interrupted", "lost a card"],
+)
+def test_what_befell_the_last_node_does_not_keep_its_group_from_growing(last):
+    passes, pod = Remembering(), n.pending("p", FOUR)
+    passes(cloud_group("a", plugin(), 1), *nodes(1))
+    assert bought(passes(cloud_group("a", plugin(), 1), *last, pod)) == {"a": 1}
+    assert bought(passes(cloud_group("a", plugin()), pod)) == {"a": 1}
+
+
+def test_two_nodes_with_fewer_cards_are_believed():
+    passes, smaller = Remembering(), [obj for name in ("a-0", "a-1") for obj in n.host(name, plugin(units=3))]
+    passes(cloud_group("a", plugin(), 1), *nodes(1))
+    assert bought(passes(cloud_group("a", plugin(), 2), *smaller, n.pending("p", FOUR))) == {}
+
+
+def test_a_larger_node_of_a_mixed_group_tells_its_labels_and_taints_but_not_its_size():
+    least, labels = plugin(units=1), {"team": "ml", "nvidia.com/gpu.count": "4"}
+    group = cloud_group("a", least, 1)
+    group["status"]["instances"][0]["differs"] = "larger"
+    larger = *nodes(1, labels=labels, taints=[b.taint("team")]), running("busy", "a-0", FOUR)
+    welcome = many(2, {b.GPU: 1}, nodeSelector={"team": "ml"}, tolerations=[{"key": "team", "operator": "Exists"}])
+    passes, stranger = Remembering(), n.pending("stranger", {b.GPU: 1})
+    for cluster in ([group, *larger], [cloud_group("a", least)]):
+        assert bought(passes(*cluster, stranger)) == {}
+        decision = passes(*cluster, *welcome)
+        assert (bought(decision), decision.plan.groups[0].gpus_per_node) == ({"a": 2}, 1)
+
+
+def test_an_instance_is_not_taken_for_the_node_that_has_its_number_at_another_site():
+    group = cloud_group("a", plugin(), size=1)
+    group["status"]["instances"] = [{"providerID": "proxmox://west/100"}]
+    plan = Passes()(group, b.node("other", FOUR, providerID="proxmox://east/100")).plan
+    assert (plan.groups[0].on_the_way, plan.unneeded) == (1, [])

@@ -243,17 +243,32 @@ class _Reader:
                 member = member._replace(is_initializing=not (is_alike and taints <= set(expected.node.spec.taints)))
             group.members.append(member)
 
+        unlike = {host.name for host in hosts if host.outdated or host.is_larger}
+        alike = [each.node for each in group.staying if each.node and each.name not in unlike]
+        stated = self._offer(Snapshot(told.slices), told.node, named) if told else {}
+        short = [node for node in alike if _is_short(offers[node.ref], promise) and offers[node.ref] != stated]
+
+        def is_typical(member: Member) -> bool:
+            """A node is often tainted as it is cordoned, and it takes two to show that a group now has fewer cards."""
+            assert member.node is not None
+            has_lost_cards = remembered is not None and len(short) == 1 and short[0] is member.node
+            taints = set(self._taints.lasting(member.node.spec.taints))
+            is_set_aside = member.node.spec.unschedulable and expected and not taints <= set(expected.node.spec.taints)
+            return not (member.is_initializing or is_set_aside or has_lost_cards)
+
         def rank(member: Member) -> tuple[object, ...]:
             assert member.node is not None
             taints, units = self._taints.lasting(member.node.spec.taints), sum(offers[member.node.ref].values())
-            return not member.is_initializing, units, -len(taints), member.node.metadata.creation_timestamp
+            created = member.node.metadata.creation_timestamp
+            return member.name not in unlike, is_typical(member), units, -len(taints), created
 
-        unlike = {host.name for host in hosts if host.outdated or host.is_larger}
-        best = max((m for m in group.staying if m.state == "ready" and m.name not in unlike), key=rank, default=None)
+        outdated = {host.name for host in hosts if host.outdated}
+        best = max((m for m in group.staying if m.state == "ready" and m.name not in outdated), key=rank, default=None)
         template = remembered or (told if told and {"cpu", "memory"} <= told.node.allocatable.keys() else None)
-        if best and best.node and not (best.is_initializing and remembered):
-            template = node_templates.from_node(self._snapshot, self._catalog, best.node, self._taints)
-            group.to_remember = None if best.is_initializing else template
+        if best and best.node and (is_typical(best) or not remembered):
+            live = node_templates.from_node(self._snapshot, self._catalog, best.node, self._taints)
+            template = live if best.name not in unlike else template and _sized_as(live, template)
+            group.to_remember = template if is_typical(best) else None
         if template:
             template = _in_zone(template, provided.zones[0]) if provided.zones else template
             daemons = node_templates.daemons_for(self._snapshot, template)
@@ -302,6 +317,22 @@ class _Reader:
             if pool.complete and (driver in named or catalog.vendor_of_driver(driver)):
                 offer[f"{driver}/"] = offer.get(f"{driver}/", 0) + len(pool.offers)
         return offer
+
+
+def _is_short(offer: Mapping[str, int], promise: Mapping[str, int]) -> bool:
+    return offer.keys() == promise.keys() and any(offer[name] < units for name, units in promise.items())
+
+
+def _sized_as(larger: Template, least: Template) -> Template:
+    """A larger node of a mixed group is set up as the next will be. Its type and its labels' figures are its own."""
+    shared = {
+        key: value
+        for key, value in larger.node.metadata.labels.items()
+        if not (key.endswith("/instance-type") or ("/" in key and value.isdigit()))
+    }
+    metadata = replace(least.node.metadata, labels={**least.node.metadata.labels, **shared})
+    node = replace(least.node, metadata=metadata, spec=larger.node.spec)
+    return dataclasses.replace(larger, node=node, slices=least.slices, cards=least.cards)
 
 
 def _in_zone(template: Template, zone: str) -> Template:

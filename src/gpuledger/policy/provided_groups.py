@@ -96,5 +96,7 @@ class NodesById:
 
 
 def _short_id(provider_id: str) -> str:
-    """Providers and their cloud controllers agree only on the last part. In an Azure scale set that is a mere index."""
-    return provider_id.lower() if "virtualmachinescalesets" in provider_id.lower() else provider_id.rpartition("/")[2]
+    """Providers and their cloud controllers agree only on the last part, unless that is a number within a site."""
+    site, _, last = provider_id.partition("://")[2].rpartition("/")
+    is_index = "virtualmachinescalesets" in provider_id.lower() or (last.isdigit() and site.strip("/"))
+    return provider_id.lower() if is_index else provider_id.rpartition("/")[2]
