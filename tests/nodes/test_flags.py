@@ -39,3 +39,9 @@ def test_the_manual_lists_every_flag(run):
 def test_bad_provider_flags_are_named(run, words, cause):
     result = run("scale-nodes", "-f", EXAMPLE, *words.split())
     assert (result.exit_code, cause in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--vmodule=core=4", "--skip-headers", "--log-file=x", "--feature-gates=A=true"])
+def test_the_flags_that_cluster_autoscaler_has_from_its_libraries_are_known(run, flag):
+    result = run("scale-nodes", "-f", EXAMPLE, flag)
+    assert result.exit_code == 0 or "is not taken" in result.stderr, result.stderr

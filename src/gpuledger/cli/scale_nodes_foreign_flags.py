@@ -9,6 +9,9 @@ from gpuledger.cli.flags import Flag, together
 # They tune its own workings, so a command line that has them means the same without.
 IGNORED = (
     *("v", "stderrthreshold", "logtostderr", "alsologtostderr", "logging-format", "scheduler-verbosity", "profiling"),
+    *("vmodule", "add-dir-header", "skip-headers", "skip-log-headers", "one-output", "log-backtrace-at", "log-dir"),
+    *("log-file", "log-file-max-size", "log-flush-frequency", "log-json-info-buffer-size", "log-json-split-stream"),
+    *("log-text-info-buffer-size", "log-text-split-stream"),
     *("cluster-name", "user-agent", "kube-api-content-type", "kube-client-burst", "kube-client-qps", "estimator"),
     *("max-inactivity", "max-failing-time", "max-startup-time", "frequent-loops-enabled", "parallel-scale-up"),
     *("salvo-scale-up", "salvo-scale-up-budget", "max-binpacking-time", "max-nodegroup-binpacking-duration"),
@@ -81,9 +84,11 @@ REFUSED = {
         "CapacityBuffers and CapacityQuotas are not read",
         "false",
     ),
+    **_all("feature-gates scheduler-config-file", "it sets up kube-scheduler's code, which is not used", ""),
     **_all("async-node-groups", "groups are never created", "false"),
     **_all(
-        "regional bulk-mig-instances-listing-enabled gce-concurrent-refreshes gce-mig-instances-min-refresh-wait-time",
+        "regional bulk-mig-instances-listing-enabled gce-concurrent-refreshes gce-mig-instances-min-refresh-wait-time "
+        "cloud-provider-gce-l7lb-src-cidrs cloud-provider-gce-lb-src-cidrs",
         "it is for GCE, which is reached only through externalgrpc",
     ),
 }
