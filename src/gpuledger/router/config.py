@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from gpuledger.connect.yaml_files import documents
 from gpuledger.router import media, prompts, scorers
 from gpuledger.router.affinity import PeerSourceProducer
@@ -18,6 +20,7 @@ from gpuledger.router.config_file import (
 from gpuledger.router.detectors import ProbabilisticAdmitter, SaturationDetector, UtilizationDetector
 from gpuledger.router.flow_settings import FlowSection, FlowSettings, flow_settings
 from gpuledger.router.kv_index import PreciseProducer
+from gpuledger.router.older_forms import restated
 from gpuledger.router.pages import EndpointChanges, GpuExtractor, GpuSource, MetricsSource, Source
 from gpuledger.router.plugin_types import DEFAULT_TYPES, IMPLIED_TYPES, TYPES
 from gpuledger.router.plugins import (
@@ -47,6 +50,10 @@ _DEFAULT_WEIGHTS = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix
 _SELF_STARTING = (RolloutScreener, ProbabilisticAdmitter, PeerSourceProducer, AgentIdentity)
 # These may be listed as extractors of a source of changes. They follow the pool whether or not they are.
 _FOLLOWERS = (PrefixSource, InFlightProducer, media.MediaCacheProducer, TopologyExtractor, RolloutScreener)
+_SUCCESSORS = {
+    "tokenizer": "a token-producer with `vllm.url`",
+    "precise-prefix-cache-scorer": "a precise-prefix-cache-producer with a prefix-cache-scorer",
+}
 
 
 class RoutingProfile(NamedTuple):
@@ -93,8 +100,8 @@ def parse_config(data: Any, source: str) -> Config:
         if not (isinstance(data, dict) and data.get("kind") == "EndpointPickerConfig" and "apiVersion" in data):
             raise ValueError("it must have an apiVersion and `kind: EndpointPickerConfig`")
         # First, since a plugin that we lack may bring a section that we do not know.
-        _check_types(converted({"plugins": data.get("plugins")}, ConfigFile).plugins)
-        return _PluginBuilder(converted(data, ConfigFile)).config()
+        _check_types(plugins := restated(converted({"plugins": data.get("plugins")}, ConfigFile).plugins))
+        return _PluginBuilder(replace(converted(data, ConfigFile), plugins=plugins)).config()
 
 
 def parse_config_text(text: str, source: str) -> Config:
@@ -107,6 +114,8 @@ def _check_types(declarations: Sequence[PluginDeclaration]) -> None:
     if lacking := list(dict.fromkeys(each.type for each in declarations if each.type not in TYPES)):
         close = get_close_matches(lacking[0], TYPES, n=1, cutoff=0.9)
         hint = f"did you mean {close[0]}?" if close else f"the types are {', '.join(TYPES)}"
+        successors = " and ".join(_SUCCESSORS[each] for each in lacking if each in _SUCCESSORS)
+        hint = f"use {successors}" if successors else hint
         raise ValueError(f"there is no plugin type {', '.join(lacking)}; {hint}")
 
 

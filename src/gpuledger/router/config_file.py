@@ -14,6 +14,13 @@ from gpuledger.router.plugins import Name, Number
 
 T = TypeVar("T")
 
+_GATE_VALUES = {
+    "flowControl": ("", "true", "false"),
+    "haPopulateNonLeaderDatastore": ("", "true", "false"),
+    # It lets producers run, and here they always do.
+    "prepareDataPlugins": ("", "true"),
+}
+
 
 class PluginDeclaration(CheckedPart, frozen=True):
     type: Name
@@ -62,11 +69,7 @@ class ConfigFile(CheckedPart, frozen=True):
         is_on = False
         for gate in self.feature_gates:
             name, _, value = gate.partition("=")
-            if name not in ("flowControl", "haPopulateNonLeaderDatastore") or value.lower() not in (
-                "",
-                "true",
-                "false",
-            ):
+            if value.lower() not in _GATE_VALUES.get(name, ()):
                 raise ValueError(f"the feature gate {gate} is unknown or not supported")
             is_on = value.lower() != "false" if name == "flowControl" else is_on
         return is_on
