@@ -258,12 +258,22 @@ def test_both_stages_are_of_one_revision_that_has_both(mode, share):
     assert send(router, headers={"x-revision": "c"}).refusal is Denial.NO_ENDPOINT
 
 
-def test_a_header_chooses_the_profile():
+@pytest.mark.parametrize(
+    "handler, header, unread",
+    [
+        ("header-profile-handler", "x-llm-d-epp-profile", "epp-phase"),
+        ("header-profile-handler", "epp-profile", "epp-phase"),
+        (plugin("header-profile-handler", headerName="Stage"), "stage", "x-llm-d-epp-profile"),
+        ("header-phase-profile-handler", "epp-phase", "epp-profile"),
+    ],
+)
+def test_a_header_chooses_the_profile(handler, header, unread):
     stages = profiles(decode=["decode-filter"], prefill=["prefill-filter"])
-    text = config("header-profile-handler", "decode-filter", "prefill-filter", **stages)
+    text = config(handler, "decode-filter", "prefill-filter", **stages)
     router = router_of(text, {ROLE: "decode"}, {ROLE: "prefill"})
-    assert [place(router, send(router, headers=each)) for each in ({}, {"epp-profile": "prefill"})] == [0, 1]
-    assert send(router, headers={"epp-profile": "encode"}).refusal is Denial.UNKNOWN_PROFILE
+    assert [place(router, send(router, headers=each)) for each in ({unread: "prefill"}, {header: "prefill"})] == [0, 1]
+    assert header in router.config.headers
+    assert send(router, headers={header: "encode"}).refusal is Denial.UNKNOWN_PROFILE
 
 
 def test_a_rank_is_reached_through_its_pods_first_port():

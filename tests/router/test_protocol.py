@@ -238,3 +238,17 @@ def test_the_series_of_a_tenant_that_has_left_are_dropped(monkeypatch):
         wire.meter.forget_unused()
         assert (b"gone" in generate_latest(wire.meter.registry)) == is_there
         exchange.close()
+
+
+def test_a_conditional_request_goes_on_only_where_no_prefill_stage_is_needed():
+    def answer(router, **values):
+        body = json.dumps({"model": "llama", "prompt": "a" * 1024}).encode()
+        return outcome(talk(Messages(router, 2**20), headers(**values), chunk(body))[0])
+
+    served = ["127.0.1.1:8000"]
+    router = router_of(config(plugin("prefix-based-pd-decider", nonCachedTokens=128)), {})
+    assert [answer(router, prefer=each) for each in ("if-available", "wait=1, If-Available; x")] == [412, 412]
+    assert (router.in_flight, router.config.warnings) == (0, [])
+    assert [answer(router, prefer=each) for each in ("respond-async", "if-available")] == [served, served]
+    router = router_of(config("prefix-cache-scorer"), {})
+    assert [answer(router), answer(router, prefer="if-available")] == [served, 412]

@@ -37,7 +37,7 @@ from gpuledger.router.plugins import (
     PrefixSource,
     Scorer,
 )
-from gpuledger.router.profiles import DisaggregationHandler, ProfileHandler, StageHeadersHandler
+from gpuledger.router.profiles import DisaggregationHandler, PrefixDecider, ProfileHandler, StageHeadersHandler
 from gpuledger.router.rollouts import RolloutScreener
 from gpuledger.router.server_load import CoreExtractor, LoadReader
 from gpuledger.router.sessions import AgentIdentity
@@ -47,7 +47,7 @@ P = TypeVar("P", bound=Plugin)
 
 _DEFAULT_WEIGHTS = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3}
 # These act by being declared. Any other must be named by a profile, a section or a plugin.
-_SELF_STARTING = (RolloutScreener, ProbabilisticAdmitter, PeerSourceProducer, AgentIdentity)
+_SELF_STARTING = (RolloutScreener, ProbabilisticAdmitter, PeerSourceProducer, AgentIdentity, PrefixDecider)
 # These may be listed as extractors of a source of changes. They follow the pool whether or not they are.
 _FOLLOWERS = (PrefixSource, InFlightProducer, media.MediaCacheProducer, TopologyExtractor, RolloutScreener)
 _SUCCESSORS = {
@@ -70,6 +70,8 @@ class Config(NamedTuple):
     screeners: Sequence[RolloutScreener]
     admitters: Sequence[ProbabilisticAdmitter]
     observers: Sequence[PickObserver]
+    # They judge a request that comes with `Prefer: if-available`.
+    prefix_deciders: Sequence[PrefixDecider]
     # All that are in use, by name; and the default of each kind, by that kind.
     plugins: Mapping[str | type[Plugin], Plugin]
     # None where requests never wait.
@@ -163,6 +165,7 @@ class _PluginBuilder:
             screeners=[each for each in used if isinstance(each, RolloutScreener)],
             admitters=[each for each in used if isinstance(each, ProbabilisticAdmitter)],
             observers=[each for each in used if isinstance(each, PickObserver)],
+            prefix_deciders=[each for each in used if isinstance(each, PrefixDecider)],
             plugins=dict([*self._used.items(), *self._defaults.items()]),
             flow_control=flow_control,
             metrics_source=metrics_source,

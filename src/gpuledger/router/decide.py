@@ -13,7 +13,7 @@ from gpuledger.router.endpoints import NO_LOAD, Endpoint
 from gpuledger.router.filters import stage_of
 from gpuledger.router.gpu_load import FAILED_GPU
 from gpuledger.router.plugins import EndpointState, RoutingCycle
-from gpuledger.router.profiles import DisaggregationHandler
+from gpuledger.router.profiles import PREFER_HEADER, DisaggregationHandler, is_conditional
 
 
 class Denial(Enum):
@@ -24,6 +24,7 @@ class Denial(Enum):
 
     BAD_REQUEST = 400, "", "the request cannot be read"
     UNKNOWN_PROFILE = 400, "", "the request does not name a scheduling profile that the endpoint picker has"
+    NOT_CACHED = 412, "", "the picked model server is not known to have enough of the prompt in its cache"
     TOO_LARGE = 413, "", "the body is too large"
     SHED = 429, "rejected-saturated", "the pool is saturated, and this request's priority is below 0"
     FULL = 429, "rejected-saturated", "the pool is saturated, and too many requests are waiting"
@@ -89,6 +90,8 @@ def decide(config: Config, cycle: RoutingCycle) -> Routing:
 
     name = config.handler.schedule(cycle, list(config.profiles), run)
     routing = runs.get(name) or Routing(refusal=Denial.UNKNOWN_PROFILE)
+    if PREFER_HEADER in request.headers and routing.picks and _is_declined(config, cycle, routing.picks[0]):
+        routing = Routing(refusal=Denial.NOT_CACHED)
     routing.profile, routing.cycle, cycle.destinations = name, cycle, routing.picks
     routing.left_out |= left_out
     return routing
@@ -115,6 +118,13 @@ def _is_shed(config: Config, candidates: Sequence[EndpointState], cycle: Routing
     if can_tell and not config.flow_control and config.detector.saturation(candidates) >= 1:
         return True
     return any(each.sheds(candidates, cycle) for each in config.admitters)
+
+
+def _is_declined(config: Config, cycle: RoutingCycle, pick: Endpoint) -> bool:
+    """A coordinator tries a decode pod first, and on 412 runs every stage. With no decider to ask, it always should."""
+    if not is_conditional(cycle.request.headers[PREFER_HEADER]):
+        return False
+    return not config.prefix_deciders or any(each.splits(cycle, pick) for each in config.prefix_deciders)
 
 
 def _run(

@@ -60,6 +60,7 @@ TYPES: dict[str, type[Plugin]] = {
     # Profiles
     "single-profile-handler": profiles.ProfileHandler,
     "header-profile-handler": profiles.HeaderHandler,
+    "header-phase-profile-handler": profiles.PhaseHeaderHandler,
     "data-parallel-profile-handler": profiles.DataParallelHandler,
     "disagg-profile-handler": profiles.DisaggregationHandler,
     "disagg-headers-handler": profiles.StageHeadersHandler,

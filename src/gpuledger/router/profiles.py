@@ -15,9 +15,15 @@ RANK_HEADER = "x-data-parallel-host-port"
 KV_SOURCE_HEADER = "x-kv-cache-source-host-port"
 # llm-d's sidecar dials whatever address these name, so a client's own must never reach it.
 SIDECAR_HEADERS = (PREFILL_HEADER, ENCODERS_HEADER, RANK_HEADER, KV_SOURCE_HEADER)
+PREFER_HEADER = "prefer"
 
 # Runs the profile of that name, and gives its picks.
 RunProfile: TypeAlias = Callable[[str], list[Endpoint]]
+
+
+def is_conditional(prefer: str) -> bool:
+    """Whether the value of a Prefer header asks to be served only by a pod that needs no prefill stage."""
+    return any(each.partition(";")[0].strip().lower() == "if-available" for each in prefer.split(","))
 
 
 class StageDecider(Plugin, frozen=True):
@@ -89,22 +95,27 @@ class DataParallelHandler(ProfileHandler, frozen=True):
 
 
 class HeaderHandler(ProfileHandler, frozen=True):
-    header_name: HeaderName = "EPP-Profile"
+    # With none, the name that llm-d's coordinator sends now, and the one that it used to send.
+    header_name: HeaderName | None = None
     default_profile: str = "decode"
 
     @property
     def headers(self) -> Sequence[str]:
-        return [self.header_name]
+        return [self.header_name.lower()] if self.header_name else ["x-llm-d-epp-profile", "epp-profile"]
 
     def runnable(self, profiles: Sequence[str]) -> Sequence[str]:
         return profiles
 
     def schedule(self, cycle: RoutingCycle, profiles: Sequence[str], run: RunProfile) -> str:
-        asked = cycle.request.headers.get(self.header_name.lower(), "").strip()
+        asked = next(filter(None, (cycle.request.headers.get(each, "").strip() for each in self.headers)), "")
         name = profiles[0] if len(profiles) == 1 else asked or self.default_profile
         if name in profiles:
             run(name)
         return name
+
+
+class PhaseHeaderHandler(HeaderHandler, frozen=True):
+    header_name: HeaderName | None = "EPP-Phase"
 
 
 class DeciderNames(CheckedPart, frozen=True):

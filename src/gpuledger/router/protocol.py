@@ -20,7 +20,7 @@ from gpuledger.router.decide import Denial, Routing
 from gpuledger.router.flow_control import FlowController, Ticket
 from gpuledger.router.media import with_media
 from gpuledger.router.plugins import DEFAULT_FLOW, InferenceRequest
-from gpuledger.router.profiles import DisaggregationHandler
+from gpuledger.router.profiles import PREFER_HEADER, DisaggregationHandler
 from gpuledger.router.prompts import with_body, with_model
 from gpuledger.router.replies import Message
 from gpuledger.router.request_metrics import RequestMeter, RequestSeries
@@ -71,7 +71,7 @@ class Messages:
         router = self.router
         self.flow_control = router.config.flow_control and FlowController(router, router.config.flow_control)
         self.meter = RequestMeter(self.pool_name, router.unserved.is_trusted)
-        self.read_headers = router.config.headers.union(_READ_HEADERS, _OBJECTIVE, _FLOW, _REWRITE)
+        self.read_headers = router.config.headers.union(_READ_HEADERS, _OBJECTIVE, _FLOW, _REWRITE, [PREFER_HEADER])
 
 
 class _RefusedError(Exception):

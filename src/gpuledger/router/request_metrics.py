@@ -24,7 +24,13 @@ _PLUGIN_SECONDS = (1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.01, 
 _TYPE_NAMES = {kind: name for name, kind in reversed(TYPES.items())}
 _BYTES = tuple(4**power for power in range(3, 14))
 _TOKENS = tuple(2**power for power in range(3, 21))
-_ERROR_CODES = {400: "BadRequest", 413: "BadRequest", 429: "ResourceExhausted", 503: "ServiceUnavailable"}
+_ERROR_CODES = {
+    400: "BadRequest",
+    412: "PreconditionFailed",
+    413: "BadRequest",
+    429: "ResourceExhausted",
+    503: "ServiceUnavailable",
+}
 _WAIT_OUTCOMES = {
     Denial.FULL: "RejectedCapacity",
     Denial.EXPIRED: "EvictedTTL",
