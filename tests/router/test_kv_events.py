@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from gpuledger.errors import InputError
+from gpuledger.router.endpoints import PoolMembers
 from gpuledger.router.kv_events import EventSubscriber
 from gpuledger.router.kv_index import packed
 from gpuledger.router.plugins import InferenceRequest
@@ -143,3 +144,28 @@ def test_servers_that_connect_are_known_by_their_topic():
         assert subscribed(precise(kvEventsConfig={"zmqEndpoint": address}), steps())["unknown_source"] == 1
         with pytest.raises(InputError, match="cannot listen for KV-cache events"):
             subscribed(precise(kvEventsConfig={"zmqEndpoint": f"tcp://127.0.0.1:{server.port}"}), iter(()))
+
+
+def test_only_pods_with_the_selectors_labels_are_listened_to():
+    async def run(router):
+        subscriber = EventSubscriber(router.indexes[0])
+        subscriber.follow(router.endpoints)
+        try:
+            async with asyncio.timeout(60):
+                await asyncio.to_thread(server.wait_for_subscriber)
+                server.publish(batch(FIRST))
+                while score(router) != 0.5:
+                    await asyncio.sleep(0.005)
+            router.follow(PoolMembers([router.endpoints[0].member._replace(labels={"role": "decode"})]))
+            subscriber.follow(router.endpoints)
+            server.publish(batch(FIRST))
+            await asyncio.sleep(0.05)
+        finally:
+            await subscriber.close()
+        return score(router), subscriber.batches["taken"]
+
+    with KvPublisher("kv@any@llama", "127.0.1.1") as server:
+        discovery = {"socketPort": server.port, "podLabelSelector": "role=prefill"}
+        router = precise(kvEventsConfig={"podDiscoveryConfig": discovery})
+        router.follow(PoolMembers([router.endpoints[0].member._replace(labels={"role": "prefill"})]))
+        assert asyncio.run(run(router)) == (0, 1)

@@ -11,6 +11,7 @@ from gpuledger.router.media import with_media
 from gpuledger.router.plugins import InferenceRequest
 from gpuledger.router.profiles import ENCODERS_HEADER, KV_SOURCE_HEADER, PREFILL_HEADER, RANK_HEADER
 from gpuledger.router.prompts import with_body
+from gpuledger.telemetry.scanner import scan
 from tests.router.builders import config, plugin, profiles, router_of
 
 ROLE, REVISION = "llm-d.ai/role", "disaggregatedset.x-k8s.io/revision"
@@ -281,3 +282,33 @@ def test_a_rank_is_reached_through_its_pods_first_port():
     routing = send(router)
     assert router.config.handler.addresses(routing.picks) == ["127.0.1.1:7000"]
     assert routing.cycle.request_headers == {RANK_HEADER: "127.0.1.1:8000"}
+
+
+def test_with_both_limits_at_0_the_whole_prompt_is_matched():
+    producer = plugin("approx-prefix-cache-producer", maxPrefixTokensToMatch=0, maxPrefixBlocksToMatch=0)
+    router = router_of(config(producer, "prefix-cache-scorer"), {})
+    send(router, tokens("a", 2**18))
+    assert send(router, tokens("a", 2**19)).scores == [0.5]
+
+
+def test_the_uncached_part_of_a_prompt_is_multiplied_by_the_load():
+    router = router_of(config("lmetric-scorer"), *THREE)
+    assert send(router, tokens("a", 192), 0).scores == [1]
+    send(router, to=1)
+    assert send(router, tokens("a", 256)).scores == pytest.approx([1, 0, 2 / 3])
+
+
+@pytest.mark.parametrize("policy, expected", [("saturated", [1, 0.7]), ("ignore", [0, 0.4])])
+def test_what_an_endpoint_with_no_fresh_reading_adds_to_saturation(policy, expected):
+    router = router_of(config(plugin("utilization-detector", stalenessPolicy=policy)), {}, {})
+    unread = router.saturation(0)["decode"]
+    load(router, 0, waiting=2)
+    assert [unread, router.saturation(0)["decode"]] == pytest.approx(expected)
+
+
+def test_tokenspeeds_metrics_are_read():
+    reader = router_of(config(plugin("core-metrics-extractor", defaultEngine="tokenspeed"))).config.load_reader
+    page = "tokenspeed:num_requests_waiting 3\ntokenspeed:num_requests_running 7\ntokenspeed:kv_cache_usage_perc 0.5\n"
+    samples = list(scan(page, reader.names.__contains__))
+    found = reader.read(lambda name: [each for each in samples if each.name == name], {}, 0, 2)
+    assert (found.waiting, found.running, found.kv_usage) == (3, 7, 0.5)

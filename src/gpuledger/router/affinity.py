@@ -91,6 +91,26 @@ class TokenLoadScorer(Scorer, frozen=True):
         return [max(0, 1 - (each.in_flight_tokens + more) / self.queue_threshold_tokens) for each, more in added]
 
 
+class CostProductScorer(Scorer, frozen=True):
+    """The cost of an endpoint is the uncached part of the prompt, times its requests with this one."""
+
+    prefix_match_info_producer_name: str = ""
+    in_flight_load_producer_name: str = ""
+
+    @property
+    def references(self) -> Sequence[PluginReference]:
+        return [
+            PluginReference(self.prefix_match_info_producer_name, PrefixSource),
+            PluginReference(self.in_flight_load_producer_name, InFlightProducer),
+        ]
+
+    def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
+        matches = cycle.matches(self.prefix_match_info_producer_name)
+        costs = [(1 - matches.get(c.endpoint, NO_MATCH).share) * (c.endpoint.in_flight + 1) for c in candidates]
+        least, most = min(costs), max(costs)
+        return [(most - cost) / (most - least) if most > least else 1 for cost in costs]
+
+
 class NoHitScorer(Scorer, PickObserver, frozen=True):
     """Spreads the prompts that nobody has cached, so that every cache grows alike."""
 

@@ -49,6 +49,7 @@ class UtilizationDetector(SaturationDetector, frozen=True):
     queue_depth_threshold: Positive = 5
     kv_cache_util_threshold: _Usage = 0.8
     metrics_staleness_threshold: str = "200ms"
+    staleness_policy: Literal["saturated", "ignore"] = "saturated"
 
     def __post_init__(self) -> None:
         parse_duration(self.metrics_staleness_threshold)
@@ -58,8 +59,10 @@ class UtilizationDetector(SaturationDetector, frozen=True):
         return SERVER_LOAD
 
     def saturation(self, candidates: Sequence[EndpointState], *, counts_unseen: bool = False) -> float:
-        """An endpoint with no fresh reading counts as just saturated."""
+        """An endpoint with no fresh reading counts as just saturated, or is left out, as the policy says."""
         found = (self._fullness(each, each.endpoint.unseen if counts_unseen else 0) for each in candidates)
+        if self.staleness_policy == "ignore":
+            return fmean([each for each in found if each is not None] or [0])
         return fmean(1 if each is None else each for each in found)
 
     def is_saturated(self, candidate: EndpointState) -> bool:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import zmq
 import zmq.asyncio
 
+from gpuledger.cluster.selectors import parse_selector
 from gpuledger.errors import InputError
 from gpuledger.router.endpoints import Endpoint, joined
 from gpuledger.router.kv_index import PreciseIndex
@@ -28,6 +29,7 @@ class EventSubscriber:
     def __init__(self, index: PreciseIndex) -> None:
         """Raises InputError where it cannot listen."""
         self._index, self._settings = index, index.settings.kv_events_config
+        self._publishers = parse_selector(self._settings.pod_discovery_config.pod_label_selector)
         self._context = zmq.asyncio.Context()
         self._tasks: dict[Endpoint | None, asyncio.Task[None]] = {}
         # By each name under which a server may appear in a topic.
@@ -53,12 +55,16 @@ class EventSubscriber:
         """Call it whenever the router's endpoints have changed. One that is not ready yet is listened to as well."""
         known = dict.fromkeys(each for each in endpoints if each.member.ip)
         self._named = {name: e for e in reversed(known) for name in (e.member.pod.name, e.member.ip, e.address)}
-        for endpoint in [each for each in self._tasks if each and each not in known]:
+        dialled = dict.fromkeys(e for e in known if self._settings.dials and self._publishers.matches(e.member.labels))
+        for endpoint in [each for each in self._tasks if each and each not in dialled]:
             self._tasks.pop(endpoint).cancel()
+            # It may only have lost a label. Its removals would no longer be heard.
+            self._index.forget(endpoint)
+            self._taken.pop(endpoint, None)
         for table in (self._taken, self._heard, self._replayed_at, self._replay_failed_at):
             for endpoint in table.keys() - known:
                 del table[endpoint]
-        for endpoint in known if self._settings.dials else ():
+        for endpoint in dialled:
             if endpoint not in self._tasks:
                 self._tasks[endpoint] = asyncio.create_task(self._dial(endpoint))
 

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from gpuledger.cluster.meta import CheckedPart
+from gpuledger.cluster.selectors import parse_selector
 from gpuledger.cluster.times import parse_duration
 from gpuledger.router.endpoints import Endpoint
 from gpuledger.router.plugins import (
@@ -75,10 +76,14 @@ class IndexerSettings(CheckedPart, frozen=True):
 
 
 class EventPorts(CheckedPart, frozen=True):
-    """Each is that of a pod's first rank."""
+    """Which pods the router connects to, and where. Each port is that of a pod's first rank."""
 
     socket_port: Annotated[int, Meta(ge=1, le=65500)] = 5557
     replay_socket_port: Annotated[int, Meta(ge=0, le=65500)] = 0
+    pod_label_selector: str = ""
+
+    def __post_init__(self) -> None:
+        parse_selector(self.pod_label_selector)
 
 
 class EventSettings(CheckedPart, frozen=True):

@@ -48,6 +48,7 @@ TYPES: dict[str, type[Plugin]] = {
     "context-length-aware": scorers.ContextLengthScorer,
     "prefix-cache-scorer": affinity.PrefixScorer,
     "token-load-scorer": affinity.TokenLoadScorer,
+    "lmetric-scorer": affinity.CostProductScorer,
     "no-hit-lru-scorer": affinity.NoHitScorer,
     "mm-embeddings-cache-scorer": media.MediaCacheScorer,
     "session-affinity-scorer": sessions.SessionScorer,

@@ -82,6 +82,8 @@ class PrefixIndex(CacheIndex):
         told = max([each.load.block_tokens for each in endpoints]) if settings.auto_tune else 0
         tokens = max(_LEAST_BLOCK_TOKENS, told or settings.block_size or settings.block_size_tokens)
         most = settings.max_prefix_tokens_to_match // tokens or settings.max_prefix_blocks_to_match
+        # With both limits at 0 there is none.
+        most = most or _ENDS[-1]
         size, last = tokens * TOKEN_BYTES, hash((request.model, request.cache_salt))
         ends = _ENDS[: bisect_right(_ENDS, min(len(prompt) // size, most))]
         # Python's own hash will do, since the index never leaves the process.

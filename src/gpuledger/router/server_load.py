@@ -16,6 +16,12 @@ from gpuledger.telemetry.scanner import Sample
 Page: TypeAlias = Callable[[str], Sequence[Sample]]
 
 _ENGINE_LABEL, _OLD_ENGINE_LABEL = "llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"
+_TOKENSPEED = Engine(
+    "tokenspeed",
+    waiting=("tokenspeed:num_requests_waiting",),
+    running=("tokenspeed:num_requests_running",),
+    kv_usage=("tokenspeed:kv_cache_usage_perc",),
+)
 _PAIR = r'\s*(\w+)\s*=\s*"?([^",{}]*?)"?\s*'
 _SPEC = re.compile(rf"\s*([a-zA-Z_:][\w:]*)\s*(?:\{{((?:{_PAIR}(?:,|(?=\}})))*)\}})?\s*", re.A)
 
@@ -76,7 +82,7 @@ class LoadReader:
     def __init__(self, settings: CoreExtractor, *, reads_adapters: bool) -> None:
         """Raises ValueError for a bad spec or an unknown engine."""
         self._label = settings.engine_label_key or _ENGINE_LABEL
-        self._engines = {each.name: each for each in (*ENGINES.values(), *TRITON_ENGINES)}
+        self._engines = {each.name: each for each in (*ENGINES.values(), *TRITON_ENGINES, _TOKENSPEED)}
         self._engines |= {each.name: each.engine for each in settings.engine_configs}
         if not reads_adapters:
             # Most servers have no such metric, and finding that out takes a look through the whole page.
