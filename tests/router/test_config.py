@@ -49,6 +49,8 @@ def feed(source, *extractors):
         (config(plugin("token-producer", vllm={"url": "render:8000"})), "must start with http"),
         (config(plugin(PRECISE[0], kvEventsConfig={"discoverPods": False})), "no event would come"),
         (config(plugin(PRECISE[0], indexerConfig={"kvBlockIndexConfig": {"redisConfig": {"a": 1}}})), "redisConfig"),
+        (config(plugin("token-producer", vllm={"url": "http://a", "endpointDiscovery": {}})), "not both"),
+        (config(plugin("token-producer", vllm={"messagesRenderMode": "legacy"})), "messagesRenderMode: invalid"),
         (config("tokenizer"), "no plugin type tokenizer; use a token-producer with `vllm.url`"),
         (config(plugin("pd-profile-handler", primaryPort=8000)), "plugin pd-profile-handler: primaryPort is not"),
         (config(plugin("pd-profile-handler", threshold=0, deciderPluginName="a")), "not both"),

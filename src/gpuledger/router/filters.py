@@ -82,9 +82,16 @@ class SelectorFilter(Filter, frozen=True):
     match_expressions: tuple[Expression, ...] = ()
 
     def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
-        wanted = [Requirement(key, "In", (value,)) for key, value in self.match_labels.items()]
-        wanted += [Requirement(each.key, each.operator, each.values) for each in self.match_expressions]
+        wanted = self._requirements
         return [c for c in candidates if all(each.matches(c.labels) for each in wanted)]
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return all(each.matches(labels) for each in self._requirements)
+
+    @property
+    def _requirements(self) -> list[Requirement]:
+        wanted = [Requirement(key, "In", (value,)) for key, value in self.match_labels.items()]
+        return wanted + [Requirement(each.key, each.operator, each.values) for each in self.match_expressions]
 
 
 class LabelFilter(Filter, frozen=True):
