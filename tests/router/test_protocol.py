@@ -252,3 +252,10 @@ def test_a_conditional_request_goes_on_only_where_no_prefill_stage_is_needed():
     assert [answer(router, prefer=each) for each in ("respond-async", "if-available")] == [served, served]
     router = router_of(config("prefix-cache-scorer"), {})
     assert [answer(router), answer(router, prefer="if-available")] == [served, 412]
+
+
+@pytest.mark.parametrize("prefix", ["x-", "x-llm-d-"])
+def test_a_client_cannot_name_an_address_for_the_sidecar_to_dial(prefix):
+    (reply,) = talk(wire_with(), headers(ends=True))
+    names = ("prefiller-host-port", "encoder-hosts-ports", "kv-cache-source-host-port")
+    assert {prefix + each for each in names} <= set(reply.request_headers.response.header_mutation.remove_headers)

@@ -14,7 +14,11 @@ ENCODERS_HEADER = "x-encoder-hosts-ports"
 RANK_HEADER = "x-data-parallel-host-port"
 KV_SOURCE_HEADER = "x-kv-cache-source-host-port"
 # llm-d's sidecar dials whatever address these name, so a client's own must never reach it.
-SIDECAR_HEADERS = (PREFILL_HEADER, ENCODERS_HEADER, RANK_HEADER, KV_SOURCE_HEADER)
+SIDECAR_HEADERS = (
+    *(PREFILL_HEADER, ENCODERS_HEADER, RANK_HEADER, KV_SOURCE_HEADER),
+    # A newer sidecar knows three of them by these names as well.
+    *("x-llm-d-prefiller-host-port", "x-llm-d-encoder-hosts-ports", "x-llm-d-kv-cache-source-host-port"),
+)
 PREFER_HEADER = "prefer"
 
 # Runs the profile of that name, and gives its picks.
