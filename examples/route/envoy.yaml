@@ -28,6 +28,9 @@ static_resources:
                           - remove: x-encoder-hosts-ports
                           - remove: x-data-parallel-host-port
                           - remove: x-kv-cache-source-host-port
+                          - remove: x-llm-d-prefiller-host-port
+                          - remove: x-llm-d-encoder-hosts-ports
+                          - remove: x-llm-d-kv-cache-source-host-port
                   - name: picker
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor

@@ -122,7 +122,8 @@ def test_a_destination_from_the_client_is_never_used(mode, envoys, servers):
 def test_a_client_cannot_name_an_address_for_the_sidecar_to_dial(mode, envoys, servers):
     idle, _, stranger = servers
     names = ("X-Prefiller-Host-Port", "x-encoder-hosts-ports", "x-data-parallel-host-port")
-    chosen = dict.fromkeys((*names, "x-kv-cache-source-host-port"), stranger.address)
+    newer = ("x-llm-d-prefiller-host-port", "x-llm-d-encoder-hosts-ports", "x-llm-d-kv-cache-source-host-port")
+    chosen = dict.fromkeys((*names, "x-kv-cache-source-host-port", *newer), stranger.address)
     for path, kind in (("/v1/completions", "application/json"), ("/v1/audio/transcriptions", "audio/wav")):
         assert envoys[mode].ask("POST", path, b'{"model": "llama"}', chosen | {"Content-Type": kind}).status == 200
         assert stranger.address not in idle.received.pop()[0].values()
