@@ -79,10 +79,11 @@ def test_cloud_identifiers_are_replaced_and_answers_stay_the_same(run, save):
     assert [gpuledger.load(save(text)).why(f"ml/{name}").nodes for name in "ab"] == [[], ["n1"]]
 
 
-def test_machines_still_find_their_nodes_in_a_snapshot(run, save):
+@pytest.mark.parametrize("form", ["aws:///{kind}/hush-{name}", "proxmox://hush-{kind}/{name[2]}"])
+def test_machines_find_the_same_nodes_in_a_snapshot(run, save, form):
     cluster = fleet("a", plugin(), 3)
     for each in (each for each in cluster if each["kind"] in ("Node", "Machine")):
-        each["spec"]["providerID"] = f"aws:///{each['kind']}/hush-{each['metadata']['name']}"
+        each["spec"]["providerID"] = form.format(kind=each["kind"], name=each["metadata"]["name"])
         each["status"].pop("nodeRef", None)
     text = run("snapshot", "--controllers", "-f", save(cluster)).stdout
     before, after = (

@@ -84,10 +84,10 @@ class NodesById:
     def __init__(self, nodes: Mapping[str, Node]) -> None:
         self._by_id: dict[str, list[Node]] = defaultdict(list)
         for node in nodes.values():
-            self._by_id[_short_id(node.spec.provider_id)].append(node)
+            self._by_id[short_id(node.spec.provider_id)].append(node)
 
     def similar(self, provider_id: str) -> list[Node]:
-        return self._by_id.get(_short_id(provider_id), []) if provider_id else []
+        return self._by_id.get(short_id(provider_id), []) if provider_id else []
 
     def get(self, provider_id: str) -> Node | None:
         similar = self.similar(provider_id)
@@ -95,7 +95,7 @@ class NodesById:
         return found[0] if len(found) == 1 else None
 
 
-def _short_id(provider_id: str) -> str:
+def short_id(provider_id: str) -> str:
     """Providers and their cloud controllers agree only on the last part, unless that is a number within a site."""
     site, _, last = provider_id.partition("://")[2].rpartition("/")
     is_index = "virtualmachinescalesets" in provider_id.lower() or (last.isdigit() and site.strip("/"))

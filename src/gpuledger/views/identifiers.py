@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from gpuledger.policy.provided_groups import short_id
+
 _OF_DISK = ("pdName", "volumeID", "iqn", "pool", "image")
 _FIELDS = {
     **dict.fromkeys(("gcePersistentDisk", "awsElasticBlockStore", "iscsi", "rbd"), _OF_DISK),
@@ -36,11 +38,8 @@ class Identifiers:
         return self._alias(value) if field in _FIELDS.get(parent, ()) or value in self._in_labels else value
 
     def _provider_id(self, text: str) -> str:
-        """A Machine finds its Node by the last part or, in an Azure scale set, by the whole in any case."""
-        if "virtualmachinescalesets" in text.lower():
-            return f"hidden:///{self._alias(text.lower())}"
-        start, _, last = text.rpartition("/")
-        return f"hidden:///{self._alias(start)}/{self._alias(last)}"
+        """A Machine finds its Node by the short id, and by the whole where several have the same."""
+        return f"hidden:///{self._alias(f'whole {text}')}/{self._alias(short_id(text))}"
 
     def _alias(self, text: str) -> str:
         return self._aliases.setdefault(text, f"hidden-{len(self._aliases) + 1}")
