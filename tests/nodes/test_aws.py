@@ -14,6 +14,7 @@ from gpuledger.nodes.providers.choice import ProviderChoice
 from gpuledger.policy.node_groups import GroupOptions, node_groups
 from tests import builders as b
 from tests.control_plane.aws import ENABLED, REGION, SOLD_OUT, TEMPLATE, aws
+from tests.control_plane.processes import free_port
 from tests.nodes import builders as n
 from tests.nodes.test_scale_up import targets
 
@@ -88,6 +89,17 @@ def test_tags_and_the_eks_node_group_add_to_it(cloud):
     assert list(map(str, node.spec.taints)) == ["gpu=true:NoSchedule", "theirs:NoExecute"]
     assert (amounts(group)[b.GPU], group.template.gpus, group.options.scale_down_unneeded_time) == ("32", 8, 60)
     assert ["bad" in each for each in found.warnings] == [True, True]
+
+
+def test_with_no_route_to_eks_the_groups_are_still_managed(cloud, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_EKS", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    for name in "ab":
+        tags = {"eks:cluster-name": "prod", "eks:nodegroup-name": name}
+        cloud.create(name, LaunchTemplate=cloud.launch_template(InstanceType="p5.48xlarge"), tags=tags)
+    found = read()
+    assert [each.template.gpus for each in found.groups] == [8, 8]
+    assert ["EKS node group are not known: AWS did not answer" in each for each in found.warnings] == [True, True]
 
 
 def test_a_mixed_group_promises_only_what_all_its_types_have(cloud):

@@ -3,6 +3,7 @@
 import pytest
 
 from gpuledger.cluster.cloud_groups import instance_key
+from gpuledger.cluster.times import timestamp
 from gpuledger.nodes.memory import Resize
 from gpuledger.policy.node_templates import encode, key_of
 from tests import builders as b
@@ -82,6 +83,16 @@ def test_an_instance_that_never_joins_is_given_up_unless_its_group_may_be_anothe
     assert len(after_a_while(grown=True)) == 2
     twins = [b.node(name, providerID="cloud:///a-1") for name in "xy"]
     assert after_a_while(*nodes(1), running("p", "a-0", FOUR), *twins) == []
+
+    # A Node with no providerID may be one of them, unless it is older than they are.
+    def unidentified(age):
+        (node := b.node("x"))["metadata"]["creationTimestamp"] = timestamp(NOW - age)
+        return node, running("q", "x", {"cpu": 1})
+
+    assert after_a_while(*unidentified(-60), grown=True) == []
+    assert after_a_while(*nodes(1), running("p", "a-0", FOUR), *unidentified(86400)) == []
+    assert len(after_a_while(*unidentified(86400), grown=True)) == 2
+    assert len(after_a_while(unidentified(-60)[0], grown=True)) == 2
 
 
 @pytest.mark.parametrize("is_cloud", [True, False])

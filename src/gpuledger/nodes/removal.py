@@ -101,6 +101,7 @@ class Removals:
             and member.instance
             and not member.instance.node_name
             and situation.belongs_here(group, member.instance)
+            and not situation.may_have_joined(member.instance)
         ]
         unwanted = {each.name: f"it did not come up: {each.lack}" for each in unjoined if each.state == "unready"}
         replicas = group.unfilled if group in situation.overdue else 0

@@ -1,6 +1,7 @@
 """What a pass knows before it imagines anything: groups, the state and use of each node, and what is in doubt."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -163,6 +164,22 @@ class Situation:
         if not group.is_cloud or is_remembered or any(member.node for member in group.members):
             return True
         return self.record.unjoined[instance.key].was_bought if instance else group.name in self.record.grown_at
+
+    def may_have_joined(self, instance: Instance) -> bool:
+        """Whether a Node that has pods and no providerID could be the instance. One that is older than it cannot."""
+        unjoined = self.record.unjoined.get(instance.key)
+        # A cloud's instance that we did not buy may be much older than our first sight of it.
+        born = 0 if unjoined and not unjoined.was_bought else moment_of(instance.created) or 0
+        return any(at >= born - self.settings.rules.options.max_node_provision_time for at in self._unidentified_since)
+
+    @cached_property
+    def _unidentified_since(self) -> list[float]:
+        by_node, nodes = self.snapshot.pods_by_node, self.snapshot.nodes.items()
+        return [
+            moment_of(node.metadata.creation_timestamp) or self.now
+            for name, node in nodes
+            if not (node.spec.provider_id or name in self.group_of or all(map(belongs_to_node, by_node[name])))
+        ]
 
     def why_busy(self, group: NodeGroup) -> str:
         resize = self.record.resizes.get(group.name)

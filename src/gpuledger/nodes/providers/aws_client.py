@@ -21,6 +21,10 @@ _PASSING_CODES = (
 _CONNECT_SECONDS, _READ_SECONDS, _WRITE_SECONDS = 5, 30, 10
 
 
+class UnreachableError(ClusterError):
+    """No answer came."""
+
+
 class AwsClient:
     def __init__(self, cloud_config: str | None, permit: Callable[[], float]) -> None:
         """Region, credentials and endpoints are found as boto3 finds them. `permit` is asked before every write."""
@@ -84,7 +88,7 @@ def _translated(action: str) -> Iterator[None]:
             raise TryAgainError(message) from error
         raise (RefusedError if status and status < 500 else ClusterError)(message) from error
     except BotoCoreError as error:
-        raise ClusterError(f"AWS did not answer {name}: {error}") from error
+        raise UnreachableError(f"AWS did not answer {name}: {error}") from error
 
 
 def _endpoints(path: str, region: str) -> dict[str, str]:

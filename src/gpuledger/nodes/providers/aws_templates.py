@@ -1,5 +1,6 @@
 """What a new node of an Auto Scaling group will be like: from its instance types, its tags and its EKS node group."""
 
+import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -11,13 +12,14 @@ from gpuledger.cluster.quantity import Quantity
 from gpuledger.cluster.taints import Taint
 from gpuledger.errors import ClusterError
 from gpuledger.nodes.provider import RefusedError
-from gpuledger.nodes.providers.aws_client import AwsClient
+from gpuledger.nodes.providers.aws_client import AwsClient, UnreachableError
 
 T = TypeVar("T")
 Data: TypeAlias = Mapping[str, Any]
 
 TEMPLATE_TAG = "k8s.io/cluster-autoscaler/node-template/"
 _KEEP_SECONDS = 60
+_EKS_RETRY_SECONDS = 600
 _EFFECTS = {"NO_SCHEDULE": "NoSchedule", "NO_EXECUTE": "NoExecute", "PREFER_NO_SCHEDULE": "PreferNoSchedule"}
 
 
@@ -48,6 +50,7 @@ class AwsTemplates:
         self._client = client
         self._types: dict[str, InstanceType] = {}
         self._kept: dict[Hashable, tuple[float, Any]] = {}
+        self._eks_failed_at, self._eks_failure = -math.inf, ""
 
     def of(self, group: Data, tags: Mapping[str, str]) -> GroupTemplate:
         """What AWS refuses to tell is left out with a warning, since a live or remembered node may still tell it."""
@@ -139,7 +142,14 @@ class AwsTemplates:
         if not (cluster and name):
             return {}
         asked = {"clusterName": cluster, "nodegroupName": name}
-        found: Data = self._recent((cluster, name), lambda: self._client.get("eks", "describe_nodegroup", **asked))
+        if (cluster, name) not in self._kept and time.monotonic() < self._eks_failed_at + _EKS_RETRY_SECONDS:
+            raise RefusedError(self._eks_failure)
+        try:
+            found: Data = self._recent((cluster, name), lambda: self._client.get("eks", "describe_nodegroup", **asked))
+        except UnreachableError as error:
+            # A private cluster often has no route to EKS, and each try would hold up the pass.
+            self._eks_failed_at, self._eks_failure = time.monotonic(), str(error)
+            raise RefusedError(self._eks_failure) from error
         return found["nodegroup"] or {}
 
     def _recent(self, key: Hashable, ask: Callable[[], T]) -> T:
