@@ -224,6 +224,17 @@ def test_a_snapshot_replays_the_plan_without_the_provider(plane, admin, cloud, r
     assert not any(node["spec"]["providerID"] in text for node in admin.list("Node"))
 
 
+@on("aws")
+def test_a_throttled_purchase_is_tried_again_without_waiting_for_the_next_scan(plane, admin, cloud):
+    cloud.add_group("a", n.plugin())
+    cloud.errors["SetDesiredCapacity"] = [(400, "Throttling")] * 2
+    admin.create(b.pod("p", None, {b.GPU: 1}))
+    wait_for(lambda: admin.list("Pod")[0]["status"].get("conditions"), "the pod to be unschedulable")
+    with autoscaler(plane, *cloud.flags, "--scan-interval=1h"):
+        wait_for(lambda: cloud.size("a") == 1, "the group to grow")
+    assert cloud.calls.count("SetDesiredCapacity") == 3
+
+
 @on("externalgrpc", slow=["externalgrpc"])
 def test_a_group_that_will_not_take_replicas_back_keeps_no_other_from_shrinking(plane, admin, cloud):
     cloud.add_group("stuck", n.plugin(), size=1, least=1)

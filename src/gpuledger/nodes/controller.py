@@ -13,6 +13,7 @@ from gpuledger.cluster.draft import supposing
 from gpuledger.cluster.machines import PRIORITIES_CONFIG_MAP
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.provisioning import ProvisioningRequest
+from gpuledger.cluster.times import backoff_seconds
 from gpuledger.connect.api_objects import Writer
 from gpuledger.connect.client import StatusError
 from gpuledger.connect.listing import Lister
@@ -36,7 +37,7 @@ from gpuledger.runtime.logs import log
 from gpuledger.workloads.gangs import too_few_to_start
 
 _WORKLOAD_KINDS: tuple[type[Object], ...] = (DaemonSet, ReplicaSet, StatefulSet, PodDisruptionBudget)
-_STEP_SECONDS = 1
+_STEP_SECONDS, _LONGEST_STEP_SECONDS = 1, 60
 
 
 def kinds_to_follow(settings: NodeSettings, *, with_cluster_api: bool) -> tuple[type[Object], ...]:
@@ -67,6 +68,8 @@ class NodeAutoscaler(Controller[NodeDecision]):
         self._drainer = Drainer(loop, provider, self._resizer, self._reporter, settings)
         self._memory = NodeMemory()
         self._steps: list[RemovalStep] = []
+        self._passes_put_off = 0
+        self._timer = threading.Timer(0, loop.wake)
 
     def check(self) -> None:
         if self._loop.applies:
@@ -103,8 +106,7 @@ class NodeAutoscaler(Controller[NodeDecision]):
 
     def apply(self, plan: NodeDecision) -> None:
         self._steps, record = plan.steps, plan.memory.record
-        if plan.steps:
-            self._hurry()
+        put_off = self._reporter.writes_put_off
         self._drainer.take([step for step in plan.steps if step.action == "release"], record)
         try:
             self._status.refuse_rival()
@@ -115,9 +117,11 @@ class NodeAutoscaler(Controller[NodeDecision]):
         # A group's last node is remembered before it goes.
         self._state.save_templates(plan)
         # A group that was refused backs off, and the next is tried at once.
-        if not self._resizer.buy(plan.purchases, record) and not plan.steps:
-            self._hurry()
+        is_bought = self._resizer.buy(plan.purchases, record)
         self._drainer.take([step for step in plan.steps if step.action != "release"], record)
+        self._passes_put_off = self._passes_put_off + 1 if self._reporter.writes_put_off > put_off else 0
+        if plan.steps or not is_bought:
+            self._hurry()
         self._state.save_status(plan)
         for request, condition in plan.conditions:
             self._answer(request, condition)
@@ -157,6 +161,9 @@ class NodeAutoscaler(Controller[NodeDecision]):
             log.info(f"ProvisioningRequest {request.ref}: {condition.type}={condition.status}, {condition.reason}")
 
     def _hurry(self) -> None:
-        timer = threading.Timer(_STEP_SECONDS, self._loop.wake)
-        timer.daemon = True
-        timer.start()
+        """Less and less while writes are put off, since each pass reads the cloud again and adds to its throttling."""
+        pause = backoff_seconds(max(0, self._passes_put_off - 1), first=_STEP_SECONDS, most=_LONGEST_STEP_SECONDS)
+        self._timer.cancel()
+        self._timer = threading.Timer(pause, self._loop.wake)
+        self._timer.daemon = True
+        self._timer.start()

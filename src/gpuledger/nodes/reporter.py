@@ -20,6 +20,7 @@ class ScalingReporter:
         self.metrics = NodeMetrics(loop.metrics)
         self._warnings: list[str] = []
         self._last_put_off = ""
+        self.writes_put_off = 0
 
     def planned(self, decision: NodeDecision) -> None:
         plan, record = decision.plan, self._events.record
@@ -57,6 +58,7 @@ class ScalingReporter:
         if (message := f"a change to {group.name if group else 'a node'} is put off: {error}") != self._last_put_off:
             log.info(message)
         self._last_put_off = message
+        self.writes_put_off += 1
 
     def cancelled(self, step: RemovalStep) -> None:
         assert step.group is not None
