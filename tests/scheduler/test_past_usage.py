@@ -127,6 +127,23 @@ def taking_turns(settings, hours_of, days):
     return held
 
 
+@pytest.mark.parametrize("cards", [1, 3])
+def test_the_odd_card_changes_hands_but_not_at_every_look(cards):
+    """Both queues always want more, and their jobs never end."""
+    fixed = gpu_node("n1", cards), queue("a"), queue("b"), shard(usageDBConfig={"usageParams": {"windowSize": "10h"}})
+    memory, owner, changes, states = SchedulerMemory(), "a", 0, {}
+    for name in "ab":
+        running = [pod(f"{each}{at}", 1, "n1", queue=each) for each in "ab" for at in range(cards // 2)]
+        waiting = [pod(f"next-{each}", 1, queue=each) for each in "ab"]
+        states[name] = books_of(*fixed, *running, *waiting, pod("odd", 1, "n1", queue=name))
+    for now in range(NOW, NOW + 10 * HOUR, 240):
+        result = Planned(states[owner], memory, now)
+        memory = result.memory
+        if result.evicted:
+            owner, changes = "b" if owner == "a" else "a", changes + 1
+    assert 1 <= changes <= 4
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.opt_in)
 

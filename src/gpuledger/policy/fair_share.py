@@ -6,6 +6,9 @@ from itertools import groupby
 from gpuledger.cluster.quantity import Exact, ratio
 from gpuledger.policy.queues import UNITS, Amounts, QueueState
 
+# With past usage, holding the odd card lowers a queue's offer. Without this lead it would lose it again in moments.
+_LEAD_OF_HOLDER = ratio(1, 4)
+
 
 def divide(roots: Sequence[QueueState], pool: Amounts, k_value: Exact = 0) -> None:
     """Fills in each queue's `fair_share`. `k_value` is how much their `past_usage` counts."""
@@ -38,6 +41,8 @@ def _shares(queues: Sequence[QueueState], resource: str, pool: Exact, k_value: E
                 surplus -= taken
                 discarded[queue] = offer - taken
             hungry = [queue for queue in hungry if is_left_over and shares[queue] < demand[queue]]
+    for queue in (each for each in discarded if k_value and each.used[resource] > shares[each]):
+        discarded[queue] += _LEAD_OF_HOLDER * unit
     for queue in sorted(discarded, key=lambda each: (-each.priority, -discarded[each], each.created, each.name)):
         taken = max(0, min(unit, surplus, demand[queue] - shares[queue]))
         shares[queue] += taken
