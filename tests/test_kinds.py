@@ -168,3 +168,86 @@ def test_the_pods_of_a_ray_job_are_held_by_it():
     pod = b.pod("p", "n1", {GPU: 2}, metadata=b.owned_by("RayCluster", "c"))
     (row,) = b.ledger(b.node("n1", {GPU: 2}), cluster, pod).report(by="workload").rows
     assert (row.kind, row.name, row.allocated) == ("RayJob", "ml/tune", 2)
+
+
+def test_an_operators_default_count_is_used():
+    roles = {"Launcher": {"template": of(1)}, "Worker": {"template": of(4)}}
+    mpi = made("kubeflow.org/v2beta1", "MPIJob", mpiReplicaSpecs=roles)
+    assert [total(each) for each in (spark(SPARK_GPU), mpi)] == [1, 1]
+
+
+def test_admission_does_not_change_which_nodes_a_daemon_set_is_for():
+    managed = {"cloud.google.com/gke-nodepool": "a"}
+    tainted, full = b.node("a", {GPU: 1}, managed, taints=[b.taint(GPU)]), b.node("n1", {GPU: 1}, managed)
+    assert b.ask_about("fit", [daemons()], tainted, full, b.pod("p", "n1", {GPU: 1})).fits is False
+    nodes = [b.node(pool, {GPU: 1}, {"pool": pool}) for pool in "ab"]
+    runtime = q.runtime_class(nodeSelector={"pool": "a"})
+    assert b.ask_about("fit", [daemons(runtimeClassName="sandbox")], *nodes, runtime).fits is False
+
+
+ACCELERATOR = "cloud.google.com/gke-accelerator"
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        inference(model=MODEL | ON_GPUS, annotations={"serving.kserve.io/gke-accelerator": "l4"}),
+        spark(SPARK_GPU, sparkConf={f"spark.kubernetes.node.selector.{ACCELERATOR}": "l4"}),
+        spark(SPARK_GPU, sparkConf={f"spark.kubernetes.executor.node.selector.{ACCELERATOR}": "l4"}),
+    ],
+)
+def test_a_node_selector_that_the_operator_adds(manifest):
+    nodes = [b.node("n1", {GPU: 8}, {ACCELERATOR: model}) for model in ("l4", "t4")]
+    assert [b.ask_about("fit", [manifest], each).fits for each in nodes] == [True, False]
+
+
+DATA = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}]}
+MOUNTS = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
+
+
+@pytest.mark.parametrize(
+    "manifest, codes",
+    [
+        (q.volcano_job(1, volumes=[{"mountPath": "/data", "volumeClaimName": "absent"}]), ["missing-volume"]),
+        (spark(SPARK_GPU | MOUNTS, **DATA), ["missing-volume"]),
+        (spark(SPARK_GPU, **DATA), []),
+        (workflow({"name": "main", "container": b.container({GPU: 1}) | MOUNTS}, **DATA), ["missing-volume"]),
+        (workflow({"name": "main", "script": b.container({GPU: 1}) | MOUNTS, **DATA}), ["missing-volume"]),
+        (workflow(steps([ONE]), **DATA), []),
+    ],
+)
+def test_a_volume_that_is_named_outside_the_pod_template(manifest, codes):
+    result = b.ask_about("fit", [manifest], b.node("n1", {GPU: 8}))
+    assert [each.code for each in result.reasons if each.code != "shortfall"] == codes
+
+
+def on_cpus(cpus, **fields):
+    return {"name": "prepare", "container": b.container({"cpu": cpus}), **fields}
+
+
+@pytest.mark.parametrize(
+    "manifest, fits",
+    [
+        (workflow(steps([{"template": "prepare"}], [ONE]), on_cpus(8)), True),
+        (workflow(steps([{"template": "prepare"}], [ONE]), on_cpus(500)), None),
+        (workflow(steps([{"template": "prepare"}], [ONE]), on_cpus(8, nodeSelector={"pool": "none"})), None),
+        (workflow(steps([ONE]), nodeSelector={"pool": "{{workflow.parameters.pool}}"}), None),
+        (workflow(steps([ONE]), podPriorityClassName="{{workflow.parameters.class}}"), None),
+        (workflow(steps([ONE]), hooks={"exit": {"template": "g4"}}), None),
+        (workflow(steps([ONE | {"onExit": "g4"}])), None),
+        (workflow(steps([ONE | {"hooks": {"exit": {"template": "prepare"}}}]), on_cpus(1)), True),
+    ],
+)
+def test_all_of_a_workflow_counts_and_its_parameters_are_not_guessed(manifest, fits):
+    assert b.ask_about("fit", [manifest], b.node("n1", {GPU: 2})).fits is fits
+
+
+def wrapper(*objects):
+    return made("workload.codeflare.dev/v1beta2", "AppWrapper", components=[{"template": each} for each in objects])
+
+
+def test_an_app_wrapper_brings_its_templates_and_hides_no_train_job():
+    wrapped = wrapper(b.template("two", b.ask(2)), b.job(2, templates=["two"]))
+    assert b.ask_about("fit", [wrapped], b.node(), b.resource_slice("n1", b.gpus(4)), b.nvidia_class()).fits
+    job = made("trainer.kubeflow.org/v1alpha1", "TrainJob", runtimeRef={"name": "on-gpus"})
+    assert "wraps a TrainJob" in total(wrapper(job))

@@ -7,6 +7,7 @@ import pytest
 from gpuledger import InputError
 from tests import builders as b
 from tests import queues as q
+from tests import test_kinds as k
 from tests.builders import GPU, node
 from tests.queues import flavor, kueue_job, kueue_queue, kueue_workload, running_under_kueue
 from tests.scheduler import builders as kai
@@ -197,3 +198,138 @@ def test_a_snapshot_gives_the_same_backlog_and_keeps_no_secret(run, save):
             json.loads(run(*words, "-f", each, "-o", "json").stdout) for each in (dump, save(saved, "s.json"))
         )
         assert first == second
+
+
+IN_MAIN = {"labels": {q.QUEUE_NAME: "main"}}
+POOLS = [flavor(pool, nodeLabels={"pool": pool}) for pool in "ab"]
+RACKS = b.resource(q.KUEUE, "Topology", "racks", spec={"levels": [{"nodeLabel": "rack"}]})
+IN_ONE_RACK = {"kueue.x-k8s.io/podset-required-topology": "rack"}
+
+
+def with_metadata(obj, **metadata):
+    return obj | {"metadata": obj["metadata"] | metadata}
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        k.made("batch/v1", "CronJob", jobTemplate={"metadata": IN_MAIN, "spec": b.job_spec(1, {GPU: 4})}),
+        k.workflow(k.steps([{"template": "g4"}]), podMetadata=IN_MAIN),
+    ],
+)
+def test_kueues_queue_may_be_named_for_what_a_workload_makes(manifest):
+    assert [fit(manifest, *kueue_queue(any=quota)).fits for quota in (4, 3)] == [True, False]
+
+
+def test_steps_in_several_of_kueues_queues_are_not_all_charged_to_the_first():
+    other = {"name": "other", "container": b.container({GPU: 1}), "metadata": {"labels": {q.QUEUE_NAME: "other"}}}
+    manifest = k.workflow(k.steps([k.ONE, {"template": "other"}]), other, podMetadata=IN_MAIN)
+    assert fit(manifest, *kueue_queue(any=9), *kueue_queue("other", any=0)).fits is None
+
+
+def test_kueue_admits_a_stateful_set_whole():
+    made = [with_metadata(b.deployment(4, {GPU: 2}, kind=each), **IN_MAIN) for each in ("Deployment", "StatefulSet")]
+    results = [fit(each, *POOLS, *kueue_queue(a=4, b=6)) for each in made]
+    assert [(each.fits, each.max_replicas) for each in results] == [(True, 5), (False, 3)]
+
+
+@pytest.mark.parametrize(
+    "pods, notes, cluster, fits",
+    [
+        (3, {}, kueue_queue(any=24), True),
+        (2, {}, kueue_queue(any=24), None),
+        (3, {}, [*POOLS, *kueue_queue(a=16, b=8)], None),
+        (3, IN_ONE_RACK, [RACKS, flavor("racked", topologyName="racks"), *kueue_queue(racked=99)], None),
+    ],
+)
+def test_a_group_of_plain_pods_is_not_taken_for_single_ones(pods, notes, cluster, fits):
+    metadata = {
+        "labels": {q.QUEUE_NAME: "main", "kueue.x-k8s.io/pod-group-name": "group"},
+        "annotations": {"kueue.x-k8s.io/pod-group-total-count": "3", **notes},
+    }
+    group = [b.pod(f"p{at}", None, {GPU: 8}, metadata=metadata) for at in range(pods)]
+    assert b.ask_about("fit", group, *NODES, flavor(), *cluster).fits is fits
+
+
+def test_kueue_needs_the_priority_class_that_a_job_names():
+    job = with_metadata(kueue_job("new", 1), labels={q.QUEUE_NAME: "main", "kueue.x-k8s.io/priority-class": "high"})
+    assert fit(job, *kueue_queue(any=9), b.resource(q.KUEUE, "WorkloadPriorityClass", "high", value=9)).fits
+    assert [each.code for each in fit(job, *kueue_queue(any=9)).reasons] == ["missing-priority-class"]
+
+
+def test_a_flavor_needs_its_topology_and_has_only_nodes_with_all_its_levels():
+    cluster = flavor("racked", topologyName="racks"), *kueue_queue(racked=99)
+    assert [each.code for each in fit(kueue_job("new", 1), *cluster).reasons] == ["queue-stopped"]
+    results = [fit(kueue_job("new", pods, 8), RACKS, *cluster, node("n5", {GPU: 8})) for pods in (4, 5)]
+    assert [each.fits for each in results] == [True, False]
+
+
+def volcano_queue(name="default", status=None, **spec):
+    return q.volcano_queue(name) | {"spec": spec, "status": status or {}}
+
+
+@pytest.mark.parametrize(
+    "job, code",
+    [
+        (q.volcano_job(1, queue="team"), None),
+        (q.volcano_job(1, queue="root"), "queue-stopped"),
+        (q.volcano_job(1, queue="department"), "queue-stopped"),
+        (q.volcano_job(2, queue="team", minAvailable=3), "invalid-pod"),
+    ],
+)
+def test_a_job_that_volcano_would_reject(job, code):
+    queues = (
+        volcano_queue("root"),
+        volcano_queue("department", parent="root"),
+        volcano_queue("team", parent="department"),
+    )
+    assert [each.code for each in fit(job, *queues).reasons] == ([code] if code else [])
+
+
+def test_what_volcano_guarantees_to_other_queues_is_kept_for_them():
+    queues = [
+        volcano_queue(name, guarantee={"resource": {GPU: gpus}}) for name, gpus in (("default", "4"), ("other", "24"))
+    ]
+    results = [fit(q.volcano_job(pods), *queues) for pods in (8, 9)]
+    assert [(each.fits, [it.code for it in each.reasons]) for each in results] == [(True, []), (False, ["queue-limit"])]
+
+
+@pytest.mark.parametrize(
+    "capability, fits",
+    [
+        ({f"deviceclass/{b.NVIDIA}": "6"}, True),
+        ({f"deviceclass/{b.NVIDIA}": "5"}, False),
+        ({f"memory.deviceclass/{b.NVIDIA}": "1Gi"}, None),
+        ({"memory.deviceclass/other.example.com": "1Gi"}, True),
+    ],
+)
+def test_volcanos_bounds_on_a_device_class(capability, fits):
+    job = q.volcano_job(0, tasks=[{"replicas": 2, "template": b.pod_template(templates=["two"])}])
+    old = b.pod("old", "n1", claims=["held"], schedulerName="volcano"), b.claim("held", "gpu-0", "gpu-1")
+    cluster = node(), b.resource_slice("n1", b.gpus(8)), b.nvidia_class(), b.template("two", b.ask(2)), *old
+    queue = volcano_queue(status={"allocated": {f"deviceclass/{b.NVIDIA}": "2"}}, capability=capability)
+    assert b.ask_about("fit", [job], *cluster, queue).fits is fits
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        k.made(
+            "kubeflow.org/v1",
+            "PyTorchJob",
+            pytorchReplicaSpecs={"Worker": {"replicas": 2, "template": k.of(2)}},
+            runPolicy={"schedulingPolicy": {"queue": "team"}},
+        ),
+        k.made("ray.io/v1", "RayCluster", "w", {"labels": {"volcano.sh/queue-name": "team"}}, **k.ray(replicas=2)),
+        k.spark({"instances": 4, **k.SPARK_GPU}, batchScheduler="volcano", batchSchedulerOptions={"queue": "team"}),
+    ],
+)
+def test_other_operators_name_volcanos_queue_in_their_own_way(manifest):
+    assert [fit(manifest, q.volcano_queue("team", gpus=most)).fits for most in (4, 3)] == [True, False]
+
+
+def test_a_volcano_job_waits_only_for_its_minimum():
+    job = q.volcano_job(10, minAvailable=4) | {"status": {"state": {"phase": "Pending"}}}
+    queue = volcano_queue(status={"allocated": {GPU: "3"}}, capability={GPU: "6"})
+    (row,) = b.ledger(*NODES, job, queue).pending().workloads
+    assert (row.gpus, row.message.endswith("with 3 in use, and it needs 4.")) == (10, True)

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from gpuledger.cluster.affinity import Affinity
 from gpuledger.cluster.controllers import Count
 from gpuledger.cluster.meta import EMPTY, Metadata, Object, Part
-from gpuledger.cluster.pods import Container, PodClaim
-from gpuledger.cluster.storage import Phase
+from gpuledger.cluster.pods import Container, Mount, PodClaim
+from gpuledger.cluster.storage import Phase, Volume
 from gpuledger.cluster.taints import Toleration
 
 
@@ -37,14 +37,27 @@ class WorkflowStep(Part, frozen=True):
     with_param: str = ""
     dependencies: tuple[str, ...] = ()
     depends: str = ""
+    on_exit: str = ""
+    hooks: "Mapping[str, WorkflowStep]" = EMPTY
 
 
 class Dag(Part, frozen=True):
     tasks: tuple[WorkflowStep, ...] = ()
 
 
+class StepMount(Mount, frozen=True):
+    name: str = ""
+
+
+class StepContainer(Container, frozen=True):
+    """A pod gets only the volumes that its containers mount."""
+
+    volume_mounts: tuple[StepMount, ...] = ()
+
+
 class ContainerSet(Part, frozen=True):
-    containers: tuple[Container, ...] = ()
+    containers: tuple[StepContainer, ...] = ()
+    volume_mounts: tuple[StepMount, ...] = ()
 
 
 class ResourceAction(Part, frozen=True):
@@ -59,6 +72,7 @@ class StepPlacement(Part, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
     scheduler_name: str = ""
     resource_claims: tuple[PodClaim, ...] = ()
+    volumes: tuple[Volume, ...] = ()
     pod_spec_patch: str = ""
     parallelism: Count = 0
 
@@ -68,11 +82,11 @@ class StepTemplate(StepPlacement, frozen=True):
     metadata: Metadata = Metadata()
     priority_class_name: str = ""
     daemon: bool = False
-    container: Container | None = None
-    script: Container | None = None
+    container: StepContainer | None = None
+    script: StepContainer | None = None
     container_set: ContainerSet = ContainerSet()
-    init_containers: tuple[Container, ...] = ()
-    sidecars: tuple[Container, ...] = ()
+    init_containers: tuple[StepContainer, ...] = ()
+    sidecars: tuple[StepContainer, ...] = ()
     resource: ResourceAction = ResourceAction()
     steps: tuple[tuple[WorkflowStep, ...], ...] = ()
     dag: Dag = Dag()
@@ -80,6 +94,8 @@ class StepTemplate(StepPlacement, frozen=True):
 
 class WorkflowSpec(StepPlacement, frozen=True):
     entrypoint: str = ""
+    hooks: Mapping[str, WorkflowStep] = EMPTY
+    pod_metadata: Metadata = Metadata()
     on_exit: str = ""
     templates: tuple[StepTemplate, ...] = ()
     template_defaults: StepTemplate = StepTemplate()

@@ -9,12 +9,13 @@ from gpuledger.cluster.pods import PodTemplate
 
 
 class ReplicaSpec(Part, frozen=True):
-    replicas: Count = 1
+    replicas: Count | None = None
     template: PodTemplate | None = None
 
 
 class SchedulingPolicy(Part, frozen=True):
     min_available: int = 0
+    queue: str = ""
 
 
 class RunPolicy(Part, frozen=True):
@@ -42,6 +43,12 @@ class KubeflowJobSpec(Part, frozen=True):
     def replica_specs(self) -> Mapping[str, ReplicaSpec]:
         others = self.mpi_replica_specs or self.xgb_replica_specs or self.jax_replica_specs
         return self.pytorch_replica_specs or self.tf_replica_specs or others
+
+    def replicas_of(self, name: str) -> int:
+        """An MPIJob has no workers unless it says how many."""
+        if (stated := self.replica_specs[name].replicas) is not None:
+            return stated
+        return 0 if name == "Worker" and self.mpi_replica_specs else 1
 
 
 class ReplicaStatus(Part, frozen=True):

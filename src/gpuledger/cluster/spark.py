@@ -7,6 +7,7 @@ from gpuledger.cluster.affinity import Affinity
 from gpuledger.cluster.controllers import Count
 from gpuledger.cluster.meta import EMPTY, Object, Part
 from gpuledger.cluster.pods import Container, PodTemplate
+from gpuledger.cluster.storage import Named, Volume
 from gpuledger.cluster.taints import Toleration
 
 
@@ -35,12 +36,17 @@ class SparkPods(Part, frozen=True):
     priority_class_name: str = ""
     sidecars: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
+    volume_mounts: tuple[Named, ...] = ()
 
 
 class DynamicAllocation(Part, frozen=True):
     enabled: bool = False
     initial_executors: Count = 0
     min_executors: Count = 0
+
+
+class BatchSchedulerOptions(Part, frozen=True):
+    queue: str = ""
 
 
 class SparkSpec(Part, frozen=True):
@@ -51,6 +57,9 @@ class SparkSpec(Part, frozen=True):
     node_selector: Mapping[str, str] = EMPTY
     memory_overhead_factor: str = ""
     dynamic_allocation: DynamicAllocation = DynamicAllocation()
+    volumes: tuple[Volume, ...] = ()
+    batch_scheduler: str = ""
+    batch_scheduler_options: BatchSchedulerOptions = BatchSchedulerOptions()
     suspend: bool = False
 
 

@@ -22,11 +22,19 @@ class PartitionPolicy(Part, frozen=True):
 class VolcanoTask(Part, frozen=True):
     name: str = ""
     replicas: Count = 0
+    min_available: Count | None = None
     template: PodTemplate | None = None
     partition_policy: PartitionPolicy = PartitionPolicy()
 
 
+class VolcanoVolume(Part, frozen=True):
+    # Empty for a claim that Volcano is still to create.
+    volume_claim_name: str = ""
+
+
 class VolcanoJobSpec(Part, frozen=True):
+    min_available: Count = 0
+    volumes: tuple[VolcanoVolume, ...] = ()
     tasks: tuple[VolcanoTask, ...] = ()
     scheduler_name: str = SCHEDULER
     queue: str = "default"
@@ -46,7 +54,12 @@ class VolcanoJob(Object, frozen=True, kw_only=True, tag="Job"):
     status: VolcanoJobStatus = VolcanoJobStatus()
 
 
+class Guarantee(Part, frozen=True):
+    resource: Mapping[str, Quantity] = EMPTY
+
+
 class VolcanoQueueSpec(Part, frozen=True):
+    guarantee: Guarantee = Guarantee()
     capability: Mapping[str, Quantity] = EMPTY
     deserved: Mapping[str, Quantity] = EMPTY
     parent: str = ""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuledger.cluster.controllers import CronJob
 from gpuledger.cluster.kueue import (
     PREFIX,
     QUEUE_NAME,
@@ -21,23 +22,27 @@ from gpuledger.cluster.kueue import (
     ResourceGroup,
     WorkloadPriorityClass,
 )
-from gpuledger.cluster.meta import Object, Ref
+from gpuledger.cluster.meta import Metadata, Object, Ref
 from gpuledger.cluster.nodes import Namespace
 from gpuledger.cluster.pods import Pod, PodSpec
 from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.selectors import NodeSelector, NodeSelectorTerm, Requirement
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.taints import first_untolerated
 from gpuledger.ledger.wording import listing
 from gpuledger.placement.group import amount
 from gpuledger.placement.reasons import Reason, cannot_tell_reason
 from gpuledger.placement.verdicts import Code
-from gpuledger.policy.denials import Denial, denied
+from gpuledger.policy.denials import Denial, denied, not_found
 from gpuledger.policy.kueue_quotas import QuotaKey, QuotaNode, QuotaUse, quota_tree, reserved_by
 
 REQUIRED, PREFERRED, UNCONSTRAINED, SLICES = (
     f"{PREFIX}podset-{name}-topology" for name in ("required", "preferred", "unconstrained", "slice-required")
 )
 GROUP = f"{PREFIX}podset-group-name"
+_PRIORITY_CLASS, _POD_GROUP, _POD_GROUP_SIZE = (
+    f"{PREFIX}{name}" for name in ("priority-class", "pod-group-name", "pod-group-total-count")
+)
 
 
 class PodSetRequest(NamedTuple):
@@ -63,10 +68,21 @@ class Kueue:
     def local_queue_of(self, workload: Object, pods: Sequence[Pod]) -> Ref | None:
         """None for a workload that Kueue leaves alone. A LocalQueue named `default` takes those that name none."""
         namespace = workload.metadata.namespace
-        named = (each.metadata.labels.get(QUEUE_NAME) for each in (workload, *pods))
-        name = workload.spec.queue_name if isinstance(workload, KueueWorkload) else next(filter(None, named), "")
+        name = workload.spec.queue_name if isinstance(workload, KueueWorkload) else _label(QUEUE_NAME, workload, pods)
         ref = Ref(namespace, name or "default")
         return ref if name or (ref in self._snapshot.table(LocalQueue) and workload.kind != "DaemonSet") else None
+
+    def obstacle(self, workload: Object, pods: Sequence[Pod]) -> Reason | None:
+        """What keeps it from becoming a Workload in one queue."""
+        if isinstance(workload, KueueWorkload):
+            return None
+        names = sorted({name for pod in pods if (name := pod.metadata.labels.get(QUEUE_NAME))})
+        if len(names) > 1 and QUEUE_NAME not in _metadata_of(workload).labels:
+            return cannot_tell_reason(f"its pods name several of Kueue's queues: {listing(names)}")
+        name = _label(_PRIORITY_CLASS, workload, pods)
+        if name and name not in self._snapshot.table(WorkloadPriorityClass):
+            return not_found(self._snapshot, Denial.MISSING_PRIORITY_CLASS, "WorkloadPriorityClass", name)
+        return None
 
     def cluster_queue_of(self, ref: Ref) -> ClusterQueue | Reason:
         snapshot, queues = self._snapshot, self._snapshot.table(ClusterQueue)
@@ -86,6 +102,14 @@ class Kueue:
                 return cannot_tell_reason("not every ResourceFlavor could be read")
             message = f"ClusterQueue {queue.ref} is inactive, because its ResourceFlavor {unknown[0]} was not found"
             return denied(Denial.QUEUE_STOPPED, message, "Create it")
+        topologies = (snapshot.table(ResourceFlavor)[name].spec.topology_name for name in _flavor_names(queue))
+        if unknown := [name for name in topologies if name and name not in snapshot.table(KueueTopology)]:
+            if snapshot.lacks("KueueTopology"):
+                return cannot_tell_reason("not every Topology of Kueue could be read")
+            # A queue that hands its work to other clusters does so by a check, and needs no Topology here.
+            if not self.checks_on(queue, _flavor_names(queue)):
+                message = f"ClusterQueue {queue.ref} is inactive, because the Topology {unknown[0]} was not found"
+                return denied(Denial.QUEUE_STOPPED, message, "Create it")
         return self._closed_to(queue, ref.namespace) or queue
 
     def _closed_to(self, queue: ClusterQueue, namespace: str) -> Reason | None:
@@ -101,8 +125,7 @@ class Kueue:
     def priority_of(self, workload: Object, pods: Sequence[Pod]) -> int:
         if isinstance(workload, KueueWorkload):
             return workload.spec.priority
-        name = workload.metadata.labels.get(f"{PREFIX}priority-class", "")
-        found = self._snapshot.table(WorkloadPriorityClass).get(name)
+        found = self._snapshot.table(WorkloadPriorityClass).get(_label(_PRIORITY_CLASS, workload, pods))
         return found.value if found else next(filter(None, (pod.spec.priority for pod in pods)), 0)
 
     def request_of(self, workload: Object, name: str, pod: Pod, count: int) -> PodSetRequest:
@@ -273,12 +296,45 @@ class Kueue:
         found.sort(key=lambda each: each[0].metadata.creation_timestamp, reverse=True)
         return iter(sorted(found, key=lambda each: (each[1] is own, each[0].spec.priority)))
 
+    def in_flavors(self, spec: PodSpec, flavors: Sequence[ResourceFlavor]) -> PodSpec:
+        """As Kueue leaves it when it lets the pods start. A topology has only the nodes that have all its levels."""
+        labels = {key: value for each in flavors for key, value in each.spec.node_labels.items()}
+        tolerations = tuple(toleration for each in flavors for toleration in each.spec.tolerations)
+        topologies = filter(None, (self._snapshot.table(KueueTopology).get(e.spec.topology_name) for e in flavors))
+        if levels := tuple(Requirement(it.node_label, "Exists") for each in topologies for it in each.spec.levels):
+            own = spec.affinity.node_affinity
+            terms = own.required.node_selector_terms if own.required else (NodeSelectorTerm(),)
+            required = NodeSelector(tuple(replace(e, match_expressions=e.match_expressions + levels) for e in terms))
+            spec = replace(spec, affinity=replace(spec.affinity, node_affinity=replace(own, required=required)))
+        return replace(spec, node_selector={**spec.node_selector, **labels}, tolerations=spec.tolerations + tolerations)
 
-def in_flavors(spec: PodSpec, flavors: Sequence[ResourceFlavor]) -> PodSpec:
-    """As Kueue leaves it when it lets the pods start."""
-    labels = {key: value for each in flavors for key, value in each.spec.node_labels.items()}
-    tolerations = tuple(toleration for each in flavors for toleration in each.spec.tolerations)
-    return replace(spec, node_selector={**spec.node_selector, **labels}, tolerations=spec.tolerations + tolerations)
+
+def pod_group_doubts(pods: Sequence[Pod]) -> Iterator[str]:
+    """For bare pods that were admitted one by one. Kueue takes a group as one, which may come out otherwise."""
+    groups: dict[Ref, list[Pod]] = defaultdict(list)
+    for pod in pods:
+        if name := pod.metadata.labels.get(_POD_GROUP) or pod.metadata.annotations.get(_POD_GROUP):
+            groups[Ref(pod.metadata.namespace, name)].append(pod)
+    for ref, own in groups.items():
+        first = {frozenset(pod.spec.effective_requests().items()): pod.spec for pod in own}
+        alike = [first[frozenset(pod.spec.effective_requests().items())] for pod in own]
+        if (size := own[0].metadata.annotations.get(_POD_GROUP_SIZE, "an unstated number of")) != str(len(own)):
+            yield f"Kueue's pod group {ref} is to have {size} pods, and the file has {len(own)}"
+        elif len(own) > 1 and any(REQUIRED in pod.metadata.annotations for pod in own):
+            yield f"gpuledger does not implement the required topology of Kueue's pod group {ref}"
+        elif any(pod.spec.node_selector != it.node_selector for pod, it in zip(own, alike, strict=True)):
+            yield f"Kueue may give the pods of its pod group {ref} other flavors together than one by one"
+
+
+def _metadata_of(workload: Object) -> Metadata:
+    """Kueue never sees a CronJob, but only its Jobs."""
+    return workload.spec.job_template.metadata if isinstance(workload, CronJob) else workload.metadata
+
+
+def _label(key: str, workload: Object, pods: Sequence[Pod]) -> str:
+    return next(
+        filter(None, (each.labels.get(key) for each in (_metadata_of(workload), *(p.metadata for p in pods)))), ""
+    )
 
 
 def _flavor_names(queue: ClusterQueue) -> list[str]:

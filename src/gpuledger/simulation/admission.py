@@ -17,7 +17,7 @@ from gpuledger.cluster.pods import Pod, PodSpec
 from gpuledger.cluster.storage import ClaimSource, PersistentVolumeClaim, Volume
 from gpuledger.ledger.wording import listing, plural
 from gpuledger.placement.reasons import Reason
-from gpuledger.policy.kueue import GROUP, REQUIRED, SLICES, Kueue, PodSetRequest, in_flavors
+from gpuledger.policy.kueue import GROUP, REQUIRED, SLICES, Kueue, PodSetRequest
 from gpuledger.policy.kueue_quotas import QuotaUse, reserved_by
 from gpuledger.policy.pod_admission import PodAdmission
 from gpuledger.policy.resource_quotas import Charge, ResourceQuotas
@@ -38,6 +38,7 @@ class Admitted(NamedTuple):
     doubts: list[str]
     # The pods of the Workloads that Kueue has preempted for them.
     victims: list[Pod]
+    is_in_kueue: bool
 
 
 class Admission:
@@ -66,8 +67,13 @@ class Admission:
     ) -> Admitted | Reason:
         """For a prepared shape. After a refusal the caller must undo what was charged."""
         pods = [self._with_its_volumes(each) for each in shape.new_pods(shape.replicas)]
-        admitted = Admitted(pods, [], set(), self._unread(shape), [])
-        if pods and (local := self.local_queue_of(shape)):
+        local = self.local_queue_of(shape) if pods else None
+        admitted = Admitted(pods, [], set(), self._unread(shape), [], is_in_kueue=local is not None)
+        if denial := self.volcano.rejection(shape.source):
+            return denial
+        if local:
+            if denial := self.kueue.obstacle(shape.source, [role.pod for role in shape.roles]):
+                return denial
             queue = self.kueue.cluster_queue_of(local)
             denial = (
                 queue if isinstance(queue, Reason) else self._enqueue(shape, queue, admitted, avoid_flavors, preempts)
@@ -141,12 +147,12 @@ class Admission:
     def _enqueue(
         self, shape: WorkloadShape, queue: ClusterQueue, admitted: Admitted, avoid: Collection[str], preempts: bool
     ) -> Reason | None:
-        """Kueue makes a Workload of each pod of a Deployment, each group of a LeaderWorkerSet, and each whole job."""
+        """Kueue makes a Workload of each pod of a Deployment, each group of a LeaderWorkerSet, and all of any other."""
         kueue, source = self.kueue, shape.source
         priority = kueue.priority_of(source, [role.pod for role in shape.roles])
         if denial := kueue.ahead_of(queue, priority, source, self._withdrawn):
             return denial
-        together = shape.replicas if isinstance(source, JobSet) else 1
+        together = shape.replicas if isinstance(source, JobSet | StatefulSet) else 1
         requests = [kueue.request_of(source, role.name, role.pod, role.pods * together) for role in shape.roles]
         specs: dict[object, PodSpec] = {}
         used: set[str] = set()
@@ -168,7 +174,7 @@ class Admission:
                 admitted.checked_flavors.update(each.ref.name for each in flavors if each.spec.topology_name)
                 for at in range(start + first * role.pods, start + (first + together) * role.pods):
                     new = admitted.pods[at]
-                    spec = specs.get(key := (id(new.pod.spec), names)) or in_flavors(new.pod.spec, flavors)
+                    spec = specs.get(key := (id(new.pod.spec), names)) or kueue.in_flavors(new.pod.spec, flavors)
                     # The old spec is kept too, so that its id is not used again.
                     specs[key], specs[key, None] = spec, new.pod.spec
                     admitted.pods[at] = new = new._replace(pod=replace(new.pod, spec=spec))

@@ -27,6 +27,7 @@ from gpuledger.simulation.simulation import Simulation
 from gpuledger.simulation.starting import Started, start, stopped_at
 from gpuledger.simulation.surveyor import Surveyor
 from gpuledger.workloads.gang import Gang
+from gpuledger.workloads.kinds.volcano import at_minimum
 from gpuledger.workloads.shapes import WorkloadShape, shape_of
 
 
@@ -179,7 +180,7 @@ class Judge:
         if isinstance(source, KueueWorkload):
             return self._in_kueue(shape, source)
         if isinstance(source, VolcanoJob) and source.status.state.phase == "Pending":
-            found = self._start([shape])
+            found = self._start([shape._replace(roles=at_minimum(source, shape.roles))])
             return (
                 _because(cannot_tell_reason("it has room, and Volcano has not let it in"))
                 if found.schedulable

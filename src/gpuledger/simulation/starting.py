@@ -9,6 +9,7 @@ from gpuledger.ledger.wording import plural
 from gpuledger.placement.pod_request import Survey
 from gpuledger.placement.reasons import Reason, cannot_tell_reason, reasons
 from gpuledger.placement.verdicts import Code
+from gpuledger.policy.kueue import pod_group_doubts
 from gpuledger.simulation.admission import Admission, Admitted
 from gpuledger.simulation.explain import reasons_for
 from gpuledger.simulation.preemption import preempt_by_priority
@@ -107,6 +108,9 @@ def arrive(simulation: Simulation, shapes: Sequence[WorkloadShape], admitted: Se
         if shape.hidden_constraint
     ]
     doubts += filter(None, (gang.doubt or gang.problem for gang in gangs if simulation.heeds(gang)))
+    doubts += pod_group_doubts(
+        [new.pod for each in admitted if each.is_in_kueue for new in each.pods if new.workload.kind == "Pod"]
+    )
     topologies = [each for one in admitted for each in one.topologies]
     if topologies and request.has_topology:
         doubts.append("both Kueue and the scheduler keep its pods in a topology")
@@ -130,7 +134,8 @@ def _place(
     priority = min((pod.spec.priority or 0 for pod in pods), default=0)
     simulation.hold_nominated(lambda other: (other.spec.priority or 0) >= priority)
     for shape, each in zip(shapes, admitted, strict=True):
-        if shape.kind == "DaemonSet" and (stopped := _place_daemons(simulation, [new.pod for new in each.pods])):
+        daemons = [new.pod for new in each.pods] if shape.kind == "DaemonSet" else []
+        if daemons and (stopped := _place_daemons(simulation, shape, daemons)):
             return stopped
     found = simulation.place(request)
     if now is not None and isinstance(found, Refused):
@@ -146,9 +151,9 @@ def _place(
     return stopped_at(simulation, found, explains=explains)
 
 
-def _place_daemons(simulation: Simulation, pods: list[Pod]) -> Stopped | None:
-    """Each has its one node."""
-    finder, nodes = simulation.finder, nodes_for(simulation.snapshot, pods[0].spec) if pods else []
+def _place_daemons(simulation: Simulation, shape: WorkloadShape, pods: list[Pod]) -> Stopped | None:
+    """Each has its one node, which the controller picks by the template, before admission adds anything to a pod."""
+    finder, nodes = simulation.finder, nodes_for(simulation.snapshot, shape.roles[0].pod.spec)
     with simulation.question():
         refused = {name: no for pod, name in zip(pods, nodes, strict=False) if (no := finder.place_on(pod, name))}
         if not refused:

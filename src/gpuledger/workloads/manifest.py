@@ -5,7 +5,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from gpuledger.cluster.claims import ResourceClaim
+from gpuledger.cluster.app_wrappers import AppWrapper
+from gpuledger.cluster.claims import ResourceClaim, ResourceClaimTemplate
 from gpuledger.cluster.decode import Document, convert, type_of
 from gpuledger.cluster.draft import Draft
 from gpuledger.cluster.gaps import Gap
@@ -22,6 +23,7 @@ from gpuledger.workloads.trainjob import Merged, runtime_of
 from gpuledger.workloads.unknown_kinds import device_request_in, has_pod_template
 
 KNOWN_KINDS = sorted({each.api_kind() for kind in KINDS for each in kind.types} | {"TrainJob"})
+_NAMED_BY_PODS = (ResourceClaim, ResourceClaimTemplate, PersistentVolumeClaim)
 
 
 class Manifest:
@@ -84,6 +86,12 @@ class Manifest:
                     f"{about} ({api_version}) names no GPU and is of an unknown kind, so it was left out"
                 )
         self._objects[key] = obj
+        for each in obj.spec.components if isinstance(obj, AppWrapper) else ():
+            inner = Document(
+                dict(each.template), str(each.template.get("kind")), str(each.template.get("apiVersion")), place
+            )
+            if type_of(inner.kind, inner.api_version) in _NAMED_BY_PODS:
+                self._add(inner, None, obj.metadata.namespace)
         self.warnings += [f"{about} has the field {path}, which gpuledger does not know" for path in obj.unread_fields]
         self.generated.update([key] if _is_generated(document) else [])
         if isinstance(spec := data.get("spec"), dict) and spec.get("replicas") is None:

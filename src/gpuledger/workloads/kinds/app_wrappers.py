@@ -51,6 +51,8 @@ class AppWrappers(WorkloadKind):
         inner = _read(obj, name, data)
         if inner and not isinstance(inner, AppWrapper) and (kind := self._kind_of(inner)):
             return [kind.roles(inner, snapshot)]
+        if data.get("kind") == "TrainJob" and not component.pod_sets:
+            raise UnknownPodsError("it wraps a TrainJob, whose pods come from a runtime")
         if not component.pod_sets and (request := device_request_in(data)):
             raise UnknownPodsError(f"it wraps a {data.get('kind')} that asks for {request}, and declares no podSets")
         parts = []

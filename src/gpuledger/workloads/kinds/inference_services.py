@@ -1,6 +1,7 @@
 """KServe's InferenceServices: each component at its minimum, with the model's container laid over its runtime's."""
 
 import math
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -73,12 +74,22 @@ def _roles(obj: InferenceService, name: str, component: ServingComponent, snapsh
     if not spec.containers:
         raise UnknownPodsError(f"its {name} has neither a model of a known framework nor containers")
     spec = replace(spec, containers=(_with_defaults(spec.containers[0]), *spec.containers[1:]))
+    spec = _on_accelerator(spec, notes)
     if component.worker_spec is None:
         return [role_of(obj, name, spec, 1, labels, notes)]
     if runtime is None or runtime.worker_spec is None:
         raise UnknownPodsError("how it spreads over nodes depends on a multi-node ServingRuntime, which was not found")
     head, worker, workers = _over_nodes(spec, overlay(runtime.worker_spec, component.worker_spec), runtime)
+    head, worker = _on_accelerator(head, notes), _on_accelerator(worker, notes)
     return [role_of(obj, name, head, 1, labels, notes), role_of(obj, f"{name}-worker", worker, workers, labels, notes)]
+
+
+def _on_accelerator(spec: PodSpec, notes: Mapping[str, str]) -> PodSpec:
+    """KServe's webhook turns this annotation into a selector, for a pod with NVIDIA's GPUs."""
+    model = notes.get("serving.kserve.io/gke-accelerator")
+    if model is None or not any("nvidia.com/gpu" in each.resources.limits for each in spec.containers):
+        return spec
+    return replace(spec, node_selector={**spec.node_selector, "cloud.google.com/gke-accelerator": model})
 
 
 def _with_defaults(container: Container) -> Container:

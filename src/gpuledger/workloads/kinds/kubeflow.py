@@ -9,6 +9,7 @@ from gpuledger.errors import InputError
 from gpuledger.workloads import segments
 from gpuledger.workloads.gang import Gang, GangKey, count_in
 from gpuledger.workloads.kinds.base import Role, WorkloadKind, role
+from gpuledger.workloads.kinds.volcano import in_volcano_queue
 
 _JOB, _TYPE, _INDEX, _ROLE, _OPERATOR = (
     f"training.kubeflow.org/{name}"
@@ -24,10 +25,12 @@ class KubeflowJobs(WorkloadKind):
     def roles(self, obj: KubeflowJob, snapshot: Snapshot) -> tuple[int, list[Role]]:
         if not obj.spec.replica_specs:
             raise InputError(f"{obj.kind} {obj.ref} has no replica specs")
-        return 1, [
-            role(obj, name.lower(), spec.template, spec.replicas, {_JOB: obj.metadata.name, _TYPE: name.lower()})
-            for name, spec in obj.spec.replica_specs.items()
+        job, labels = obj.spec, {_JOB: obj.metadata.name}
+        roles = [
+            role(obj, name.lower(), spec.template, job.replicas_of(name), labels | {_TYPE: name.lower()})
+            for name, spec in job.replica_specs.items()
         ]
+        return 1, in_volcano_queue(roles, job.run_policy.scheduling_policy.queue, snapshot)
 
     def is_suspended(self, obj: KubeflowJob) -> bool:
         return obj.spec.run_policy.suspend
@@ -59,12 +62,12 @@ class KubeflowJobs(WorkloadKind):
             return
         spec, statuses = job.spec, job.status.replica_statuses
         names = [name for name in spec.replica_specs if gang.key.stage in ("", name.lower())]
-        size = sum(spec.replica_specs[name].replicas for name in names)
+        size = sum(spec.replicas_of(name) for name in names)
         stated = spec.run_policy.scheduling_policy.min_available or spec.elastic_policy.min_replicas
         gang.succeeded = max(gang.succeeded, sum(statuses[name].succeeded for name in names if name in statuses))
         gang.root.min_pods = min(stated or size, size) - gang.succeeded
         if "Worker" in names:
-            _read_segments(gang, job, size - spec.replica_specs["Worker"].replicas, size)
+            _read_segments(gang, job, size - spec.replicas_of("Worker"), size)
 
 
 def _read_segments(gang: Gang, job: KubeflowJob, others: int, replicas: int) -> None:

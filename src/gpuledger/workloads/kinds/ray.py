@@ -9,10 +9,12 @@ from gpuledger.cluster.ray import RayCluster, RayClusterSpec, RayJob, RayService
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.workloads.gang import Gang, GangKey, Subgroup, sorted_by, stated_topology
 from gpuledger.workloads.kinds.base import Role, Rollout, WorkloadKind, role, role_of
+from gpuledger.workloads.kinds.volcano import in_volcano_queue
 from gpuledger.workloads.overlay import container_of, with_container
 
 _CLUSTER, _GROUP, _TYPE = "ray.io/cluster", "ray.io/group", "ray.io/node-type"
 _HEAD_GROUP = "headgroup"
+_VOLCANO_QUEUE = "volcano.sh/queue-name"
 _AUTOSCALER = container_of("autoscaler", {}, {"cpu": "500m", "memory": "512Mi"})
 _SUBMITTER = container_of("ray-job-submitter", {"cpu": "500m", "memory": "200Mi"}, {"cpu": "1", "memory": "1Gi"})
 
@@ -22,8 +24,10 @@ class RayWorkloads(WorkloadKind):
     varying_labels = ("worker-group-replica-name", "worker-group-replica-index", "replica-host-index")
 
     def roles(self, obj: RayCluster | RayJob | RayService, snapshot: Snapshot) -> tuple[int, list[Role]]:
+        queue = obj.metadata.labels.get(_VOLCANO_QUEUE, "")
         if not isinstance(obj, RayJob):
-            return 1, _roles(obj, obj.spec if isinstance(obj, RayCluster) else obj.spec.ray_cluster_config)
+            roles = _roles(obj, obj.spec if isinstance(obj, RayCluster) else obj.spec.ray_cluster_config)
+            return 1, in_volcano_queue(roles, queue, snapshot)
         spec = obj.spec
         sidecars = [_SUBMITTER] if spec.submission_mode == "SidecarMode" else []
         roles = _roles(obj, spec.ray_cluster_spec, *sidecars) if spec.ray_cluster_spec else []
@@ -31,7 +35,7 @@ class RayWorkloads(WorkloadKind):
             roles.append(role(obj, "submitter", spec.submitter_pod_template, 1))
         elif spec.submission_mode == "K8sJobMode":
             roles.append(role_of(obj, "submitter", PodSpec(containers=(_SUBMITTER,)), 1, EMPTY, EMPTY))
-        return 1, roles
+        return 1, in_volcano_queue(roles, queue, snapshot)
 
     def is_suspended(self, obj: RayCluster | RayJob | RayService) -> bool:
         return obj.spec.suspend or (isinstance(obj, RayService) and obj.spec.ray_cluster_config.suspend)

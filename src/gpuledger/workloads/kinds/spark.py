@@ -11,13 +11,16 @@ from gpuledger.cluster.pods import PodSpec
 from gpuledger.cluster.quantity import parse_quantity
 from gpuledger.cluster.snapshot import Snapshot
 from gpuledger.cluster.spark import SparkApplication, SparkPods
+from gpuledger.cluster.volcano import SCHEDULER
 from gpuledger.errors import InputError
 from gpuledger.workloads.gang import count_in
 from gpuledger.workloads.kinds.base import Role, UnknownPodsError, WorkloadKind, role_of
+from gpuledger.workloads.kinds.volcano import in_volcano_queue
 from gpuledger.workloads.overlay import container_of, overlay
 
 _LEAST_OVERHEAD_MIB = 384
-_DEFAULT_EXECUTORS = 2
+# The operator fills this in, so Spark's own default of 2 never applies.
+_DEFAULT_EXECUTORS = 1
 _JVM_SIZE = re.compile(r"(\d{1,15})(?:([kmgtp])b?)?", re.A | re.I)
 
 
@@ -39,12 +42,16 @@ class SparkApplications(WorkloadKind):
             )
             executors = max(executors or 0, dynamic.initial_executors, dynamic.min_executors, *in_conf)
         try:
-            return 1, [
+            roles = [
                 _role(obj, "driver", spec.driver, 1),
                 _role(obj, "executor", spec.executor, _DEFAULT_EXECUTORS if executors is None else executors),
             ]
         except ValueError as error:
             raise InputError(f"SparkApplication {obj.ref}: {error}") from error
+        queue = spec.batch_scheduler_options.queue
+        if spec.batch_scheduler == SCHEDULER:
+            return 1, in_volcano_queue(roles, queue or "default", snapshot, is_sure=True)
+        return 1, roles if spec.batch_scheduler else in_volcano_queue(roles, queue, snapshot)
 
     def is_suspended(self, obj: SparkApplication) -> bool:
         return obj.spec.suspend
@@ -65,12 +72,18 @@ def _role(obj: SparkApplication, name: str, pods: SparkPods, count: int) -> Role
     spec, metadata = (pods.template.spec, pods.template.metadata) if pods.template else (PodSpec(), Metadata())
     own = next((each for each in spec.containers if each.name == main.name), next(iter(spec.containers), main))
     others = tuple(each for each in spec.containers if each is not own)
-    placed = overlay(
-        replace(overlay(PodSpec(), spec), node_selector={**spec.node_selector, **obj.spec.node_selector}), pods
-    )
+    selector = {**spec.node_selector, **_selector(conf, ""), **obj.spec.node_selector, **_selector(conf, f"{name}.")}
+    mounted = {each.name for each in pods.volume_mounts}
+    volumes = spec.volumes + tuple(each for each in obj.spec.volumes if each.name in mounted)
+    placed = overlay(replace(overlay(PodSpec(), spec), node_selector=selector, volumes=volumes), pods)
     placed = replace(placed, containers=(overlay(own, main), *others, *pods.sidecars))
     labels = {**metadata.labels, **pods.labels, "spark-role": name, "sparkoperator.k8s.io/app-name": obj.metadata.name}
     return role_of(obj, name, placed, count, labels, {**metadata.annotations, **pods.annotations})
+
+
+def _selector(conf: Mapping[str, str], of: str) -> dict[str, str]:
+    prefix = f"spark.kubernetes.{of}node.selector."
+    return {key.removeprefix(prefix): value for key, value in conf.items() if key.startswith(prefix)}
 
 
 def _devices(conf: Mapping[str, str], name: str) -> dict[str, str]:

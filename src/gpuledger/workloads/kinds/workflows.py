@@ -5,7 +5,7 @@ A step with a `when` is taken to run.
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import TypeAlias
 
@@ -21,9 +21,12 @@ from gpuledger.cluster.argo import (
     WorkflowTemplate,
 )
 from gpuledger.cluster.meta import Ref
+from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod, PodSpec
 from gpuledger.cluster.quantity import Exact
+from gpuledger.cluster.selectors import LabelSelector
 from gpuledger.cluster.snapshot import Snapshot
+from gpuledger.cluster.taints import Toleration, first_untolerated
 from gpuledger.errors import InputError
 from gpuledger.workloads.kinds.base import Role, UnknownPodsError, WorkloadKind, role_of
 from gpuledger.workloads.overlay import overlay
@@ -47,8 +50,13 @@ class Workflows(WorkloadKind):
     def hidden_constraint(self, obj: Workflow, snapshot: Snapshot) -> str:
         steps = _Steps(obj, snapshot)
         widest = [steps.pods[name].spec for name in steps.widest()]
+        if steps.unresolved:
+            return f"a parameter that says where its step {steps.unresolved[0]} runs"
+        # One that waits in the backlog is stopped by its suspension, which spares a look at every node.
+        is_held = obj.spec.suspend and snapshot.stored(obj) is obj
         for name, pod in steps.pods.items():
-            if steps.devices[name] and not any(_covers(each, pod.spec) for each in widest):
+            is_covered = any(_covers(each, pod.spec) for each in widest)
+            if not is_covered and (steps.devices[name] or not (is_held or _has_room(snapshot, pod.spec))):
                 return f"its step {name}, which needs other nodes than its widest step does"
         return ""
 
@@ -66,6 +74,8 @@ class _Steps:
         self._spec = overlay(self._library(spec.workflow_template_ref), spec) if spec.workflow_template_ref else spec
         self.pods: dict[str, Pod] = {}
         self.devices: dict[str, Exact] = {}
+        # The templates whose pods lack a part, because it is an expression that Argo fills in.
+        self.unresolved: list[str] = []
         # By the id of a template; None while it is being worked out.
         self._widths: dict[int, _Width | None] = {}
         self._depth = 0
@@ -75,7 +85,12 @@ class _Steps:
         if not spec.entrypoint:
             raise InputError(f"Workflow {self._workflow.ref} has no entrypoint")
         widths = [self._of_step(WorkflowStep(template=name), spec) for name in (spec.entrypoint, spec.on_exit) if name]
+        self._check_hooks(spec.hooks.values(), spec)
         return self._at_most(max(widths, key=self._weight), spec.parallelism)
+
+    def _check_hooks(self, hooks: Iterable[WorkflowStep], scope: WorkflowSpec) -> None:
+        if any(self._weight(self._of_step(each, scope))[0] for each in hooks):
+            raise UnknownPodsError("a hook of it asks for GPUs, and may run beside other steps")
 
     def _weight(self, width: _Width) -> tuple[Exact, int]:
         return sum(self.devices[name] * count for name, count in width.items()), width.total()
@@ -99,6 +114,9 @@ class _Steps:
         return found.spec
 
     def _of_step(self, step: WorkflowStep, scope: WorkflowSpec) -> _Width:
+        self._check_hooks(
+            [*step.hooks.values(), *([WorkflowStep(template=step.on_exit)] if step.on_exit else [])], scope
+        )
         name, template = step.template or step.name, step.inline
         if step.template_ref:
             name, scope = step.template_ref.template, self._library(step.template_ref)
@@ -162,10 +180,16 @@ class _Steps:
         spec = self._spec
         if any(PATCHES_PLACEMENT.search(each) for each in (spec.pod_spec_patch, template.pod_spec_patch)):
             raise UnknownPodsError(f"a podSpecPatch changes what its template {name} asks for")
-        main = filter(None, (template.container, template.script, *template.container_set.containers))
+        main = [each for each in (template.container, template.script, *template.container_set.containers) if each]
+        mounted = {
+            it.name for each in (*main, *template.sidecars, *template.init_containers) for it in each.volume_mounts
+        }
+        mounted |= {each.name for each in template.container_set.volume_mounts}
+        volumes = {each.name: each for each in (*spec.volumes, *template.volumes) if each.name in mounted}
         pod = PodSpec(
             containers=(*main, *template.sidecars),
             init_containers=template.init_containers,
+            volumes=tuple(volumes.values()),
             node_selector=template.node_selector or spec.node_selector,
             affinity=template.affinity or spec.affinity or PodSpec().affinity,
             tolerations=template.tolerations or spec.tolerations,
@@ -177,8 +201,10 @@ class _Steps:
         if devices and template.daemon:
             raise UnknownPodsError(f"its template {name} is a daemon, which holds its GPUs beside later steps")
         name = f"{name}-{len(self.pods)}" if name in self.pods else name
-        metadata, self.devices[name] = template.metadata, devices
-        self.pods[name] = role_of(self._workflow, name, pod, 1, metadata.labels, metadata.annotations).pod
+        metadata, self.devices[name] = overlay(spec.pod_metadata, template.metadata), devices
+        if (known := _without_expressions(pod)) != pod:
+            self.unresolved.append(name)
+        self.pods[name] = role_of(self._workflow, name, known, 1, metadata.labels, metadata.annotations).pod
         return name
 
 
@@ -208,6 +234,44 @@ def _ancestors(name: str, needs: Mapping[str, set[str]]) -> set[str]:
         found |= new
         todo += new
     return found
+
+
+def _without_expressions(pod: PodSpec) -> PodSpec:
+    """Less constrained, so that a no still holds."""
+
+    def is_known(part: object) -> bool:
+        return "{{" not in repr(part)
+
+    return replace(
+        pod,
+        node_selector={key: value for key, value in pod.node_selector.items() if is_known(key + value)},
+        affinity=pod.affinity if is_known(pod.affinity) else PodSpec().affinity,
+        tolerations=pod.tolerations if is_known(pod.tolerations) else (Toleration(operator="Exists"),),
+        volumes=tuple(each for each in pod.volumes if is_known(each.persistent_volume_claim)),
+        scheduler_name=pod.scheduler_name if is_known(pod.scheduler_name) else "",
+        priority_class_name=pod.priority_class_name if is_known(pod.priority_class_name) else "",
+    )
+
+
+def _has_room(snapshot: Snapshot, spec: PodSpec) -> bool:
+    """For a step with no GPUs, whether some node that it may use has what it asks for free."""
+    asked, selector = spec.effective_requests(), LabelSelector(spec.node_selector)
+    required = spec.affinity.node_affinity.required
+
+    def is_free(node: Node, resource: str) -> bool:
+        spare = (node.allocatable[resource].value if resource in node.allocatable else 0) - asked[resource]
+        pods = snapshot.pods_by_node[node.metadata.name]
+        return spare >= 0 and sum(each.spec.effective_requests().get(resource, 0) for each in pods) <= spare
+
+    return any(
+        node.ready
+        and not node.spec.unschedulable
+        and selector.matches(node.metadata.labels)
+        and (required is None or required.matches(node.metadata.name, node.metadata.labels))
+        and first_untolerated(node.spec.taints, spec.tolerations) is None
+        and all(is_free(node, resource) for resource in asked)
+        for node in snapshot.nodes.values()
+    )
 
 
 def _covers(large: PodSpec, small: PodSpec) -> bool:
