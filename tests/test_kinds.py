@@ -134,6 +134,15 @@ def test_the_gpus_of_each_kind(manifest, gpus):
         (made("example.com/v1", "Trainer", worker={"resources": {"limits": {"amd.com/gpu": 1}}}), "amd.com/gpu"),
         (made("example.com/v1", "Deployment", replicas=1, template=of(1)), "does not know the kind Deployment"),
         (made("example.com/v1", "Model", numGPUs=2), "numGPUs"),
+        (made("argoproj.io/v1alpha1", "CronWorkflow", workflowSpec={"workflowTemplateRef": {"name": "t"}}), "template"),
+        (
+            made(
+                "argoproj.io/v1alpha1",
+                "CronWorkflow",
+                workflowSpec={"templates": [steps([{"templateRef": {"name": "t", "template": "g1"}}])]},
+            ),
+            "template",
+        ),
     ],
 )
 def test_what_cannot_be_worked_out_is_never_said_to_fit(manifest, words):

@@ -30,6 +30,10 @@ def _requests(value: Any, *, is_in_resources: bool) -> Iterator[str]:
         name = str(key)
         if name == "resourceClaims" and isinstance(item, list) and item:
             yield "devices through resourceClaims"
+        elif isinstance(item, Mapping) and (
+            name == "workflowTemplateRef" or (name == "templateRef" and "template" in item)
+        ):
+            yield f"whatever Argo's template {item.get('name')} asks for"
         elif (is_in_resources and "/" in name) or name in FRACTION_ANNOTATIONS or _GPU_FIELD.fullmatch(name):
             amounts = [item.get(field) for field in _AMOUNT_FIELDS] if isinstance(item, Mapping) else [item]
             if any(isinstance(each, str | int | float) and _SOME.fullmatch(str(each)) for each in amounts):
