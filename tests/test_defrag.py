@@ -8,7 +8,7 @@ import pytest
 from tests import builders as b
 from tests.builders import GPU, node
 from tests.scheduler import builders as kai
-from tests.test_what_if import WEB, moves, nodes, replica
+from tests.test_what_if import WEB, job, moves, nodes, replica
 
 WAITING = b.pod("big", None, {GPU: 4})
 
@@ -62,6 +62,31 @@ def test_room_for_a_file(save):
     ledger = b.ledger(*nodes(4, 4, 4), *(replica(f"p{at}", f"n{at}", 1) for at in (1, 2, 3)))
     results = [ledger.defrag_for(save([b.deployment(count, {GPU: 4})], "app.json")) for count in (2, 3)]
     assert [(each.possible, len(each.moves)) for each in results] == [(True, 2), (False, 0)]
+
+
+@pytest.mark.parametrize("retries, is_possible", [(1, False), (2, True)])
+def test_no_more_pods_of_a_job_move_than_it_has_retries(retries, is_possible):
+    pods = replica("a-0", "n1", 1, "Job"), replica("a-1", "n1", 1, "Job")
+    assert plan(pods[0], None, pods[1], job("a", backoffLimit=retries)).possible is is_possible
+
+
+def test_a_move_comes_after_the_one_that_makes_room_for_it():
+    pods = replica("a", "n1", 3), replica("z", "n2", 1)
+    result = b.ledger(*nodes(4, 3, 1), *pods, WAITING).defrag("ml/big")
+    assert (list(moves(result).items()), result.warnings) == ([("ml/z", "n3"), ("ml/a", "n2")], [])
+
+
+def test_pods_that_trade_places_are_said_to_move_together():
+    pods = replica("a", "n1", 3), replica("z", "n2", 1), b.pod("big", None, {GPU: 2, "example.com/nic": 1})
+    first = node("n1", {GPU: 3, "example.com/nic": 1})
+    result = b.ledger(first, node("n2", {GPU: 3}), *pods).defrag("ml/big")
+    assert (moves(result), ["together" in each for each in result.warnings]) == ({"ml/a": "n2", "ml/z": "n1"}, [True])
+
+
+@pytest.mark.parametrize("gpus, priority, is_named", [(3, 9, True), (3, -1, False), (8, 9, False)])
+def test_a_pod_that_is_ahead_in_line_and_would_take_the_room_is_named(gpus, priority, is_named):
+    result = plan(replica("a", "n1", 2), None, b.pod("rival", None, {GPU: gpus}, priority=priority))
+    assert (moves(result), any("ml/rival" in each for each in result.warnings)) == ({"ml/a": "n2"}, is_named)
 
 
 class SmallCase:
@@ -122,6 +147,8 @@ def test_every_plan_works_and_is_as_short_as_any(seeds):
             moved = {int(each.pod.removeprefix("ml/p")): int(each.to[1:]) for each in result.moves}
             assert len(result.placements) == len(case.wanted), seed
             assert case.holds(moved, [int(each.node[1:]) for each in result.placements]), seed
+            steps = (dict(list(moved.items())[:count]) for count in range(len(moved)))
+            assert result.warnings or all(case.holds(each, []) for each in steps), seed
             assert len(moved) == fewest or not result.is_fewest, seed
         assert result.possible is not False or fewest is None, seed
         solvable += fewest is not None

@@ -39,6 +39,13 @@ def test_a_pod_with_nowhere_to_go_is_left_pending():
     assert ([each.pod for each in result.stranded], result.after.pending, result.after.allocated) == (["ml/big"], 4, 0)
 
 
+@pytest.mark.parametrize("asks, words", [({GPU: 4}, "GPUs"), ({GPU: 1, "cpu": 8}, "cpu"), ({"cpu": 8}, "cpu")])
+def test_a_stranded_pod_is_told_what_the_other_nodes_lack(asks, words):
+    pod = b.pod("p", "n1", asks, metadata=b.owned_by("ReplicaSet", "p"))
+    (found,) = b.ledger(*nodes(8), node("n2", {GPU: 2, "cpu": 4}), pod).what_if(drain=["n1"]).stranded
+    assert words in found.reason and "cordoned" not in found.reason
+
+
 def test_a_pod_gets_a_new_claim_from_its_template():
     cards = [each for name in ("n1", "n2") for each in (node(name), b.resource_slice(name, b.gpus(1)))]
     pod = replica("p", "n1", 0, templates=["one"], status=b.generated("p-0"))
@@ -108,3 +115,51 @@ def test_diff_gives_the_cards_that_changed_and_who_gained_and_lost(run, save):
         "web": (0, 2),
     }
     assert "turned" in run("diff", *files).stdout
+
+
+def job(name, failed=0, **spec):
+    return b.resource("batch/v1", "Job", name, "ml", spec=b.job_spec(8) | spec, status={"failed": failed})
+
+
+IGNORES_EVICTIONS = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
+
+
+@pytest.mark.parametrize(
+    "owner, pods, stranded",
+    [
+        (job("train"), 6, 0),
+        (job("train"), 7, 7),
+        (job("train", failed=2, backoffLimit=3), 2, 2),
+        (job("train", backoffLimitPerIndex=1), 8, 0),
+        (job("train", podFailurePolicy=IGNORES_EVICTIONS), 8, 0),
+    ],
+)
+def test_each_evicted_pod_of_a_job_takes_one_of_its_retries(owner, pods, stranded):
+    running = (replica(f"train-{at}", "n1", 1, "Job") for at in range(pods))
+    result = b.ledger(*nodes(8, 8), owner, *running).what_if(drain=["n1"])
+    assert (len(result.stranded), len(result.moves)) == (stranded, pods - stranded)
+    assert all("would fail" in each.reason for each in result.stranded)
+
+
+def test_a_pod_whose_template_names_its_node_cannot_move():
+    owners = (
+        b.deployment(1, {GPU: 1}, nodeName="n1"),
+        b.resource("apps/v1", "ReplicaSet", "set", "ml", b.owned_by("Deployment", "app")),
+    )
+    result = b.ledger(*nodes(8, 8), *owners, replica("set-1", "n1", 1)).what_if(drain=["n1"])
+    assert (result.moves, ["names the node n1" in each.reason for each in result.stranded]) == ([], [True])
+
+
+def test_a_drain_that_kubectl_refuses_for_an_empty_dir_says_so():
+    scratch = {"volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}]}
+    pods = replica("a", "n1", 1, **scratch), replica("agent", "n1", 0, "DaemonSet", **scratch), replica("z", "n1", 1)
+    (warning,) = b.ledger(*nodes(8, 8), *pods).what_if(drain=["n1"]).warnings
+    assert "--delete-emptydir-data" in warning and "ml/a" in warning and "agent" not in warning
+
+
+def test_a_drain_is_not_called_safe_where_the_pods_were_not_read(run, save):
+    real = nodes(8, 8)
+    for each in real:
+        each["status"]["nodeInfo"] = {"kubeletVersion": "v1.35.0"}
+    result = run("what-if", "-f", save([*real, replica("a", "n2", 1)]), "--drain", "n1")
+    assert (result.exit_code, result.stdout.startswith("Cannot tell")) == (4, True)

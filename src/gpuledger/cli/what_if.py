@@ -39,7 +39,7 @@ def command(
     """Work out what some changes would do. Nothing is changed in the cluster.
 
     Each option can be repeated, and they can be mixed. The exit status is 1 if a pod would be stranded, or a disruption
-    budget would block its eviction.
+    budget would block its eviction, and 4 if not all pods of a drained node could be read.
     """
     if not (drain or add_nodes or delete or manifests):
         raise click.UsageError("give at least one of --drain, --add-nodes, --delete and --with")
@@ -49,7 +49,7 @@ def command(
     books = options.books(owners=True, for_placement=True, also=kinds)
     result = what_if(books, changes, namespace=namespace or options.default_namespace, profiles=profiles)
     options.show(result, table=lambda: _table(result, options.wide), csv=_csv)
-    exit_with(not (result.stranded or result.blocked))
+    exit_with(result.safe)
 
 
 def _csv(data: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
@@ -92,10 +92,10 @@ def _table(result: WhatIf, wide: bool) -> str:
         "start": result.starts,
     }
     parts = [f"{plural(len(pods), 'pod')} would {verb}" for verb, pods in counts.items() if pods]
-    blocks = [
-        paragraph(f"{listing(parts) or 'No pod would move or start'}."),
-        totals_table(result.before, result.after),
-    ]
+    head = f"{listing(parts) or 'No pod would move or start'}."
+    if result.safe is None:
+        head = f"Cannot tell if the drain is safe, since not all pods could be read. {head if parts else ''}".strip()
+    blocks = [paragraph(head), totals_table(result.before, result.after)]
     blocks += _grouped("stranded", result.stranded, wide) + _grouped("blocked", result.blocked, wide)
     most = None if wide else _MOST_ROWS
     moves, starts = result.moves[:most], result.starts[:most]

@@ -1,8 +1,13 @@
 """Whether an evicted pod comes back, whether it may be moved to make room, and what moving it costs."""
 
-from gpuledger.cluster.controllers import Job
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from gpuledger.cluster.controllers import Job, Replicated
 from gpuledger.cluster.decode import type_of
 from gpuledger.cluster.machines import AUTOSCALER_PREFIX
+from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.owners import owner_chain
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.snapshot import Snapshot
@@ -23,15 +28,33 @@ def why_not_recreated(snapshot: Snapshot, pod: Pod) -> str:
     owner = pod.metadata.owner
     if owner is None or not owner.controller:
         return "it has no controller, so nothing would recreate it"
-    kind, found = _kind_of_owner(pod), next(owner_chain(snapshot, pod), (None, None))[1]
+    kind, owners = _kind_of_owner(pod), [each for _, each in owner_chain(snapshot, pod)]
+    found = owners[0] if owners else None
     if found and (found.metadata.deletion_timestamp or not found.is_named_by(owner)):
         return f"its {owner.kind} {owner.name} is gone or going, so nothing would recreate it"
-    if isinstance(found, Job) and _would_fail(found):
+    if isinstance(found, Job) and _evictions_survived(found) < 1:
         return f"its Job {owner.name} has no retries left, and would fail"
+    for each in owners:
+        if isinstance(each, Replicated | Job) and each.spec.template and (name := each.spec.template.spec.node_name):
+            return f"the template of its {each.kind} {each.ref.name} names the node {name}, so it cannot run elsewhere"
     is_executor = kind == "Pod" and pod.metadata.labels.get("spark-role") == "executor"
     if kind in (*_SERVICES, *_JOBS) or is_executor:
         return ""
     return f"it belongs to a {owner.kind}, which is not known to recreate its pods"
+
+
+def failing_with_their_jobs(snapshot: Snapshot, pods: Iterable[Pod]) -> dict[Ref, str]:
+    """Those whose Job would fail if all of these were evicted, each with a clause that says so."""
+    by_job: dict[Ref, list[Pod]] = defaultdict(list)
+    for pod in pods:
+        if (owner := pod.metadata.owner) and owner.kind == "Job" and _kind_of_owner(pod) == "Job":
+            by_job[Ref(pod.metadata.namespace, owner.name)].append(pod)
+    failing: dict[Ref, str] = {}
+    for ref, own in by_job.items():
+        if (job := snapshot.table(Job).get(ref)) and len(own) > (left := _evictions_survived(job)):
+            cause = f"the Job {ref} would fail, as each eviction takes a retry and it has {left} left"
+            failing |= dict.fromkeys((pod.ref for pod in own), cause)
+    return failing
 
 
 def cost_of_moving(snapshot: Snapshot, pod: Pod) -> tuple[bool, int] | None:
@@ -53,17 +76,16 @@ def _kind_of_owner(pod: Pod) -> str:
     return known.__name__ if known else owner.kind if owner.api_version in ("", "v1") else ""
 
 
-def _would_fail(job: Job) -> bool:
-    """An evicted pod counts as a failure, unless a rule ignores disruptions."""
+def _evictions_survived(job: Job) -> float:
+    """Of different pods. An evicted pod counts as a failure, unless a rule ignores disruptions."""
     spec = job.spec
     for rule in spec.pod_failure_policy.rules:
         if any(each.type == "DisruptionTarget" for each in rule.on_pod_conditions):
-            return rule.action in ("FailJob", "FailIndex") or (rule.action == "Count" and _is_out_of_retries(job))
-    return _is_out_of_retries(job)
-
-
-def _is_out_of_retries(job: Job) -> bool:
-    spec = job.spec
-    if spec.backoff_limit_per_index is not None:
-        return spec.backoff_limit_per_index == 0
-    return job.status.failed >= (_DEFAULT_BACKOFF_LIMIT if spec.backoff_limit is None else spec.backoff_limit)
+            if rule.action != "Count":
+                return 0 if rule.action in ("FailJob", "FailIndex") else math.inf
+            break
+    if spec.backoff_limit_per_index == 0:
+        return 0
+    # With a limit for each index, the one for the whole Job has no default.
+    default = _DEFAULT_BACKOFF_LIMIT if spec.backoff_limit_per_index is None else math.inf
+    return max(0, (default if spec.backoff_limit is None else spec.backoff_limit) - job.status.failed)

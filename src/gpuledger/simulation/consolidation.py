@@ -17,6 +17,7 @@ from gpuledger.cluster.pods import Pod
 from gpuledger.placement.verdicts import Code, Placement, Refusal
 from gpuledger.placement.volumes import uses_storage
 from gpuledger.policy.budgets import Budgets
+from gpuledger.policy.moving import failing_with_their_jobs
 from gpuledger.simulation.clearings import Clearing, Clearings, CostOf, Tenant
 from gpuledger.simulation.finder import NO_ROOM
 from gpuledger.simulation.greedy import GangPlacer
@@ -41,7 +42,7 @@ class Consolidation(NamedTuple):
     moves: list[Move] | None
     # Whether it is certain that no shorter plan exists or, with no moves, that none does.
     is_proven: bool
-    # What a disruption budget last had against a set of moves.
+    # What a disruption budget, or a Job's limit on retries, last had against a set of moves.
     obstacle: str
 
 
@@ -135,6 +136,9 @@ class _Search:
 
     def _is_allowed(self, pods: Sequence[Pod]) -> bool:
         refusal = self._shared.budgets.refusal([*self._moved, *pods]) if pods else ""
+        if not refusal and any((owner := pod.metadata.owner) and owner.kind == "Job" for pod in pods):
+            failing = failing_with_their_jobs(self._simulation.snapshot, [*self._moved, *pods])
+            refusal = next(iter(failing.values()), "")
         self._obstacle = refusal or self._obstacle
         return not refusal
 

@@ -14,6 +14,7 @@ from gpuledger.errors import InputError, suggestion
 from gpuledger.ledger.books import Books, waiting_in
 from gpuledger.ledger.entries import add_up, negated
 from gpuledger.ledger.queued import Queued, asked_by
+from gpuledger.ledger.wording import listing
 from gpuledger.policy.node_templates import TaintRules, daemons_for, from_node
 from gpuledger.simulation.admission import Admission
 from gpuledger.simulation.applying import Applied, applied
@@ -56,6 +57,8 @@ class PodStart(View, frozen=True, kw_only=True):
 
 
 class WhatIf(Result, frozen=True, kw_only=True):
+    # False if a pod is stranded or blocked. None where a drained node may have pods that could not be read.
+    safe: bool | None
     before: Totals
     after: Totals
     moves: list[PodMove]
@@ -118,7 +121,12 @@ def what_if(
     gaps = gaps_of_placement(simulation, samples, with_admission=bool(changes.apply))
     gaps += [gap.message for manifest in changes.apply for gap in manifest.gaps]
     notes = [f"the drain will wait for moved pods to be ready, as {drained.slowed_by}"] if drained.slowed_by else []
+    if drained.with_empty_dirs:
+        names = listing(map(str, drained.with_empty_dirs), 3)
+        notes.append(f"`kubectl drain` needs --delete-emptydir-data, and the emptyDir data of {names} will be lost")
+    is_blind = any(snapshot.lacks("Pod", node=name) for name in changes.drain)
     return WhatIf(
+        safe=False if drained.stranded or drained.blocked else None if is_blind else True,
         complete=books.complete and not gaps,
         warnings=[*dict.fromkeys(gaps + warnings), *(w for each in changes.apply for w in each.warnings), *notes],
         before=before,

@@ -71,7 +71,7 @@ function whatIfResult(result) {
   ], rows);
   const counts = [`${plural(result.moves.length, "pod")} would move`, `${number(result.starts.length)} would start`].join(" and ");
   return [
-    verdict(!result.stranded.length && !result.blocked.length, `${counts}.`, `${plural(result.stranded.length, "pod")} would be stranded, and ${number(result.blocked.length)} blocked.`),
+    verdict(result.safe, `${counts}.`, `${plural(result.stranded.length, "pod")} would be stranded, and ${number(result.blocked.length)} blocked.`),
     table("figures", [{ title: "When", cell: (row) => row.when }, ...[...COUNTS.slice(0, 4), ["Pending", "pending"]].map(([title, name]) => ({ title, isNumber: true, cell: (row) => number(row[name]) }))],
       [{ when: "before", ...result.before }, { when: "after", ...result.after }]),
     stuck("stranded", result.stranded), stuck("blocked", result.blocked), moveTable(result.moves), placementTable("starts", result.starts),
