@@ -1,5 +1,6 @@
 """Holders by label, and `usage` over a folder of snapshots."""
 
+import gzip
 import json
 from datetime import datetime
 
@@ -94,6 +95,34 @@ def test_a_snapshot_says_when_it_was_taken_and_another_file_needs_its_name_to(ru
     assert hours(json.loads(found.stdout)["rows"]) == {"ml": 2}
 
 
+@pytest.mark.parametrize("suffix, nothing", [("json", b""), ("json.gz", gzip.compress(b""))], ids=["plain", "gzip"])
+def test_the_empty_file_of_a_snapshot_that_failed_does_not_stop_the_bill(usage, tmp_path, suffix, nothing):
+    (tmp_path / f"saved/gpus-2026-03-29T0300Z.{suffix}").write_bytes(nothing)
+    result = usage("--for", "2026-03-29", "-o", "json")
+    assert result.exit_code == 0, result.stderr
+    assert (hours(json.loads(result.stdout)["rows"]), "T0300Z" in result.stderr) == ({"<a>": 48, "z": 96}, True)
+
+
+@pytest.mark.parametrize("slow, fast", [(28, 29), (29, 28)])
+def test_a_change_of_pace_is_no_gap(run, save, tmp_path, slow, fast):
+    for day, every in ((slow, 3), (fast, 1)):
+        for hour in range(0, 24, every):
+            save([NODE, pod("a", "n1", {GPU: 2})], f"saved/2026-03-{day}T{hour:02}00.json")
+    words = "--from", "2026-03-28", "--to", "2026-03-30", "-o", "json"
+    found = json.loads(run("usage", "-f", tmp_path / "saved", *words).stdout)
+    assert (hours(found["rows"]), found["gaps"]) == ({"ml": 96}, [])
+
+
+@pytest.mark.parametrize("clusters, status", [("abab", 2), ("aabb", 0)])
+def test_snapshots_of_two_clusters_are_refused_unless_one_replaced_the_other(run, save, tmp_path, clusters, status):
+    for hour, uid in enumerate(clusters):
+        system = b.resource("v1", "Namespace", "kube-system", None, {"uid": uid})
+        saved = run("snapshot", "-f", save([NODE, system]), "--now", f"2026-03-05T0{hour}:00:00Z").stdout
+        save(saved, f"saved/{hour}.json")
+    result = run("usage", "-f", tmp_path / "saved", "--for", "2026-03-05")
+    assert (result.exit_code, "two clusters" in result.stderr) == (status, bool(status))
+
+
 def test_the_other_outputs(usage):
     table, csv, html = (
         usage("--for", "2026-03-29", "--every", "day", *each).stdout for each in ((), ("-o", "csv"), ("-o", "html"))
@@ -107,6 +136,9 @@ def test_the_other_outputs(usage):
     "words, error",
     [
         (["--for", "March"], "is not a time"),
+        (["--for", "0001-01"], "is not a time"),
+        (["--from", "2026-03", "--to", "9999-12-30"], "is not a time"),
+        (["--for", "20260329"], "--for '20260329' is one moment"),
         (["--for", "2026-03", "--timezone", "Europe/Berln"], "did you mean Europe/Berlin"),
         (["--for", "2026-03", "--by", "namspace"], "did you mean namespace"),
         (["--from", "2020-01", "--to", "2026-01", "--every", "day"], "limit of 750 periods"),

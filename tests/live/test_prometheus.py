@@ -183,6 +183,15 @@ def test_a_gap_that_is_shorter_than_a_step_adds_no_hours(start, usage, both):
     assert result["totals"]["gpus"] == 11.4
 
 
+def test_the_minutes_before_a_cluster_is_read_take_nothing_from_the_rest_of_their_step(start, usage, both):
+    """One of several clusters has only these two series after a restart of `serve`, until it has been read."""
+    unread = "gpuledger_complete 0\ngpuledger_stale 1\n"
+    server = start((both, minutes(0, 30, 1) + minutes(45, 120, 1), A), (unread, minutes(30, 45, 1), A))
+    result = usage(server, "--step", "30m")
+    assert [(gap["from"], gap["to"]) for gap in result["gaps"]] == [(clock(30), clock(45))]
+    assert column(result, "gpuHours") == {"ml": 3.5, "web": 1.75}
+
+
 def test_two_clusters_with_no_cluster_label_are_told_apart_by_their_figures(start, usage, both, train_only):
     server = start(
         (both, minutes(0, 120), A), (train_only, minutes(0, 120), B), (both, minutes(0, 120), B | {"pod": "c"})

@@ -8,6 +8,8 @@ from gpuledger.errors import InputError, suggestion
 
 UNITS = ("hour", "day", "week", "month")
 MAX_PERIODS = 750
+# Nothing was recorded outside these, and arithmetic near the ends of the calendar overflows.
+_YEARS = range(1970, 9000)
 _AGO = re.compile(r"(?:now-|-)?(\d{1,5}(?:\.\d{1,3})?)([mhdw])", re.A)
 _LENGTHS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _NAMED = {"today": ("day", 0), "yesterday": ("day", 1), "this-week": ("week", 0), "last-week": ("week", 1)}
@@ -42,6 +44,8 @@ def span_of(text: str, now: datetime, option: str) -> tuple[datetime, datetime]:
         unit = "month" if re.fullmatch(r"\d{4}-\d\d", word) else "day" if re.fullmatch(r"\d{4}-\d\d-\d\d", word) else ""
         start = now if word == "now" else datetime.fromisoformat(word.upper() + ("-01" if unit == "month" else ""))
         start = start.astimezone(now.tzinfo) if start.tzinfo else start.replace(tzinfo=now.tzinfo)
+        if start.year not in _YEARS:
+            raise ValueError(f"the year {start.year} is out of range")
         return start, _after(start, unit) if unit else start
     except (ValueError, OverflowError) as error:
         forms = "2026-03, 2026-03-01, '2026-03-01 14:00', 7d, yesterday or an RFC 3339 time"

@@ -1,7 +1,9 @@
 """`gpuledger usage`."""
 
+import gzip
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -23,7 +25,7 @@ from gpuledger.cluster.times import moment_of
 from gpuledger.connect.files import files_in, read_snapshot
 from gpuledger.errors import InputError, suggestion
 from gpuledger.ledger.books import Books
-from gpuledger.ledger.wording import plural
+from gpuledger.ledger.wording import listing, plural
 from gpuledger.policy.prices import ANY_MODEL, Prices
 from gpuledger.simulation.profiles import SchedulerProfile
 from gpuledger.telemetry import series
@@ -86,10 +88,11 @@ def command(
     edges, prometheus = edges_between(first, last, every), options.prometheus_server()
     Period.between(first, last, step)
     read: Callable[[Period], Hours]
+    empty: list[str] = []
     if bool(prometheus) == bool(options.paths) or options.demo:
         raise InputError("usage reads its history from --prometheus URL, or from a folder of snapshots with -f")
     if prometheus is None:
-        snapshots = Snapshots(list(_counts(options, first, last, by, profiles)))
+        snapshots = Snapshots(list(_counts(options, first, last, by, profiles, empty)))
         read, step = snapshots.hours, step or max(60, min(snapshots.usual_seconds, (last - first).total_seconds()))
     elif by.startswith("label=") and series.GENERATED_LABEL.fullmatch(by.removeprefix("label=")):
         raise InputError(
@@ -102,12 +105,13 @@ def command(
     troubles = list(dict.fromkeys(prometheus.warnings)) if prometheus else []
     if prometheus and not result.totals.gpus and all(gap.reason == "no data" for gap in result.gaps) and result.gaps:
         troubles.insert(0, f"Prometheus has no {series.STALE} in this period; does it scrape `gpuledger serve`?")
+    skipped = [f"left out {plural(len(empty), 'empty file')}: {listing(empty, 3)}"] if empty else []
     result = replace(
         result,
         rows=sorted_by(result.rows, order),
         periods=result.periods and [replace(each, rows=sorted_by(each.rows, order)) for each in result.periods],
         complete=result.complete and not troubles,
-        warnings=[*troubles, *result.warnings, *_gap_warnings(result.gaps)],
+        warnings=[*troubles, *skipped, *result.warnings, *_gap_warnings(result.gaps)],
     )
     if options.output == "html":
         from gpuledger.views.usage_page import usage_page
@@ -121,6 +125,8 @@ def command(
 def _period(span: str | None, start: str | None, end: str | None, now: datetime) -> tuple[datetime, datetime]:
     if span and not (start or end):
         first, last = span_of(span, now, "--for")
+        if first == last:
+            raise InputError(f"--for {span!r} is one moment; give a month or day, such as 2026-03 or 2026-03-01")
         return first, min(last, now) if first < now else last
     if span or not start:
         raise click.UsageError("give either --for, or --from with or without --to")
@@ -128,14 +134,20 @@ def _period(span: str | None, start: str | None, end: str | None, now: datetime)
 
 
 def _counts(
-    options: Options, first: datetime, last: datetime, by: str, profiles: list[SchedulerProfile]
+    options: Options, first: datetime, last: datetime, by: str, profiles: list[SchedulerProfile], empty: list[str]
 ) -> Iterator[Count]:
-    """One file at a time, so that only one cluster is in memory. When a file was changed says nothing after a copy."""
+    """One file at a time, so that only one cluster is in memory. When a file was changed says nothing after a copy.
+
+    A `snapshot > FILE` that failed, or still runs, leaves an empty file. Those are added to `empty`.
+    """
     catalog, files = load_catalog(options.catalog), [file for path in options.paths for file in files_in(str(path))]
     with progress_bar("files", 1) as progress:
         for done, file in enumerate(dict.fromkeys(files)):
             named = time_in_name(Path(file).name, first.tzinfo or UTC)
             if named and not first - _MARGIN <= named <= last + _MARGIN:
+                continue
+            if len(files) > 1 and _is_empty(file):
+                empty.append(file)
                 continue
             snapshot = read_snapshot([file])
             if (at := moment_of(snapshot.taken_at) or (named.timestamp() if named else None)) is None:
@@ -143,6 +155,17 @@ def _counts(
             yield Count.of(Books(snapshot, catalog), at, by, profiles)
             if progress:
                 progress(done + 1, len(files))
+
+
+def _is_empty(file: str) -> bool:
+    """What is wrong with one that cannot be read is for the reader to say. A pipe can be read only once."""
+    try:
+        if not Path(file).is_file():
+            return False
+        with gzip.open(file) if file.lower().endswith(".gz") else Path(file).open("rb") as stream:
+            return not stream.read(1)
+    except (OSError, EOFError, zlib.error):
+        return False
 
 
 def _gap_warnings(gaps: Sequence[UsageGap]) -> Iterator[str]:

@@ -77,6 +77,10 @@ class History:
         self._scrapes: dict[Target, dict[int, float]] = defaultdict(dict)
         for _, target, step, count in self._over_steps(f"count_over_time({series.STALE}[{{}}])"):
             self._scrapes[target][step] = count
+        # Until one of several clusters has been read, its scrapes have no figures, and are no part of a mean.
+        with_figures = f'sum without(code,severity) (count_over_time({series.FINDINGS}{{code="overcommitted"}}[{{}}]))'
+        for _, target, step, count in self._over_steps(with_figures):
+            self._scrapes[target][step] = count
         # By target and tick: 2 if it was stale, plus 1 if it was incomplete.
         self._states = self._read_states()
         # Clusters that nothing but their figures tells apart.

@@ -5,9 +5,10 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple, TypeAlias
 
+from gpuledger.cluster.nodes import Namespace
 from gpuledger.cluster.times import timestamp
 from gpuledger.errors import InputError
 from gpuledger.ledger.books import Books
@@ -21,6 +22,8 @@ from gpuledger.views.holdings import held_cards
 UNKNOWN = "(unknown)"
 # A lone snapshot says nothing of how often they are taken.
 _LONE_SNAPSHOT_SECONDS = 3600
+# So many pauses in a row show a pace. The number is a guess.
+_PAUSES_OF_A_PACE = 5
 
 
 class HoursKey(NamedTuple):
@@ -105,6 +108,8 @@ class Count(NamedTuple):
     totals: dict[str, float]
     held: ByKey
     is_complete: bool
+    # The UID of kube-system, or "" if the file lacks it.
+    cluster: str
 
     @classmethod
     def of(cls, books: Books, at: float, by: str, profiles: Sequence[SchedulerProfile]) -> "Count":
@@ -112,21 +117,38 @@ class Count(NamedTuple):
         for holder, model, share, *_ in held_cards(books, None, None):
             name, kind = (model, "Model") if by == "model" else grouping.row_of(holder)
             held[HoursKey(name, "Queue" if by == "queue" else kind, holder.metadata.namespace, model)] += float(share)
-        return cls(at, {state: float(getattr(books.counts, state)) for state in series.STATES}, held, books.complete)
+        totals = {state: float(getattr(books.counts, state)) for state in series.STATES}
+        system = books.snapshot.table(Namespace).get("kube-system")
+        return cls(at, totals, held, books.complete, system.metadata.uid if system else "")
 
 
 class Snapshots:
-    """Each stands until the next. After a pause of over twice the usual one, it stands only for the usual one."""
+    """Each stands until the next. After a pause of over twice the usual one, it stands only for the usual one.
+
+    The usual pause is that of all of them, or a longer one that was kept up around this snapshot.
+    """
 
     def __init__(self, counts: Sequence[Count]) -> None:
         counts = sorted(counts, key=lambda each: each.at)
         for first, second in pairwise(counts):
             if first.at == second.at and first != second:
                 raise InputError(f"two snapshots of {timestamp(first.at)} differ; give one cluster's at a time")
-        pauses = [second.at - first.at for first, second in pairwise(counts) if second.at > first.at]
-        self.usual_seconds = usual = statistics.median_low(pauses) if pauses else _LONE_SNAPSHOT_SECONDS
-        nexts = [*(each.at for each in counts[1:]), math.inf]
-        self._spans = [(e, to if to - e.at <= 2 * usual else e.at + usual) for e, to in zip(counts, nexts, strict=True)]
+        turns = [uid for uid, _ in groupby(each.cluster for each in counts if each.cluster)]
+        if len(turns) > len(set(turns)):
+            raise InputError(
+                "these are snapshots of two clusters, as the UIDs of kube-system differ; give one cluster's at a time"
+            )
+        counts = list({each.at: each for each in counts}.values())
+        pauses = [second.at - first.at for first, second in pairwise(counts)]
+        self.usual_seconds = statistics.median_low(pauses) if pauses else _LONE_SNAPSHOT_SECONDS
+        self._spans: list[tuple[Count, float]] = []
+        for at, count in enumerate(counts):
+            runs = (
+                pauses[start : start + _PAUSES_OF_A_PACE] for start in range(max(0, at - _PAUSES_OF_A_PACE), at + 1)
+            )
+            paces = (min(each) for each in runs if len(each) == _PAUSES_OF_A_PACE)
+            usual, until = max([self.usual_seconds, *paces]), counts[at + 1].at if at < len(pauses) else math.inf
+            self._spans.append((count, until if until - count.at <= 2 * usual else count.at + usual))
 
     def hours(self, period: Period) -> Hours:
         start, end = period.start, period.start + period.step * period.steps
