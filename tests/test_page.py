@@ -310,3 +310,10 @@ def test_5000_nodes_make_a_small_document(page, show, save):
     expect(names(page)).to_have_count(2 * first)
     page.fill("#search", "pod-4999")
     expect(names(page)).to_have_text(["node-4999"])
+
+
+def test_a_phone_shows_why_a_cluster_was_not_read(browser, save, tmp_path):
+    clusters = "--cluster", f"east={save([node('e1', {GPU: 8})])}", "--cluster", f"gone={tmp_path / 'none.json'}"
+    with serving(*clusters) as server, tab(browser, **PHONE) as page:
+        page.goto(f"{server.url}/#/clusters")
+        expect(page.get_by_text("No such file")).to_be_in_viewport(timeout=5000)

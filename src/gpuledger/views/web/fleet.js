@@ -72,7 +72,7 @@ function clustersView() {
   const rows = [...clusters].map(([name, { fleet, error, stale }]) => ({ name, error, stale, fleet, text: searchable(name), ...fleet?.totals }));
   const read = rows.filter((row) => row.fleet && !row.error);
   const column = (title, field) => ({ title, value: (row) => (row.error ? null : row[field] ?? null) });
-  const note = (row) => (row.error ? `Not read: ${row.error}` : !row.fleet ? "Loading..." : row.stale ? "Stale" : row.fleet.complete ? "" : "Incomplete");
+  const note = (row) => (row.error ? "Not read" : !row.fleet ? "Loading..." : row.stale ? "Stale" : row.fleet.complete ? "" : "Incomplete");
   const all = Object.fromEntries([...COUNTS.map(([, field]) => field), "pending", "queued"].map((field) => [field, sum(read, (row) => row[field])]));
   return [
     h("h1", "Clusters"), totals({ ...countsOf(all), pending: all.pending, queued: all.queued }),
@@ -82,5 +82,6 @@ function clustersView() {
       ...COUNTS.map(([title, field]) => column(title, field)), column("Pending", "pending"), column("Queued", "queued"),
       rows.some(note) && { title: "State", cell: (row) => h("span.warning", note(row)) },
     ], matching(rows)),
+    matching(rows).filter((row) => row.error).map((row) => h("p.notice", `${row.name} has not been read: ${row.error}`)),
   ];
 }
