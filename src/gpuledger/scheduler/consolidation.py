@@ -16,7 +16,7 @@ from gpuledger.simulation.turns import Turn
 _MOST_FAILURES, _MOST_FAILURES_ALIKE = 16, 2
 _RETRY_SECONDS = 30
 # How long after a pod has gone its place is still kept.
-_SUCCESSOR_SECONDS = 60
+SUCCESSOR_SECONDS = 60
 
 
 class Mover:
@@ -51,4 +51,4 @@ def pending_move(snapshot: Snapshot, pod: Pod, to: str, now: float) -> PendingMo
     """For a pod that has just been evicted. Most owners make the next only once it has gone."""
     others = snapshot.pods_by_namespace[pod.metadata.namespace]
     siblings = frozenset(each.metadata.uid for each in others if each.metadata.owner == pod.metadata.owner)
-    return PendingMove(pod, to, siblings, now + pod.spec.termination_grace_period_seconds + _SUCCESSOR_SECONDS)
+    return PendingMove(pod, to, siblings, now + pod.spec.termination_grace_period_seconds + SUCCESSOR_SECONDS)

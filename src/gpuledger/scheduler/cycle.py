@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpuledger.catalog import kai
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
-from gpuledger.policy.queues import GPU, Hold, HoldCode
+from gpuledger.policy.queues import GPU, Amounts, Hold, HoldCode
 from gpuledger.policy.quota import QueuedGang
 from gpuledger.scheduler.plan import Clearance, PendingMove, SchedulerMemory, SchedulerSettings, Unit, Wait
 from gpuledger.scheduler.readiness import hold_of_gang, hold_of_pod, hold_of_the_rest
@@ -45,6 +45,9 @@ class Cycle:
         # The moves that are still under way, and the UIDs of the successors that have arrived.
         self.moves: list[PendingMove] = []
         self.arrived: set[str] = set()
+        # For successors, the nodes and the parts of queues that can be kept only once terminating pods have gone.
+        self.later_places: list[tuple[list[Pod], str]] = []
+        self.later_charges: list[tuple[QueuedGang, Amounts]] = []
         self.short_namespaces: set[str] = set()
         self._units: list[Unit] = []
         self._bindings = 0

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
+from gpuledger.catalog import kai
 from gpuledger.cluster.meta import EMPTY, Metadata, Ref
 from gpuledger.cluster.pods import Container, Pod, PodSpec, Resources
 from gpuledger.cluster.quantity import Quantity
@@ -32,16 +33,20 @@ class Reservations:
     def keep(self, turn: Turn, nodes: Mapping[Ref, str]) -> None:
         """Keep all of each node's devices and the pod's CPU and memory there, and the pods' part of their queue."""
         for pod in turn.pods if nodes else ():
-            size = cpu_and_memory(pod)
-            requests = {CPU: Quantity(f"{size[CPU]}m"), MEMORY: Quantity.of(size[MEMORY])}
-            spec = PodSpec(containers=(Container(resources=Resources(requests=requests)),))
-            stand_in = Pod(metadata=Metadata(f"{pod.metadata.name} (to come)", pod.metadata.namespace), spec=spec)
-            self._simulation.put_on(stand_in, nodes[pod.ref])
-            self._stand_ins.append(stand_in.ref)
-            if pod.may_use_devices():
-                self._simulation.reserved[nodes[pod.ref]] = str(turn.job.gang.key)
+            self.keep_node(pod, nodes[pod.ref], str(turn.job.gang.key))
         turn.job.charge(turn.asked)
         self._shares.append((turn.job, turn.asked))
+
+    def keep_node(self, pod: Pod, node: str, claimant: str) -> None:
+        """The same for one pod, without its part of its queue."""
+        size = cpu_and_memory(pod)
+        requests = {CPU: Quantity(f"{size[CPU]}m"), MEMORY: Quantity.of(size[MEMORY])}
+        spec = PodSpec(containers=(Container(resources=Resources(requests=requests)),))
+        stand_in = Pod(metadata=Metadata(f"{pod.metadata.name} (to come)", pod.metadata.namespace), spec=spec)
+        self._simulation.put_on(stand_in, node)
+        self._stand_ins.append(stand_in.ref)
+        if pod.may_use_devices():
+            self._simulation.reserved[node] = claimant
 
     def release(self) -> None:
         for ref in self._stand_ins:
@@ -99,14 +104,16 @@ class Reservations:
         return True
 
 
-def keep_room_for(simulation: Simulation, pod: Pod, *, node: str = "", selector: Mapping[str, str] = EMPTY) -> None:
-    """Place a copy of a pod that is to come, if it fits. It is in no queue, so nothing evicts it."""
-    job, labels = simulation.job_of(pod), pod.metadata.labels
-    labels = {**labels, POOL_LABEL: job.terms.pool or job.queue.pool} if job else labels
+def pod_to_come(simulation: Simulation, pod: Pod, selector: Mapping[str, str] = EMPTY) -> Pod:
+    """An unbound copy of a pod. It is in no queue, so nothing evicts it."""
+    job = simulation.job_of(pod)
+    labels = {key: value for key, value in pod.metadata.labels.items() if not key.startswith(kai.GROUP_LABEL)}
+    labels |= {POOL_LABEL: job.terms.pool or job.queue.pool} if job else {}
     metadata = replace(pod.metadata, name=f"{pod.metadata.name} (to come)", labels=labels, deletion_timestamp="")
     spec = replace(pod.spec, node_name="", scheduling_gates=(), node_selector={**pod.spec.node_selector, **selector})
-    copy = Pod(metadata=metadata, spec=spec)
-    if node:
-        simulation.place_at([copy], {copy.ref: node})
-    else:
-        simulation.place(GangRequest([copy]))
+    return Pod(metadata=metadata, spec=spec)
+
+
+def keep_room_for(simulation: Simulation, pod: Pod, *, selector: Mapping[str, str] = EMPTY) -> None:
+    """Place a copy of a pod that is to come, if it fits."""
+    simulation.place(GangRequest([pod_to_come(simulation, pod, selector)]))

@@ -2,12 +2,14 @@
 
 from collections.abc import Hashable, Mapping
 
+from gpuledger.catalog import kai
 from gpuledger.cluster.meta import Ref
 from gpuledger.cluster.pods import Pod
 from gpuledger.cluster.times import moment_of
 from gpuledger.ledger.wording import listing
 from gpuledger.policy.queues import Hold, HoldCode
 from gpuledger.policy.quota import QueuedGang
+from gpuledger.scheduler.actions.finish_moves import keep_later_places
 from gpuledger.scheduler.consolidation import Mover
 from gpuledger.scheduler.cycle import IN_LINE, Cycle
 from gpuledger.scheduler.plan import Clearance
@@ -71,4 +73,15 @@ def run(cycle: Cycle) -> None:
     clear_leavers(simulation, cycle.settings, cycle.now)
     for turn in cycle.promised:
         simulation.place_at(turn.pods, cycle.nominated)
+    keep_later_places(cycle)
+    spared = _sharers_that_must_stay(cycle) - cycle.untouchable
+    cycle.untouchable.update(spared)
     take_turns(simulation, cycle.first_turns(), serve)
+    cycle.untouchable.difference_update(spared)
+
+
+def _sharers_that_must_stay(cycle: Cycle) -> set[Ref]:
+    """With sharing off, nothing would delete the reservation pods of their cards, or bind their successors."""
+    is_off = cycle.settings.applies and cycle.settings.sharing is None
+    by_node = cycle.simulation.snapshot.fractional_pods_by_node
+    return {pod.ref for node in by_node for pod in by_node[node] if kai.groups(pod)} if is_off else set()

@@ -10,6 +10,7 @@ from gpuledger.simulation.turns import Turn, next_turn
 
 def run(cycle: Cycle) -> None:
     simulation, snapshot, waiting = cycle.simulation, cycle.simulation.snapshot, []
+    fractions: list[Turn] = []
 
     def urgency(job: QueuedGang) -> int:
         pods = cycle.available[job].values()
@@ -28,17 +29,39 @@ def run(cycle: Cycle) -> None:
         while turn := next_turn(simulation, job, marked) or (level == 2 and minimum(job)) or None:
             for pod in turn.pods:
                 marked.pop(pod.ref, None)
-            if simulation.place_at(turn.pods, _nominations(turn)) or (
+            if level == 1 and any(pod.asks_for_fraction for pod in turn.pods):
+                fractions.append(turn)
+            elif simulation.place_at(turn.pods, _nominations(turn)) or (
                 level == 2 and isinstance(simulation.place(turn.request(simulation)), Placed)
             ):
-                cycle.bind(turn)
-                cycle.untouchable.update(simulation.active[job] if turn.is_minimum else (pod.ref for pod in turn.pods))
+                _bind(cycle, turn)
+                continue
             else:
                 waiting.append(turn)
-                if turn.is_minimum:
-                    break
+            if turn.is_minimum:
+                break
+    waiting += _resume_fractions(cycle, fractions, waiting)
     if waiting:
         _keep_promises(cycle, waiting)
+
+
+def _bind(cycle: Cycle, turn: Turn) -> None:
+    cycle.bind(turn)
+    cycle.untouchable.update(cycle.simulation.active[turn.job] if turn.is_minimum else (pod.ref for pod in turn.pods))
+
+
+def _resume_fractions(cycle: Cycle, turns: list[Turn], waiting: list[Turn]) -> list[Turn]:
+    """Returns those that wait. Where another pod does, a fraction could join the card that is being cleared for it."""
+    simulation, left = cycle.simulation, []
+    with simulation.trial():
+        short = [turn for turn in turns if not simulation.place_at(turn.pods, _nominations(turn))]
+    unsettled = {node for turn in (*waiting, *short) for node in _nominations(turn).values()}
+    for turn in turns:
+        if unsettled.isdisjoint(_nominations(turn).values()) and simulation.place_at(turn.pods, _nominations(turn)):
+            _bind(cycle, turn)
+        else:
+            left.append(turn)
+    return left
 
 
 def _keep_promises(cycle: Cycle, waiting: list[Turn]) -> None:
@@ -47,6 +70,7 @@ def _keep_promises(cycle: Cycle, waiting: list[Turn]) -> None:
         clear_leavers(simulation, cycle.settings, cycle.now)
         promised = [turn for turn in waiting if simulation.place_at(turn.pods, _nominations(turn))]
     theirs = {node for turn in promised for node in _nominations(turn).values()}
+    theirs |= {move.to for move in cycle.memory.moves if cycle.now < move.until}
     for turn in promised:
         # Room that has opened elsewhere in the meantime is as good, unless the gang is itself still to come.
         is_next = all(each.job is not turn.job for each in cycle.promised)
