@@ -157,6 +157,21 @@ def test_no_minimum_runtime_shields_elastic_pods(wanted, evicted):
     assert len(result.evicted) == evicted
 
 
+def test_a_minimum_runtime_shields_a_pod_that_waited_long_and_that_the_kubelet_has_yet_to_start():
+    low = pod("low", 1, "n1", priority=10, phase="Pending", metadata={"creationTimestamp": "2026-09-01T08:00:00Z"})
+    result = plan(gpu_node("n1", 1), queue("default-queue", preemptMinRuntime="1h"), low, pod("high", 1))
+    assert not result.evicted and "until 2026-09-01T13:00" in result.waiting["high"]
+
+
+def test_the_label_project_names_a_queue_and_a_node_pool_is_added_to_that_name():
+    nodes = gpu_node("plain", 1), gpu_node("spot", 1, labels={POOL: "spot"})
+    work = pod("a", 1, labels={"project": "ml"}), pod("b", 1, labels={"project": "ml", POOL: "spot"})
+    assert plan(*nodes, queue("ml"), queue("ml-spot", labels={POOL: "spot"}), *work).bound == {
+        "a": "plain",
+        "b": "spot",
+    }
+
+
 @pytest.mark.parametrize(("classes", "evicted"), [([], []), ([priority_class("build", 60)], ["lab-0"])])
 def test_a_notebook_has_the_class_build_even_where_that_is_not_installed(classes, evicted):
     owner = b.resource(

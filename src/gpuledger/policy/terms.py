@@ -48,6 +48,8 @@ def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
     # Volcano fills in a queue of its own where none is given.
     if not queue and isinstance(group, VolcanoPodGroup) and group.spec.queue in snapshot.table(Queue):
         queue = group.spec.queue
+    if not queue and (project := labels.get("project")):
+        queue = f"{project}-{pool_of(pod)}" if pool_of(pod) else project
     of_group = group.spec.priority_class_name if isinstance(group, KaiPodGroup | VolcanoPodGroup | PodGroup) else ""
     classes, kinds = snapshot.table(PriorityClass), [workload.kind for workload, _ in gang.owners]
     of_class = _first_class(classes, (of_group, labels.get("priorityClassName", ""), pod.spec.priority_class_name))
@@ -66,7 +68,7 @@ def terms_of(snapshot: Snapshot, gang: Gang) -> Terms:
         priority = of_class.value if of_class else _DEFAULT_PRIORITY
     stated = spec.preemptibility or labels.get("kai.scheduler/preemptibility")
     return Terms(
-        queue or labels.get("project") or DEFAULT_QUEUE,
+        queue or DEFAULT_QUEUE,
         priority,
         stated == "preemptible" or (stated != "non-preemptible" and priority < _NOT_PREEMPTIBLE_FROM),
         "Never" not in (pod.spec.preemption_policy, of_class and of_class.preemption_policy),

@@ -163,7 +163,11 @@ class Victims:
     def started(self, job: QueuedGang) -> float:
         """When it last had its minimum of pods running."""
         if job not in self._starts:
-            starts = sorted(map(_started, job.gang.bound)) or [self.now]
+            # A pod has no start time until the kubelet has seen it, and it may have been created long before.
+            starts = sorted(
+                self.now if pod.status.phase == "Pending" and not pod.status.start_time else _started(pod)
+                for pod in job.gang.bound
+            ) or [self.now]
             self._starts[job] = starts[min(job.gang.minimum, len(starts)) - 1]
         return self._starts[job]
 
