@@ -137,6 +137,19 @@ def test_a_reservation_that_the_kubelet_turns_away_is_removed_and_made_again(pla
         wait_for(lambda: len(reservations(admin)) == 1, "the failed reservation to be deleted")
 
 
+def test_reservations_that_a_nodes_shutdown_has_ended_are_removed(plane):
+    """One that ends in good time on the kubelet's signal has succeeded, whatever its restart policy."""
+    admin = plane.admin
+    admin.wipe()
+    for phase in ("Running", "Succeeded", "Failed"):
+        labels = {"app": "kai-resource-reservation", "runai-gpu-group": phase}
+        admin.create(own := b.pod(phase.lower(), "n1", {b.GPU: 1}, namespace=RESERVATIONS, metadata={"labels": labels}))
+        admin.patch(own, {"status": {"phase": phase}}, "/status")
+    admin.create(gpu_node("n1", 3), pod("sharer", on="n1", labels={"runai-gpu-group": "Running"}, **part(0.5)))
+    with sharing(plane):
+        wait_for(lambda: [each["metadata"]["name"] for each in reservations(admin)] == ["running"], "the sweep", 15)
+
+
 @pytest.mark.parametrize("count", [1, 8])
 def test_a_reservation_pod_names_its_only_card(plane, tmp_path, count):
     admin, own = plane.admin, b.pod(f"r{count}", None, namespace=RESERVATIONS, schedulerName="none")

@@ -26,6 +26,8 @@ from gpuledger.scheduler.writes import ChangedError, PreparationError, Writes
 from gpuledger.simulation.requests import Binding
 
 _SWEEP_SECONDS = 60
+# One that is stopped as its node shuts down has succeeded, whatever its restart policy.
+_FINISHED = "status.phase!=Pending,status.phase!=Running,status.phase!=Unknown"
 _GONE = "its reservation pod failed, or was deleted"
 
 
@@ -108,17 +110,17 @@ class FractionBinder:
             else:
                 self._deleted.add(pod.metadata.uid)
         if time.monotonic() >= self._sweep_at:
-            self._delete_failed()
+            self._delete_finished()
 
-    def _delete_failed(self) -> None:
-        """Watches leave finished pods out, and nothing else would remove one that a kubelet has turned away."""
+    def _delete_finished(self) -> None:
+        """Watches leave finished pods out, and nothing else removes one that a kubelet has turned away or ended."""
         self._sweep_at, loop = time.monotonic() + _SWEEP_SECONDS, self._writes.loop
-        query = {"labelSelector": f"app={kai.RESERVATION_APP}", "fieldSelector": "status.phase=Failed"}
+        query = {"labelSelector": f"app={kai.RESERVATION_APP}", "fieldSelector": _FINISHED}
         try:
             path = f"/api/v1/namespaces/{self._settings.namespace}/pods"
             loop.client.send("DELETE", path, b"{}", JSON, query, loop.permit())
         except GpuledgerError as error:
-            log.warning(f"reservation pods that have failed are not deleted yet: {error}")
+            log.warning(f"reservation pods that have ended are not deleted yet: {error}")
 
     def _reserved_groups(self) -> set[str]:
         return {group for pod in self._snapshot.pods.values() if kai.is_reservation(pod) for group in kai.groups(pod)}
