@@ -163,6 +163,15 @@ def test_a_minimum_runtime_shields_a_pod_that_waited_long_and_that_the_kubelet_h
     assert not result.evicted and "until 2026-09-01T13:00" in result.waiting["high"]
 
 
+@pytest.mark.parametrize(("of_pods", "of_shard"), [("spot", "spot"), ("", ""), ("spot", ""), ("", "spot")])
+def test_with_no_queue_a_shards_minimum_runtime_holds_in_its_own_pool(of_pods, of_shard):
+    labels = {POOL: of_pods} if of_pods else {}
+    work = pod("low", 1, "n1", priority=10, labels=labels, **YOUNG), pod("high", 1, labels=labels)
+    settings = shard(partitionLabelValue=of_shard, minRuntime={"preemptMinRuntime": "1h"})
+    result = plan(gpu_node("n1", 1, labels=labels), settings, *work)
+    assert (result.evicted, result.shares) == ([] if of_pods == of_shard else ["low"], {})
+
+
 def test_the_label_project_names_a_queue_and_a_node_pool_is_added_to_that_name():
     nodes = gpu_node("plain", 1), gpu_node("spot", 1, labels={POOL: "spot"})
     work = pod("a", 1, labels={"project": "ml"}), pod("b", 1, labels={"project": "ml", POOL: "spot"})

@@ -129,7 +129,7 @@ class Breach(NamedTuple):
 
 
 class Queues:
-    """With no Queue in the cluster, all work is in one queue that has no name and no bounds."""
+    """With no Queue in the cluster, work is in a queue that has no name and no bounds, and one more for each shard."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         objects = snapshot.table(Queue)
@@ -152,12 +152,12 @@ class Queues:
             todo += [(child, state) for child in below[state.name]]
         for name in objects.keys() - self.by_name.keys() - self._faults.keys():
             self._faults[name] = f"cannot be used: its parent {objects[name].spec.parent_queue} is missing or unusable"
-        self._only = None
-        if not (objects or self._unread):
-            self._only = QueueState("")
-            self._only.path = (self._only,)
-            self._only.preempt_after = _default_runtimes(self.settings(""))[0]
-            self.roots.append(self._only)
+        # By the node pool of a shard, and under None for all other pools.
+        self._nameless: dict[str | None, QueueState] = {}
+        for pool, settings in () if objects or self._unread else ((None, _NO_SHARD), *self.pools.items()):
+            state = self._nameless[pool] = QueueState("", preempt_after=_default_runtimes(settings)[0])
+            state.path = (state,)
+            self.roots.append(state)
         bounded = {each for state in self.by_name.values() for each in (*state.quota, *state.limit)}
         self.models = sorted(bounded - set(RESOURCES))
 
@@ -171,7 +171,7 @@ class Queues:
 
     def leaf(self, name: str, pool: str = "") -> QueueState | Hold:
         """A job that names no node pool is in that of its queue."""
-        state = self._only or self.by_name.get(name)
+        state = self._nameless.get(pool) or self._nameless.get(None) or self.by_name.get(name)
         if state and state.name and pool not in ("", state.pool):
             words = f"It is for {pool_words(pool)}, and its queue {name} is in {pool_words(state.pool)}."
             return Hold(HoldCode.NO_QUEUE, words)
