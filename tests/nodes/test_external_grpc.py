@@ -122,6 +122,15 @@ def test_a_call_that_times_out_is_not_taken_for_refused(cloud):
     assert caught.type is ClusterError
 
 
+def test_a_read_that_is_turned_away_is_repeated_and_a_write_is_not(cloud):
+    cloud.add_group("a", n.plugin())
+    for method in ("NodeGroups", "NodeGroupNodes", "NodeGroupIncreaseSize"):
+        cloud.before[method] = [aborting(grpc.StatusCode.UNAVAILABLE)] * 2
+    with pytest.raises(ClusterError, match="NodeGroupIncreaseSize"):
+        Processes(cloud)(*n.many(3, FOUR))
+    assert (cloud.size("a"), cloud.calls.count("NodeGroupIncreaseSize")) == (0, 1)
+
+
 def test_an_increase_that_timed_out_is_not_sent_again(cloud):
     cloud.add_group("a", n.plugin())
     one_pass, pods = Processes(cloud), n.many(3, FOUR)

@@ -62,20 +62,20 @@ class ExternalGrpc(CloudProvider):
         self._listed: set[tuple[str, str]] = set()
 
     def groups(self, nodes: Mapping[str, Node]) -> list[CloudGroup]:
-        call = self._client.call
+        ask = self._client.ask
         with suppress(UnimplementedError):
-            call("Refresh")
+            ask("Refresh")
         if self._gpu_label is None:
             try:
-                self._gpu_label = call("GPULabel").text
+                self._gpu_label = ask("GPULabel").text
             except UnimplementedError:
                 self._gpu_label = ""
         if time.monotonic() >= self._kept_until:
             self._details, self._group_ids, self._kept_until = {}, {}, time.monotonic() + _KEEP_SECONDS
-        listed = {each.id: each for each in call("NodeGroups").groups if each.id}
-        sizes = {name: call("NodeGroupTargetSize", text=name).size for name in listed}
+        listed = {each.id: each for each in ask("NodeGroups").groups if each.id}
+        sizes = {name: ask("NodeGroupTargetSize", text=name).size for name in listed}
         instances = self._with_nodes(
-            {name: call("NodeGroupNodes", text=name).instances for name in listed}, sizes, nodes
+            {name: ask("NodeGroupNodes", text=name).instances for name in listed}, sizes, nodes
         )
         found = []
         for name, told in listed.items():
@@ -117,7 +117,7 @@ class ExternalGrpc(CloudProvider):
         self._client.call(method, **fields)
 
     def _group_id(self, node: Node) -> str:
-        return str(self._client.call("NodeGroupForNode", node=_named(node)).group.id)
+        return str(self._client.ask("NodeGroupForNode", node=_named(node)).group.id)
 
     def _with_nodes(
         self, listed: Mapping[str, Sequence[Any]], sizes: Mapping[str, int], nodes: Mapping[str, Node]
@@ -157,13 +157,13 @@ class ExternalGrpc(CloudProvider):
         details = _Details(CloudNode(), {}, "", ())
         try:
             with suppress(UnimplementedError):
-                answer = self._client.call("NodeGroupTemplateNodeInfo", text=name)
+                answer = self._client.ask("NodeGroupTemplateNodeInfo", text=name)
                 details = details._replace(template=_template(answer.node or answer.old_node))
         except (RefusedError, DecodeError, ValueError) as error:
             details = details._replace(warnings=(f"its provider's template cannot be read: {error}",))
         try:
             with suppress(UnimplementedError):
-                answer = self._client.call("NodeGroupGetOptions", id=name, defaults=_as_message(self._defaults))
+                answer = self._client.ask("NodeGroupGetOptions", id=name, defaults=_as_message(self._defaults))
                 if answer.options.zero_or_max:
                     return details._replace(
                         unsupported="it has zeroOrMaxNodeScaling, which gpuledger does not implement"

@@ -1,6 +1,7 @@
 """Calls to a provider that serves `externalgrpc`, as Cluster Autoscaler's own configuration file describes it."""
 
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from gpuledger.nodes.providers.grpc_messages import MESSAGES, METHODS, SERVICE
 
 # With these the provider may still be at work on the call.
 _UNANSWERED = ("DEADLINE_EXCEEDED", "UNAVAILABLE", "CANCELLED", "INTERNAL")
+_BUSY = ("UNAVAILABLE", "RESOURCE_EXHAUSTED")
+_PAUSE_SECONDS = (0.1, 0.5)
 _OPTIONS = (
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", 64 * 2**20),
@@ -54,6 +57,17 @@ class GrpcClient:
         if bool(config.cert) != bool(config.key) or (config.cert and not config.cacert):
             raise InputError(f"{self._source}: mutual TLS needs all of cert, key and cacert")
         self._channel: Any = self._connect()
+
+    def ask(self, method: str, **fields: object) -> Any:
+        """A call that changes nothing. A pass makes many and needs them all, so one that is turned away is repeated."""
+        for pause in _PAUSE_SECONDS:
+            try:
+                return self.call(method, **fields)
+            except ClusterError as error:
+                if not (isinstance(cause := error.__cause__, grpc.RpcError) and cause.code().name in _BUSY):
+                    raise
+            time.sleep(pause)
+        return self.call(method, **fields)
 
     def call(self, method: str, **fields: object) -> Any:
         request, answer = (MESSAGES[name] for name in METHODS[method])
