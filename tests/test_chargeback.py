@@ -73,6 +73,13 @@ def test_each_snapshot_stands_until_the_next(usage, save):
     assert (found["complete"], found["currency"], found["totals"]["gpus"]) == (True, "EUR", 576)
 
 
+def test_a_price_on_the_command_line_wins_over_a_longer_name_in_the_file(usage, save):
+    prices = save("gpus:\n  H100 80GB: 2.5\n", "prices.yaml")
+    words = "--from", "2026-03-28", "--to", "2026-03-31", "--prices", prices, "-o", "json"
+    costs = [json.loads(usage(*words, "--price", each).stdout)["totals"]["cost"] for each in ("H100=1", "*=1")]
+    assert costs == [240, 600]
+
+
 def test_days_are_those_of_the_time_zone(usage):
     words = "--from", "2026-03-29", "--to", "2026-03-31", "--every", "day", "--timezone", "Europe/Berlin", "-o", "json"
     periods = json.loads(usage(*words).stdout)["periods"]

@@ -14,6 +14,7 @@ import click
 from msgspec.structs import replace
 
 from gpuledger.api import load_catalog
+from gpuledger.catalog.vendor import names_model
 from gpuledger.cli.calendar import UNITS, edges_between, span_of, time_in_name, zone_named
 from gpuledger.cli.flags import prices_option, profile_options, time_flag
 from gpuledger.cli.options import Options, field_names, shared_options, warn
@@ -189,7 +190,9 @@ def _with_rates(prices: Prices, stated: Sequence[str]) -> Prices:
             raise InputError(f"--price {price!r} is not MODEL=NUMBER, such as 'NVIDIA L4=0.80'")
         if rates.setdefault(model.strip().lower() or ANY_MODEL, rate) != rate:
             raise InputError(f"--price gives {model.strip() or ANY_MODEL!r} two prices")
-    return replace(prices, gpus={name: rate for name, rate in prices.gpus.items() if name.lower() not in rates} | rates)
+    # A longer name in the file would win over the flag's.
+    kept = {name: rate for name, rate in prices.gpus.items() if not any(names_model(each, name) for each in rates)}
+    return replace(prices, gpus={name: rate for name, rate in kept.items() if name.lower() not in rates} | rates)
 
 
 def _csv(data: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
