@@ -5,10 +5,13 @@ import json
 import pytest
 
 from gpuledger import InputError
+from gpuledger.api import Ledger
+from gpuledger.cluster.gaps import Gap
 from tests import builders as b
 from tests import queues as q
 from tests.builders import GPU, node
 from tests.scheduler import builders as kai
+from tests.scheduler.builders import books_of
 
 WEB = {"labels": {"app": "web"}}
 
@@ -121,6 +124,10 @@ def job(name, failed=0, **spec):
     return b.resource("batch/v1", "Job", name, "ml", spec=b.job_spec(8) | spec, status={"failed": failed})
 
 
+def fails_on(operator, code):
+    return {"action": "FailJob", "onExitCodes": {"operator": operator, "values": [code]}}
+
+
 IGNORES_EVICTIONS = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
 
 
@@ -132,6 +139,9 @@ IGNORES_EVICTIONS = {"rules": [{"action": "Ignore", "onPodConditions": [{"type":
         (job("train", failed=2, backoffLimit=3), 2, 2),
         (job("train", backoffLimitPerIndex=1), 8, 0),
         (job("train", podFailurePolicy=IGNORES_EVICTIONS), 8, 0),
+        (job("train", podFailurePolicy={"rules": [fails_on("In", 42)]}), 1, 0),
+        (job("train", podFailurePolicy={"rules": [fails_on("NotIn", 42), *IGNORES_EVICTIONS["rules"]]}), 1, 1),
+        (job("train", podFailurePolicy={"rules": [*IGNORES_EVICTIONS["rules"], fails_on("In", 137)]}), 1, 0),
     ],
 )
 def test_each_evicted_pod_of_a_job_takes_one_of_its_retries(owner, pods, stranded):
@@ -139,6 +149,16 @@ def test_each_evicted_pod_of_a_job_takes_one_of_its_retries(owner, pods, strande
     result = b.ledger(*nodes(8, 8), owner, *running).what_if(drain=["n1"])
     assert (len(result.stranded), len(result.moves)) == (stranded, pods - stranded)
     assert all("would fail" in each.reason for each in result.stranded)
+
+
+def test_a_drain_of_a_jobs_pod_is_not_called_safe_where_jobs_were_not_read():
+    gap = Gap("Jobs could not be read", "Job")
+    answers = []
+    for kind in ("Job", "ReplicaSet"):
+        books = books_of(*nodes(8, 8), replica("train-0", "n1", 1, kind))
+        books.snapshot.gaps.append(gap)
+        answers.append(Ledger(books).what_if(drain=["n1"]).safe)
+    assert answers == [None, True]
 
 
 def test_a_pod_whose_template_names_its_node_cannot_move():

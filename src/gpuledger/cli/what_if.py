@@ -39,7 +39,7 @@ def command(
     """Work out what some changes would do. Nothing is changed in the cluster.
 
     Each option can be repeated, and they can be mixed. The exit status is 1 if a pod would be stranded, or a disruption
-    budget would block its eviction, and 4 if not all pods of a drained node could be read.
+    budget would block its eviction, and 4 if not all pods of a drained node, or their Jobs, could be read.
     """
     if not (drain or add_nodes or delete or manifests):
         raise click.UsageError("give at least one of --drain, --add-nodes, --delete and --with")
@@ -94,7 +94,8 @@ def _table(result: WhatIf, wide: bool) -> str:
     parts = [f"{plural(len(pods), 'pod')} would {verb}" for verb, pods in counts.items() if pods]
     head = f"{listing(parts) or 'No pod would move or start'}."
     if result.safe is None:
-        head = f"Cannot tell if the drain is safe, since not all pods could be read. {head if parts else ''}".strip()
+        doubt = "Cannot tell if the drain is safe, since not all pods or their Jobs could be read."
+        head = f"{doubt} {head}" if parts else doubt
     blocks = [paragraph(head), totals_table(result.before, result.after)]
     blocks += _grouped("stranded", result.stranded, wide) + _grouped("blocked", result.blocked, wide)
     most = None if wide else _MOST_ROWS

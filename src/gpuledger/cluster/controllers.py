@@ -75,8 +75,14 @@ class DaemonSet(Object, frozen=True, kw_only=True):
     spec: DaemonSetSpec = DaemonSetSpec()
 
 
+class ExitCodes(Part, frozen=True):
+    operator: str = "In"
+    values: tuple[int, ...] = ()
+
+
 class FailureRule(Part, frozen=True):
     action: str = ""
+    on_exit_codes: ExitCodes = ExitCodes()
     on_pod_conditions: tuple[Condition, ...] = ()
 
 

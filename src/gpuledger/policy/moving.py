@@ -20,6 +20,8 @@ KEEP_ANNOTATIONS = (SAFE_TO_EVICT, _KARPENTER_KEEP)
 _SERVICES = ("ReplicaSet", "StatefulSet", "ReplicationController")
 # These make the pod again, but what it had computed is lost.
 _JOBS = ("Job", "VolcanoJob", "RayCluster", "PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "JAXJob")
+# Of a process that SIGTERM or SIGKILL has ended.
+_EXITS_OF_EVICTED = (143, 137)
 _DEFAULT_BACKOFF_LIMIT = 6
 
 
@@ -57,6 +59,13 @@ def failing_with_their_jobs(snapshot: Snapshot, pods: Iterable[Pod]) -> dict[Ref
     return failing
 
 
+def has_unread_job(snapshot: Snapshot, pod: Pod) -> bool:
+    owner, namespace = pod.metadata.owner, pod.metadata.namespace
+    if not (owner and owner.kind == "Job" and snapshot.lacks("Job", namespace=namespace)):
+        return False
+    return _kind_of_owner(pod) == "Job" and Ref(namespace, owner.name) not in snapshot.table(Job)
+
+
 def cost_of_moving(snapshot: Snapshot, pod: Pod) -> tuple[bool, int] | None:
     """Whether work is lost with it, and its priority. None for a pod that must stay."""
     notes = pod.metadata.annotations
@@ -80,6 +89,10 @@ def _evictions_survived(job: Job) -> float:
     """Of different pods. An evicted pod counts as a failure, unless a rule ignores disruptions."""
     spec = job.spec
     for rule in spec.pod_failure_policy.rules:
+        codes = rule.on_exit_codes
+        may_match = any((each in codes.values) == (codes.operator == "In") for each in _EXITS_OF_EVICTED)
+        if may_match and rule.action in ("FailJob", "FailIndex"):
+            return 0
         if any(each.type == "DisruptionTarget" for each in rule.on_pod_conditions):
             if rule.action != "Count":
                 return 0 if rule.action in ("FailJob", "FailIndex") else math.inf

@@ -15,6 +15,7 @@ from gpuledger.ledger.books import Books, waiting_in
 from gpuledger.ledger.entries import add_up, negated
 from gpuledger.ledger.queued import Queued, asked_by
 from gpuledger.ledger.wording import listing
+from gpuledger.policy.moving import has_unread_job
 from gpuledger.policy.node_templates import TaintRules, daemons_for, from_node
 from gpuledger.simulation.admission import Admission
 from gpuledger.simulation.applying import Applied, applied
@@ -57,7 +58,7 @@ class PodStart(View, frozen=True, kw_only=True):
 
 
 class WhatIf(Result, frozen=True, kw_only=True):
-    # False if a pod is stranded or blocked. None where a drained node may have pods that could not be read.
+    # False if a pod is stranded or blocked. None where a drained node's pods, or their Jobs, could not all be read.
     safe: bool | None
     before: Totals
     after: Totals
@@ -125,6 +126,9 @@ def what_if(
         names = listing(map(str, drained.with_empty_dirs), 3)
         notes.append(f"`kubectl drain` needs --delete-emptydir-data, and the emptyDir data of {names} will be lost")
     is_blind = any(snapshot.lacks("Pod", node=name) for name in changes.drain)
+    if unread := [pod for pod, _ in drained.moves if has_unread_job(snapshot, pod)]:
+        is_blind = True
+        gaps.append(f"the Job of {unread[0].ref} could not be read, so it may have no retries left")
     return WhatIf(
         safe=False if drained.stranded or drained.blocked else None if is_blind else True,
         complete=books.complete and not gaps,
