@@ -205,7 +205,8 @@ ACCELERATOR = "cloud.google.com/gke-accelerator"
         spark(SPARK_GPU, sparkConf={f"spark.kubernetes.executor.node.selector.{ACCELERATOR}": "l4"}),
     ],
 )
-def test_a_node_selector_that_the_operator_adds(manifest):
+def test_a_node_selector_that_the_operator_adds(manifest, run, save):
+    assert '"l4"' in run("snapshot", "--controllers", "-f", save([manifest])).stdout
     nodes = [b.node("n1", {GPU: 8}, {ACCELERATOR: model}) for model in ("l4", "t4")]
     assert [b.ask_about("fit", [manifest], each).fits for each in nodes] == [True, False]
 

@@ -51,6 +51,12 @@ def test_kueues_quota(queues, most):
     assert (within.fits, within.warnings, over.fits, over.reasons[0].code) == (True, [], False, "queue-quota")
 
 
+def test_a_workload_with_no_pod_sets_is_not_said_to_fit():
+    empty = kueue_workload("new", 1)
+    del empty["spec"]["podSets"]
+    assert fit(empty, *kueue_queue(any=6)).fits is None
+
+
 def test_a_job_gets_the_first_flavor_with_quota_and_then_only_its_nodes():
     flavors = [flavor(pool, nodeLabels={"pool": pool}) for pool in "ab"]
     small, large = (fit(kueue_job("new", count, 2), *flavors, *kueue_queue(a=4, b=99)) for count in (2, 8))

@@ -13,7 +13,8 @@ from gpuledger.workloads.kinds.workflows import PATCHES_PLACEMENT
 
 _SPARK_SETTINGS = re.compile(
     r"spark\.((kubernetes\.)?(driver|executor)\.(instances|(request\.)?cores|(pyspark\.)?memory\w*)"
-    r"|(driver|executor)\.resource\.\w+\.(vendor|amount)|dynamicAllocation\.(enabled|\w+Executors)|memory\.offHeap\.\w+)"
+    r"|(driver|executor)\.resource\.\w+\.(vendor|amount)|dynamicAllocation\.(enabled|\w+Executors)|memory\.offHeap\.\w+"
+    r"|kubernetes\.((driver|executor)\.)?node\.selector\..+)"
 )
 
 

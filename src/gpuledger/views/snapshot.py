@@ -60,6 +60,7 @@ _OF_QUESTIONS: tuple[type[Object], ...] = (
 _OF_WORKLOADS = (
     *(f"{kueue.PREFIX}podset-", *QUEUE_ANNOTATIONS, *KEEP_ANNOTATIONS, "kubeflow-resource-stopped"),
     *("serving.kserve.io/stop", "serving.kserve.io/deploymentMode", "multinode/executor-backend"),
+    "serving.kserve.io/gke-accelerator",
 )
 
 

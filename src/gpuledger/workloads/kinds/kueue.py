@@ -4,13 +4,15 @@ from msgspec.structs import replace
 
 from gpuledger.cluster.kueue import PREFIX, KueueWorkload
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.workloads.kinds.base import Role, WorkloadKind, role
+from gpuledger.workloads.kinds.base import Role, UnknownPodsError, WorkloadKind, role
 
 
 class KueueWorkloads(WorkloadKind):
     types = (KueueWorkload,)
 
     def roles(self, obj: KueueWorkload, snapshot: Snapshot) -> tuple[int, list[Role]]:
+        if not obj.spec.pod_sets:
+            raise UnknownPodsError("it has no podSets")
         done, roles = {each.name: each.count for each in obj.status.reclaimable_pods}, []
         for pod_set in obj.spec.pod_sets:
             pod, wish = role(obj, pod_set.name, pod_set.template, 1).pod, pod_set.topology_request
