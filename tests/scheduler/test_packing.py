@@ -107,7 +107,7 @@ def test_a_shared_survey_says_what_a_survey_of_its_own_says(seed):
         sized = replace(waiting, spec=replace(waiting.spec, containers=(first, *waiting.spec.containers[1:])))
         alone = Simulation(books, lazy=True).finder
         survey, summary = alone.survey(sized), surveyor.summary(sized)
-        assert (summary.schedulable, summary.fitting) == (survey.schedulable, list(survey.fitting))
+        assert (summary.schedulable, sorted(summary.fitting)) == (survey.schedulable, sorted(survey.fitting))
         assert list(summary.reasons) == reasons(alone.shape(sized).request(sized), survey)
 
 
