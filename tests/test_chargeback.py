@@ -74,7 +74,7 @@ def test_each_snapshot_stands_until_the_next(usage, save):
 
 
 def test_a_price_on_the_command_line_wins_over_a_longer_name_in_the_file(usage, save):
-    prices = save("gpus:\n  H100 80GB: 2.5\n", "prices.yaml")
+    prices = save("version: 1\ngpus:\n  H100 80GB: 2.5\n", "prices.yaml")
     words = "--from", "2026-03-28", "--to", "2026-03-31", "--prices", prices, "-o", "json"
     costs = [json.loads(usage(*words, "--price", each).stdout)["totals"]["cost"] for each in ("H100=1", "*=1")]
     assert costs == [240, 600]
