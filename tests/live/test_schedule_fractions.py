@@ -103,7 +103,7 @@ def test_fractions_share_cards_and_their_reservations_go_with_them(plane, kubele
         assert state(admin, "half")["spec"]["runtimeClassName"] == "nvidia"
         assert (len(reservations(admin)), live("report")["totals"]["allocated"]) == (3, 2.75)
         admin.create(pod("more", **part(0.5)))
-        assert "no node there has more than 0 with that much left" in why(admin, "more", "Unschedulable")
+        assert "no node there has a card with that much left" in why(admin, "more", "Unschedulable")
         admin.delete(pod("more"))
 
         admin.create(pod("whole", 3, priority="urgent"))

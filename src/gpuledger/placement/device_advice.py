@@ -172,6 +172,14 @@ def _constraint(group: Group) -> tuple[str, str]:
     return f"Enough devices are free, but not with {words}", "Free more devices, or drop the constraint"
 
 
+def _share_asked(group: Group) -> str:
+    return f"The pod asks for a share of {plural(group.best.need, 'card')}, in the way of {group.subject}"
+
+
+def _cards_at_most(group: Group) -> str:
+    return f"more than {group.best.have}" if group.best.have else "a card"
+
+
 def _compete(group: Group) -> tuple[str, str]:
     message = "Each request could be met alone, but not all devices that the pod needs at once"
     if group.best.need:
@@ -211,16 +219,13 @@ EXPLAINERS: dict[str, Explainer] = {
     Code.CONSTRAINT: _constraint,
     Code.REQUESTS_COMPETE: _compete,
     Code.SHARE_TOO_LARGE: lambda g: (
-        f"The pod asks {g.subject} for a share of {plural(g.best.need, 'card')}, and no node there has more than "
-        f"{g.best.have} that it accepts and that could give that much",
+        f"{_share_asked(g)}, and no node there has {_cards_at_most(g)} that it accepts and that could give that much",
         "Ask for less, or for fewer cards",
     ),
     Code.SHARES_IN_USE: lambda g: (
-        f"The pod asks {g.subject} for a share of {plural(g.best.need, 'card')}, and "
+        f"{_share_asked(g)}, and "
         + (
-            f"no node there has more than {g.best.have} with that much left"
-            if g.short
-            else "its containers do not all fit"
+            f"no node there has {_cards_at_most(g)} with that much left" if g.short else "its containers do not all fit"
         ),
         f"Free a card on {g.node}, from {cheapest_first(g, g.detail)}",
     ),
