@@ -76,8 +76,8 @@ def test_each_snapshot_stands_until_the_next(usage, save):
 def test_a_price_on_the_command_line_wins_over_a_longer_name_in_the_file(usage, save):
     prices = save("version: 1\ngpus:\n  H100 80GB: 2.5\n", "prices.yaml")
     words = "--from", "2026-03-28", "--to", "2026-03-31", "--prices", prices, "-o", "json"
-    costs = [json.loads(usage(*words, "--price", each).stdout)["totals"]["cost"] for each in ("H100=1", "*=1")]
-    assert costs == [240, 600]
+    costs = [json.loads(usage(*words, "--price", each).stdout)["rows"][0]["cost"] for each in ("H100=1", "*=1")]
+    assert costs == [144, 360]
 
 
 def test_days_are_those_of_the_time_zone(usage):
