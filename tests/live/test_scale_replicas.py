@@ -280,6 +280,22 @@ def test_queries(start_prometheus):
     assert reading.token_seconds == pytest.approx(0.02)
 
 
+def test_a_replica_that_is_younger_than_the_window_shows_no_limit(start_prometheus):
+    """Prometheus spreads what it served over the whole window, however little of that the replica was there for."""
+    now, server, history = time.time() // 1 - 10, start_prometheus(), []
+    for pod, seconds in (("old", 120), ("young", 15)):
+        replica = ModelServer(waiting=9, labels={"namespace": "ml", "pod": pod})
+        for age in range(seconds, -1, -15):
+            history.append((replica.page(), [now - age], {}))
+            replica.finish(150)
+    server.backfill(*history)
+    client = Prometheus(server.url, token_file=None, ca_file=None, timeout_seconds=30)
+    found = Queries(client, {}, Windows()).servers(now)
+    old, young = found["ml", "old"], found["ml", "young"]
+    assert (old.least_waiting, old.tokens_per_second, old.token_seconds) == pytest.approx((9, 12_000, 0.02))
+    assert (young.least_waiting, young.tokens_per_second, young.token_seconds) == (0, pytest.approx(3000), None)
+
+
 @pytest.mark.shared
 def test_upstreams_own_kinds(admin, upstream, stack, autoscaler):
     names = "llmd.ai_variantautoscalings", "leaderworkerset.x-k8s.io_leaderworkersets"

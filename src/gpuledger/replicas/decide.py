@@ -110,7 +110,9 @@ def _teams(
     models = {}
     for model, roles in by_role.items():
         keys = {name for each in roles.values() for roster in each for name in roster.variant.router_names}
-        backlog = Backlog(*map(sum, zip(*(readings.backlogs.get(key, Backlog()) for key in sorted(keys)), strict=True)))
+        backlog = Backlog()
+        for key in sorted(keys & readings.backlogs.keys()):
+            backlog = backlog.merged(readings.backlogs[key], sum)
         settings = configuration.for_model(model)
         models[model] = [
             Team(model, role, settings, backlog, members, _doubt(snapshot, members, readings))

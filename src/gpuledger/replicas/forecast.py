@@ -25,8 +25,8 @@ class LoadReading(NamedTuple):
     served: float
     # The requests that run or wait, at the servers and the routers.
     unfinished: float
-    # Requests a second, just now. 0 where no router tells.
-    at_routers: float
+    # Requests a second, just now. None where no router tells.
+    at_routers: float | None
 
 
 class Forecast(NamedTuple):
@@ -73,15 +73,19 @@ class LoadHistory:
     def add(self, reading: LoadReading, now: float, lead_seconds: float) -> None:
         """`lead_seconds` is how long it takes from a decision to a ready replica."""
         samples = self._samples
+        # The clock may have been set back.
+        while samples and samples[-1].at > now:
+            samples.pop()
         while samples and samples[0].at < now - self._window - max(_TREND_WINDOWS * self._window, lead_seconds):
             samples.popleft()
         # What came is what was served and what has piled up. That shows a burst later than a router does.
         earlier = next((each for each in samples if now - self._window <= each.at < now), None)
         piled_up = (reading.unfinished - earlier.unfinished) / (now - earlier.at) if earlier else 0
         at_servers = max(0, reading.served + piled_up * reading.tokens_each)
-        at_routers = reading.at_routers * reading.tokens_each
+        at_routers = (reading.at_routers or 0) * reading.tokens_each
         routed = at_routers + sum(each.at_routers for each in samples)
-        uses_routers = at_servers + sum(each.at_servers for each in samples) < _BYPASS_FACTOR * routed
+        seen = at_servers + sum(each.at_servers for each in samples)
+        uses_routers = reading.at_routers is not None and seen < _BYPASS_FACTOR * routed
         offered = at_routers if uses_routers else at_servers
         since = max(1, now - samples[-1].at) if samples else self._window
         seconds = since if uses_routers else self._window

@@ -13,7 +13,7 @@ from gpuledger.errors import GpuledgerError
 from gpuledger.replicas.pages import Pages, ScrapeTarget
 from gpuledger.replicas.queries import Queries
 from gpuledger.replicas.roster import VariantReplicas
-from gpuledger.telemetry.servers import Backlog, Readings
+from gpuledger.telemetry.servers import Readings
 
 _PORT_ANNOTATION = "prometheus.io/port"
 _ROUTER_PORT = 9090
@@ -57,7 +57,7 @@ class Gatherer(NamedTuple):
                 raise
             return readings._replace(complete=False, warnings=(*readings.warnings, str(error)))
         for model, backlog in readings.backlogs.items():
-            backlogs[model] = Backlog(*map(max, backlog, backlogs.get(model, backlog)))
+            backlogs[model] = backlog.merged(backlogs.get(model, backlog), max)
         is_complete = readings.complete and not prometheus.warnings
         warnings = *readings.warnings, *prometheus.warnings
         return Readings(servers | dict(readings.servers), backlogs, is_complete, warnings, begun_at)

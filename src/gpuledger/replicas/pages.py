@@ -4,7 +4,7 @@ import ipaddress
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from gpuledger.cluster.meta import Ref
@@ -23,6 +23,7 @@ from gpuledger.telemetry.servers import (
     MEANINGS,
     PEAKS,
     RATES,
+    SCRAPED_AT,
     SENT,
     TOTALS,
     WANTED,
@@ -36,9 +37,12 @@ from gpuledger.telemetry.servers import (
     server_from,
 )
 
+T = TypeVar("T")
+
 _SCHEMES = ("http://", "https://")
 # While a model is at zero, routers are read every second, which is too short a time for a rate.
 _LEAST_RATE_SECONDS = 10
+_KEPT_COUNT_SECONDS = 3600
 
 
 class ScrapeTarget(NamedTuple):
@@ -66,8 +70,8 @@ class Pages:
         self._history: dict[Ref, deque[tuple[float, Figures]]] = {}
         # By page and series: a counter's value, and when it last rose.
         self._counters: dict[str, dict[Hashable, tuple[float, float | None]]] = {}
-        # By page, the router's counts of requests at its last few readings.
-        self._counts: dict[str, deque[tuple[float, dict[Hashable, float]]]] = {}
+        # By page: when it was last read and, by series, the router's last few counts of requests.
+        self._counts: dict[str, tuple[float, dict[Hashable, deque[tuple[float, float]]]]] = {}
 
     def read(self, endpoints: Sequence[ScrapeTarget], clock: Callable[[], float]) -> Readings:
         pods = {f"pod {each.pod}": each for each in endpoints}
@@ -135,17 +139,22 @@ class Pages:
     def _with_rates(self, page: str, samples: list[Sample], now: float) -> list[Sample]:
         """A router's counts of requests become rates, from its second reading on."""
         counts = {(s.name, frozenset(s.labels.items())): s for s in samples if s.name in (SENT, FAILED)}
-        history = self._counts.setdefault(page, deque())
-        while len(history) > 1 and now - history[1][0] >= _LEAST_RATE_SECONDS:
-            history.popleft()
-        then, earlier = history[0] if history else (now, {})
-        history.append((now, {key: each.value for key, each in counts.items()}))
-        others = [each for each in samples if each.name not in (SENT, FAILED)]
-        if not 0 < now - then <= self._windows.peak:
-            return others
-        # A count that has fallen is a new process's.
-        risen = ((s, s.value - (old if (old := earlier.get(key, 0)) <= s.value else 0)) for key, s in counts.items())
-        return others + [each._replace(value=more / (now - then)) for each, more in risen]
+        then, known = self._counts.get(page, (None, {}))
+        # A federated page leaves a series out while its scrapes fail.
+        known = {key: each for key, each in known.items() if abs(now - each[-1][0]) <= _KEPT_COUNT_SECONDS}
+        self._counts[page] = now, known
+        found = [each for each in samples if each.name not in (SENT, FAILED)]
+        for key, sample in counts.items():
+            # Only on a router's own page, which has no times, is a new series known to have begun at 0.
+            history = known.setdefault(key, deque([(then, 0.0)] if then is not None and sample.at is None else []))
+            _append(history, at := now if sample.at is None else sample.at, sample.value)
+            while len(history) > 1 and at - history[1][0] >= _LEAST_RATE_SECONDS:
+                history.popleft()
+            since, old = history[0]
+            if 0 < at - since <= self._windows.peak:
+                # A count that has fallen is a new process's.
+                found.append(sample._replace(value=(sample.value - (old if old <= sample.value else 0)) / (at - since)))
+        return found
 
     def _risen(self, page: str, samples: list[Sample], now: float) -> list[Sample]:
         earlier, risen = self._counters.get(page, {} if self._is_only_look else None), []
@@ -166,11 +175,20 @@ class Pages:
             history = self._history.setdefault(ref, deque())
             if history and any(latest.get(name, 0) < history[-1][1].get(name, 0) for name in COUNTERS):
                 history.clear()  # It has been restarted.
-            history.append((now, latest))
-            while history[0][0] < oldest:
+            _append(history, latest.get(SCRAPED_AT, now), latest)
+            while len(history) > 1 and history[0][0] < oldest:
                 history.popleft()
             servers[ref] = server_from(latest, _recent(history, windows))
         return servers
+
+
+def _append(history: deque[tuple[float, T]], at: float, value: T) -> None:
+    """A federated page repeats a sample until the next scrape. Nothing from before a clock was set back compares."""
+    if history and history[-1][0] > at:
+        history.clear()
+    elif history and history[-1][0] == at:
+        history.pop()
+    history.append((at, value))
 
 
 def _recent(history: deque[tuple[float, Figures]], windows: Windows) -> Recent:

@@ -9,11 +9,12 @@ from gpuledger.telemetry.scanner import Sample
 from gpuledger.telemetry.series import NO_ENDPOINT
 from gpuledger.telemetry.servers import (
     FAILED,
+    GAPS,
     MEANINGS,
     PEAKS,
     QUEUES,
-    RATES,
     SENT,
+    TOKENS,
     TOTALS,
     WANTED,
     Backlog,
@@ -46,20 +47,25 @@ class Queries:
         latest, windows = self._fresh(MEANINGS, now), self._windows
         names = sorted({sample.name for sample in latest})
 
-        def over(function: str, measures: tuple[str, ...], seconds: float) -> dict[Ref, Figures]:
+        def over(form: str, measures: tuple[str, ...], seconds: float) -> dict[Ref, Figures]:
             # A function drops the metric's name, so each needs a query of its own.
             return figures_of(
                 sample
                 for name in names
                 if MEANINGS[name].measure in measures
-                for sample in self._ask(f"{function}({self._series(name)}[{_duration(seconds)}])", now, name)
+                for sample in self._ask(form.format(series=self._series(name), window=_duration(seconds)), now, name)
             )
 
+        # A rate is spread over the whole window, even for a server that is younger. So that this is not taken for its
+        # limit, such a server has no speed, and its queue counts as empty before it began.
+        if_old = " and {series} offset {window}"
+        rates = over("rate({series}[{window}])", TOKENS, windows.peak)
+        gaps = over("rate({series}[{window}])" + if_old, GAPS, windows.peak)
         recent = (
-            over("max_over_time", PEAKS, windows.peak),
-            over("min_over_time", ("waiting",), windows.peak),
-            over("rate", RATES, windows.peak),
-            over("increase", TOTALS, windows.rate),
+            over("max_over_time({series}[{window}])", PEAKS, windows.peak),
+            over("min_over_time({series}[{window}])" + if_old + " or {series} * 0", ("waiting",), windows.peak),
+            {server: {**rates.get(server, {}), **gaps.get(server, {})} for server in rates | gaps},
+            over("increase({series}[{window}])", TOTALS, windows.rate),
         )
         return {
             server: server_from(figures, Recent(*(each.get(server, {}) for each in recent)))

@@ -87,6 +87,7 @@ def _learn(
     )
     kv_tokens = median(each.kv_tokens or 0 for each in steady) * team.settings.kv_cache_threshold
     sequences = min(roster.variant.flags.sequences, max(1, kv_tokens / size.total) if kv_tokens else 2**31)
+    sequences *= median(each.engines for each in steady)
     if limit := _limit_from(list(samples.values()), sequences * size.total / size.output):
         memory.learn_slowly(memory.estimates, traits, limit, now)
 

@@ -1,7 +1,7 @@
 """What model servers report of their load, and routers of the requests that they hold or turn away."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from gpuledger.cluster.meta import EMPTY, Ref
@@ -28,6 +28,8 @@ QUEUES = {
     for prefix in ("inference_extension", "llm_d_epp")
     for unit in ("size", "bytes")
 }
+# The time of a server's newest sample, where its page gives times; and its count of engines.
+SCRAPED_AT, _ENGINES = "scraped_at", "engines"
 # They tell apart two scrapes of one series.
 _SCRAPE_LABELS = ("job", "service", "endpoint", "container", "prometheus", "prometheus_replica", "replica", "__name__")
 
@@ -76,6 +78,8 @@ class Server(NamedTuple):
     token_seconds: float | None = None
     # `waiting` is the window's peak.
     waiting_now: float | None = None
+    # Of a data-parallel server. Each has a cache and a batch of its own.
+    engines: float = 1
 
 
 class Recent(NamedTuple):
@@ -96,7 +100,13 @@ class Backlog(NamedTuple):
     # Above 0 if a request has lately found no endpoint.
     refused: float = 0
     # The requests that come in a second, whatever becomes of them, between the last two scrapes.
-    offered: float = 0
+    # None where no router tells, as just after a restart.
+    offered: float | None = None
+
+    def merged(self, other: "Backlog", combine: Callable[[Iterable[float]], float]) -> "Backlog":
+        rates = [each for each in (self.offered, other.offered) if each is not None]
+        size, size_bytes, refused = map(combine, zip(self[:3], other[:3], strict=True))
+        return Backlog(size, size_bytes, refused, combine(rates) if rates else None)
 
 
 class Readings(NamedTuple):
@@ -117,10 +127,16 @@ def is_usable(sample: Sample, now: float, max_age_seconds: float) -> bool:
 def figures_of(samples: Iterable[Sample], origin: Ref | None = None) -> dict[Ref, Figures]:
     """`origin` is the server whose own page this is. Over a server's engines, counters add up and gauges do not."""
     found: dict[Ref, dict[str, tuple[int, float]]] = defaultdict(dict)
-    for name, labels, value, _ in samples:
+    engines: dict[Ref, set[str | None]] = defaultdict(set)
+    for name, labels, value, at in samples:
         if (meaning := MEANINGS.get(name)) is None or (server := origin or _server(labels)) is None:
             continue
         (measure, rank, engine), known = meaning, found[server]
+        if at is not None:
+            known[SCRAPED_AT] = max((0, at), known.get(SCRAPED_AT, (0, at)))
+        if measure == "running":
+            engines[server].add(labels.get("engine") or labels.get("dp_rank"))
+            known[_ENGINES] = 0, len(engines[server])
         if measure == "cache_info":
             value = _whole(labels.get(engine.block_size_label)) * _whole(labels.get(engine.block_count_label))
         best, earlier = known.get(measure, (rank + 1, 0.0))
@@ -154,6 +170,7 @@ def server_from(latest: Figures, recent: Recent) -> Server:
         sum(rate[name] for name in TOKENS) if all(name in rate for name in TOKENS) else None,
         rate["gap_sum"] / rate["gap_count"] if rate.get("gap_sum") and rate.get("gap_count") else None,
         latest.get("waiting"),
+        latest.get(_ENGINES, 1),
     )
 
 
