@@ -131,6 +131,40 @@ def test_a_late_start_and_a_gap_are_replayed_and_a_restart_is_noticed(replays_to
     assert (batches["taken"], batches["lost"], batches["unreadable"]) == (4, 0, 1)
 
 
+def test_a_replay_of_vllms_whole_buffer_loses_nothing():
+    """Its socket drops what a slow reader has no room for, and the mark of the end with it."""
+
+    async def run(router):
+        subscriber = EventSubscriber(router.indexes[0])
+        subscriber.follow(router.endpoints)
+        try:
+            async with asyncio.timeout(60):
+                await asyncio.to_thread(server.wait_for_subscriber)
+                server.publish(batch(FIRST))
+                while subscriber.batches.total() < 10_000:
+                    await asyncio.sleep(0.005)
+        finally:
+            await subscriber.close()
+        return subscriber.batches["taken"], subscriber.batches["lost"]
+
+    with KvPublisher("kv@any@llama", "127.0.1.1") as server:
+        server.batches = [batch(stored([10 + at], [70_000 + at] * 1024)) for at in range(9999)]
+        ports = {"socketPort": server.port, "replaySocketPort": server.replay_port}
+        assert asyncio.run(run(precise(512, kvEventsConfig={"podDiscoveryConfig": ports}))) == (10_000, 0)
+
+
+def test_a_batch_that_cannot_be_read_does_not_end_a_replay():
+    def steps():
+        server.wait_for_subscriber()
+        server.publish(batch(FIRST))
+        yield 0.5
+
+    with KvPublisher("kv@any@llama", "127.0.1.1", replays_topics=False) as server:
+        server.batches = [b"junk", batch(removed(9))]
+        ports = {"socketPort": server.port, "replaySocketPort": server.replay_port}
+        assert subscribed(precise(kvEventsConfig={"podDiscoveryConfig": ports}), steps())["lost"] == 0
+
+
 def test_servers_that_connect_are_known_by_their_topic():
     def steps():
         server.socket.connect(address)

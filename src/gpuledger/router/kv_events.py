@@ -118,20 +118,34 @@ class EventSubscriber:
         port = self._settings.pod_discovery_config.replay_socket_port
         if not port or time.monotonic() < self._replay_failed_at.get(endpoint, -math.inf) + _REPLAY_PAUSE_SECONDS:
             return
-        with self._socket(zmq.DEALER, address := _address(endpoint, port)) as socket, self._unreadable_noted():
+        while await self._ask_for_replay(endpoint, _address(endpoint, port), model):
+            pass
+
+    async def _ask_for_replay(self, endpoint: Endpoint, address: str, model: str) -> bool:
+        """Returns whether to ask again. A server drops what we have no room for yet, the mark of the end included."""
+        before = self._taken.get(endpoint, -1)
+        with self._socket(zmq.DEALER, address) as socket, self._unreadable_noted():
             socket.connect(address)
-            await socket.send_multipart([b"", (self._taken.get(endpoint, -1) + 1).to_bytes(8)])
+            await socket.send_multipart([b"", (before + 1).to_bytes(8)])
             while await socket.poll(_REPLAY_SECONDS * 1000):
-                *_, topic, number, payload = await socket.recv_multipart()
+                *_, topic, digits, payload = await socket.recv_multipart()
                 if not (payload and (topic or model)):
-                    return
-                self._take(endpoint, _parts(topic)[2] if topic else model, int.from_bytes(number), payload)
+                    return False
+                number = int.from_bytes(digits)
+                # Only a gap at the start is of batches that the server no longer has.
+                if before < self._taken.get(endpoint, -1) < number - 1:
+                    return True
+                with self._unreadable_noted():
+                    self._take(endpoint, _parts(topic)[2] if topic else model, number, payload)
                 self._replayed_at[endpoint] = time.monotonic()
                 await asyncio.sleep(0)
+            if self._taken.get(endpoint, -1) > before:
+                return True
             # A server that is still starting is asked again at its first event.
             if model:
                 self._replay_failed_at[endpoint] = time.monotonic()
                 log.warning(f"{address} does not replay KV-cache events")
+        return False
 
     def _subscription(self, address: str) -> zmq.asyncio.Socket:
         socket = self._socket(zmq.SUB, address)
