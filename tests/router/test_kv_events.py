@@ -74,6 +74,17 @@ def test_an_adapter_or_a_salt_has_a_cache_of_its_own():
     assert [score(router, salt=each) for each in (b'"secret"', b'"guess"', b"null")] == [0.5, 0, 1]
 
 
+def test_sglang_with_speculative_decoding_pairs_each_token_with_the_next():
+    assert score(after(stored([-1, 2], [[each, each + 1] for each in TOKENS[:8]]))) == 0.5
+
+
+def test_sglang_names_a_salt_in_every_event():
+    event = {"type": "BlockStored", "block_size": 4, "cache_salt": "secret"}
+    first = event | {"block_hashes": [1, 2], "token_ids": TOKENS[:8]}
+    router = after(first, event | {"block_hashes": [3], "token_ids": TOKENS[8:12], "parent_block_hash": 2})
+    assert [score(router, salt=each) for each in (b'"secret"', b'"guess"', b"null")] == [0.75, 0, 0]
+
+
 def test_a_pick_is_taken_to_hold_its_prompt_for_a_while():
     router = after(FIRST, speculativeIndexing=True)
     assert [score(router, now=now) for now in (0, 2, 4.5)] == [0.5, 1, 0.5]

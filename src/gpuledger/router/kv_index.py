@@ -124,13 +124,16 @@ class _Event(msgspec.Struct, gc=False):
     type: str
     block_hashes: list[int | bytes] = []
     parent_block_hash: int | bytes | None = None
-    token_ids: list[int] | None = None
+    # With speculative decoding, SGLang pairs each token with the next.
+    token_ids: list[int | tuple[int, int]] | None = None
     block_size: int | None = None
     medium: str | None = None
     lora_name: str | None = None
     extra_keys: list[list[Any] | None] | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
+    # SGLang's. vLLM has it among the first block's extra keys.
+    cache_salt: str | None = None
 
 
 class _EngineBlock(NamedTuple):
@@ -212,9 +215,11 @@ class PreciseIndex(CacheIndex):
                     self._remove(cache, name, tier)
 
     def _store(self, cache: _ServerCache, event: _Event, model: str, tier: str) -> None:
-        root = _EngineBlock(hash(event.lora_name or model), b"", ())
+        salt = [repr(event.cache_salt)] if event.cache_salt and not event.extra_keys else []
+        root = _EngineBlock(_salted(hash(event.lora_name or model), salt), b"", ())
         parent = cache.blocks.get(event.parent_block_hash) if event.parent_block_hash else root
-        tokens, size = packed(event.token_ids or ()), (event.block_size or 0) * TOKEN_BYTES
+        tokens = packed([each if isinstance(each, int) else each[0] for each in event.token_ids or ()])
+        size = (event.block_size or 0) * TOKEN_BYTES
         # An event with no tokens tells of another copy, in another tier.
         has_tokens = size > 0 and len(tokens) == size * len(event.block_hashes)
         for at, name in enumerate(event.block_hashes):
