@@ -61,7 +61,7 @@ def test_the_leader_runs_the_command_word_for_word_and_ends_as_it_does(start):
     status, (encode, broker) = start(job, status=3)
     assert (status, encode) == (3, ["R", "encode", "--hosts=job-node-0-[0-2]", "--cores=0-1", "--gpu=0-3"])
     assert broker[broker.index("flux") :] == [
-        *("flux", "run", "-N", "3", "-n", "6", "-g", "2", "python", "-c", "print('a  b', $HOME)", "*")
+        *("flux", "run", "-N", "3", "-n", "6", "-o", "gpu-affinity=off", "python", "-c", "print('a  b', $HOME)", "*")
     ]
 
 
@@ -75,10 +75,12 @@ def test_with_no_command_the_brokers_wait_for_a_user(start):
     assert (encode[2:], broker[-2:]) == (["--hosts=job-node-0-[0]", "--cores=0-1"], ["sleep", "infinity"])
 
 
-@pytest.mark.parametrize("tasks, gpus, flags", [(1, 8, "-n 1 -g 8"), (4, 1, "-n 4 --exclusive"), (3, 0, "-n 3")])
-def test_tasks_never_ask_for_more_gpus_than_their_node_has(tasks, gpus, flags):
-    _, files = objects_of(train_job(numProcPerNode=tasks, resourcesPerNode={"limits": {GPU: gpus}}))
-    assert f'flux run -N 1 {flags} "$@"' in files["entrypoint.sh"]
+@pytest.mark.parametrize("tasks, gpus", [(1, 8), (2, 4), (4, 1), (3, 0)])
+def test_tasks_see_their_pods_gpus_without_asking_fluxs_scheduler_for_them(start, tasks, gpus):
+    """The view's scheduler refuses `-g`, and a task that was given no GPU is shown none unless affinity is off."""
+    job = train_job(numProcPerNode=tasks, resourcesPerNode={"limits": {GPU: gpus}}, command=["work"])
+    _, (_, broker) = start(job)
+    assert " ".join(broker[broker.index("flux") :]) == f"flux run -N 1 -n {tasks} -o gpu-affinity=off work"
 
 
 def test_settings_come_from_the_runtime_and_then_the_job_and_stay_text():

@@ -54,9 +54,8 @@ def files(container: Json, first_host: str, nodes: int, tasks: int, gpus: int) -
     name, _, subdomain = first_host.partition(".")
     hosts = f"{name.removesuffix('0')}[{_ids(nodes)}]"
     resources = [f"--hosts={hosts}", f"--cores={_ids(tasks)}", *([f"--gpu={_ids(gpus)}"] if gpus else [])]
-    # `-g` is for each task. Where GPUs do not divide among the tasks, these get their nodes whole.
-    size = ["-N", str(nodes), "-n", str(nodes * tasks)]
-    size += ["--exclusive"] if gpus % tasks else ["-g", str(gpus // tasks)] if gpus else []
+    # The view starts sched-simple, which refuses any job with `-g`. With affinity off, tasks see their pod's GPUs.
+    size = ["-N", str(nodes), "-n", str(nodes * tasks), "-o", "gpu-affinity=off"]
     return {"broker.toml": _broker_config(container, hosts, subdomain), "entrypoint.sh": _entrypoint(resources, size)}
 
 
