@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,26 @@ def test_the_others_are_told_the_schedulers_name_and_nodes():
         "serve": [nodes, "--scheduler-name=other"],
         "route": [],
     }
+
+
+def test_a_role_follows_the_flags_that_name_a_lease_or_a_config_map():
+    args = ["--namespace", "scaler", "--status-config-map-name=status"]
+    args += ["--leader-elect-resource-name=mine", "--leader-elect-resource-namespace=locks"]
+    granted = {
+        (role["metadata"]["namespace"], resource, name, verb)
+        for role in of_kind(render({"scaleNodes": EVERYTHING["scaleNodes"] | {"args": args}}), "Role")
+        for rule in role["rules"]
+        for resource, name, verb in product(rule["resources"], rule.get("resourceNames", [""]), rule["verbs"])
+    }
+    assert granted >= {
+        *product(["scaler"], ["configmaps"], ["status"], ["get", "patch"]),
+        *product(["locks"], ["leases"], ["mine"], ["get", "patch"]),
+        *product(["locks"], ["configmaps"], ["gpuledger-scale-nodes-status"], ["get", "patch"]),
+        ("scaler", "configmaps", "cluster-autoscaler-priority-expander", "get"),
+        ("scaler", "configmaps", "", "create"),
+        ("locks", "leases", "", "create"),
+    }
+    assert {namespace for namespace, *_ in granted} == {"scaler", "locks"}
 
 
 def test_new_prices_restart_only_those_that_read_them():

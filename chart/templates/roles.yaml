@@ -1,10 +1,15 @@
 {{- /* A rule with the key `namespace` goes into a Role there, and any other into the ClusterRole. RELEASE and LEASE stand for those namespaces. */}}
 {{- range $command, $each := include "gpuledger.components" . | fromJson }}
 {{- $rules := list }}
+{{- /* A component's flags can move the objects that its role names. */}}
+{{- $leaseNamespace := include "gpuledger.flag" (list "--leader-elect-resource-namespace" $each.args) | default $.Values.leaseNamespace }}
+{{- $lease := include "gpuledger.flag" (list "--leader-elect-resource-name" $each.args) | default (printf "gpuledger-%s" $command) }}
+{{- $autoscaler := include "gpuledger.flag" (list "--namespace" $each.args) | default "kube-system" }}
+{{- $status := include "gpuledger.flag" (list "--status-config-map-name" $each.args) | default "cluster-autoscaler-status" }}
 {{- $files := ternary (list $command) (list "common" $command) (eq $command "route") }}
 {{- if dig "gpuSharing" "enabled" false $each }}{{ $files = append $files "gpu-sharing" }}{{ end }}
 {{- range $file := $files }}
-  {{- $found := $.Files.Get (printf "files/rules/%s.yaml" $file) | fromYaml }}
+  {{- $found := $.Files.Get (printf "files/rules/%s.yaml" $file) | replace "STATUS_NAME" (quote $status) | fromYaml }}
   {{- $rules = concat $rules ($found.read | default list) (ternary ($found.write | default list) list ($each.apply | default false)) }}
 {{- end }}
 {{- if ne $command "route" }}
@@ -14,13 +19,13 @@
   {{- $rules = append $rules (dict "namespace" . "apiGroups" (list "") "resources" (list "pods/proxy") "verbs" (list "get")) }}
 {{- end }}
 {{- if $each.apply }}
-  {{- $leases := dict "namespace" $.Values.leaseNamespace "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
+  {{- $leases := dict "namespace" $leaseNamespace "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
   {{- $rules = append $rules (merge (dict "verbs" (list "create")) $leases) }}
-  {{- $rules = append $rules (merge (dict "verbs" (list "get" "patch") "resourceNames" (list (printf "gpuledger-%s" $command))) $leases) }}
+  {{- $rules = append $rules (merge (dict "verbs" (list "get" "patch") "resourceNames" (list $lease)) $leases) }}
 {{- end }}
 {{- $byNamespace := dict }}
 {{- range concat $rules ($each.rules | default list) }}
-  {{- $namespace := .namespace | default "" | replace "RELEASE" $.Release.Namespace | replace "LEASE" $.Values.leaseNamespace | replace "RESERVATION" $.Values.schedule.gpuSharing.namespace }}
+  {{- $namespace := .namespace | default "" | replace "RELEASE" $.Release.Namespace | replace "LEASE" $leaseNamespace | replace "AUTOSCALER" $autoscaler | replace "RESERVATION" $.Values.schedule.gpuSharing.namespace }}
   {{- $_ := set $byNamespace $namespace (append (get $byNamespace $namespace | default list) (omit . "namespace")) }}
 {{- end }}
 ---

@@ -1,3 +1,4 @@
+# AUTOSCALER and STATUS_NAME stand for its --namespace and --status-config-map-name.
 read:
 - apiGroups: [cluster.x-k8s.io]
   resources: [machinedeployments, machinesets, machinepools, machines]
@@ -17,10 +18,10 @@ read:
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [list, watch]
-- namespace: kube-system
+- namespace: AUTOSCALER
   apiGroups: [""]
   resources: [configmaps]
-  resourceNames: [cluster-autoscaler-status, cluster-autoscaler-priority-expander]
+  resourceNames: [STATUS_NAME, cluster-autoscaler-priority-expander]
   verbs: [get]
 - namespace: LEASE
   apiGroups: [""]
@@ -48,13 +49,13 @@ write:
   resources: [configmaps]
   resourceNames: [gpuledger-node-templates, gpuledger-scale-nodes-status]
   verbs: [patch]
-- namespace: kube-system
+- namespace: AUTOSCALER
   apiGroups: [""]
   resources: [configmaps]
-  resourceNames: [cluster-autoscaler-status]
+  resourceNames: [STATUS_NAME]
   verbs: [patch]
 # Kubernetes cannot confine `create` to names.
-- namespace: kube-system
+- namespace: AUTOSCALER
   apiGroups: [""]
   resources: [configmaps]
   verbs: [create]
