@@ -1,6 +1,10 @@
 """`helm install` on the real API server. No kubelet runs its pods; Release runs their commands as processes."""
 
+import re
+import shlex
+
 import pytest
+import yaml
 
 from tests.builders import GPU, node, pod, resource
 from tests.control_plane.admin import wait_for
@@ -51,6 +55,27 @@ def test_install_upgrade_and_uninstall(install, admin):
     assert all(map(admin.get, ours))
     assert admin.get(theirs)["metadata"] == theirs["metadata"]
     assert not admin.get(resource("rbac.authorization.k8s.io/v1", "ClusterRole", "helm:gpuledger-schedule"))
+
+
+@pytest.mark.parametrize("page", ["kai", "cluster-autoscaler", "llm-d-autoscaler", "trainer"])
+def test_moving_from_one_system_leaves_the_other_controllers_as_they_are(page, install):
+    """Each page goes from advice to applying and back."""
+
+    def applying():
+        objects = filter(None, yaml.load_all(install("get", "manifest", "gpuledger"), yaml.CSafeLoader))
+        pods = [each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment"]
+        return {each["name"] for pod in pods for each in pod["containers"] if "--apply" in each["args"]}
+
+    other = "train" if page == "kai" else "schedule"
+    install("install", "gpuledger", CHART, values={other: EVERYTHING[other]})
+    text, counts = (CHART.parent / f"docs/move-from-{page}.md").read_text().replace("\\\n", " "), []
+    for line in re.findall(r"^helm (.*)", text, re.M):
+        words = [CHART if word == "chart" else word for word in shlex.split(line)]
+        install(*words, "--set=monitoring.serviceMonitor=false")
+        found = applying()
+        assert other in found, line
+        counts.append(len(found))
+    assert counts == [1, 2, 1]
 
 
 def _approval(crd):
