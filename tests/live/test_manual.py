@@ -88,7 +88,7 @@ def test_each_command_runs(page, plane, store, admin, tmp_path):
             with serving("--kubeconfig", plane.admin_kubeconfig) as server:
                 assert server.api("fleet")["totals"]["gpus"] == 12
             continue
-        command += " --dry-run=server" if command.startswith("helm ") else ""
+        command += " --dry-run=server --take-ownership" if command.startswith("helm ") else ""
         done = subprocess.run(["bash", "-c", command], cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode in ((0, 1) if ANSWERS_NO.match(command) else (0,)), f"{command}\n{done.stderr}"
         assert "Traceback" not in done.stderr
