@@ -1,7 +1,7 @@
 """From a workload to the pods that reach the scheduler: through its queue, the API server's rules and the quotas."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from gpuledger.policy.kueue_quotas import QuotaUse, reserved_by
 from gpuledger.policy.pod_admission import PodAdmission
 from gpuledger.policy.resource_quotas import Charge, ResourceQuotas
 from gpuledger.policy.volcano import VolcanoQueues
-from gpuledger.simulation.requests import GangRequest
+from gpuledger.simulation.requests import GangRequest, Placed
 from gpuledger.simulation.simulation import Simulation
 from gpuledger.workloads.gangs import NewPod
 from gpuledger.workloads.shapes import WorkloadShape
@@ -68,7 +68,9 @@ class Admission:
         """For a prepared shape. After a refusal the caller must undo what was charged."""
         pods = [self._with_its_volumes(each) for each in shape.new_pods(shape.replicas)]
         local = self.local_queue_of(shape) if pods else None
-        admitted = Admitted(pods, [], set(), self._unread(shape), [], is_in_kueue=local is not None)
+        admitted = Admitted(
+            pods, [], set(), [*self._unread(shape), *self._steps_in_doubt(shape)], [], is_in_kueue=local is not None
+        )
         if denial := self.volcano.rejection(shape.source):
             return denial
         if local:
@@ -203,6 +205,16 @@ class Admission:
                 self.delete(pods := pods_of(self._snapshot, next(owner_identities(self._snapshot, alone))))
                 admitted.victims.extend(pods)
         return bool(victims)
+
+    def _steps_in_doubt(self, shape: WorkloadShape) -> Iterator[str]:
+        """Their turn comes at another time, so having no node now is no certain no."""
+        for role in shape.other_steps:
+            with self.simulation.trial():
+                step = self.prepare(shape._replace(roles=(role,)))
+                pods = [] if isinstance(step, Reason) else [each.pod for each in step.new_pods(1)]
+                has_node = pods and isinstance(self.simulation.place(GangRequest(pods)), Placed)
+            if not has_node:
+                yield f"the step {role.name} of {shape.kind} {shape.ref} could not start now"
 
     def _unread(self, shape: WorkloadShape) -> list[str]:
         namespace = shape.ref.namespace

@@ -31,6 +31,7 @@ class WorkloadShape(NamedTuple):
     exclusive_topology: str = ""
     # Why its pods cannot be worked out. It then has no roles, and nothing is known of its size.
     doubt: str = ""
+    other_steps: tuple[Role, ...] = ()
 
     @property
     def pods_per_replica(self) -> int:
@@ -50,7 +51,7 @@ def shape_of(obj: Object, snapshot: Snapshot = _NOTHING) -> WorkloadShape | None
         return None
     try:
         replicas, roles = kind.roles(obj, snapshot)
-        hidden = kind.hidden_constraint(obj, snapshot)
+        hidden, steps = kind.hidden_constraint(obj, snapshot), tuple(kind.other_steps(obj, snapshot))
     except UnknownPodsError as error:
         return WorkloadShape(api_kind_of(obj), obj.ref, 0, (), obj, doubt=str(error))
     notes = obj.metadata.annotations
@@ -62,7 +63,7 @@ def shape_of(obj: Object, snapshot: Snapshot = _NOTHING) -> WorkloadShape | None
         roles = [role._replace(pod=_without_rules(role.pod)) for role in roles]
     topology = notes[EXCLUSIVE_TOPOLOGY] if exclusive == [EXCLUSIVE_TOPOLOGY] and not read else ""
     made = tuple(each for each in roles if each.pods)
-    return WorkloadShape(api_kind_of(obj), obj.ref, replicas, made, obj, hidden, topology)
+    return WorkloadShape(api_kind_of(obj), obj.ref, replicas, made, obj, hidden, topology, other_steps=steps)
 
 
 def _labels_read(pod: Pod) -> Iterator[str]:

@@ -50,6 +50,10 @@ class WorkloadKind(ABC):
         """Words for something that may keep its pods from starting, and that the roles do not show."""
         return ""
 
+    def other_steps(self, obj: Any, snapshot: Snapshot) -> list[Role]:
+        """Pods with no GPUs that run before or after those of the roles, and so need a node each in their turn."""
+        return []
+
     def is_suspended(self, obj: Any) -> bool:
         """Whether it wants pods that its controller holds back."""
         return False

@@ -21,12 +21,10 @@ from gpuledger.cluster.argo import (
     WorkflowTemplate,
 )
 from gpuledger.cluster.meta import Ref
-from gpuledger.cluster.nodes import Node
 from gpuledger.cluster.pods import Pod, PodSpec
 from gpuledger.cluster.quantity import Exact
-from gpuledger.cluster.selectors import LabelSelector
 from gpuledger.cluster.snapshot import Snapshot
-from gpuledger.cluster.taints import Toleration, first_untolerated
+from gpuledger.cluster.taints import Toleration
 from gpuledger.errors import InputError
 from gpuledger.workloads.kinds.base import Role, UnknownPodsError, WorkloadKind, role_of
 from gpuledger.workloads.overlay import overlay
@@ -52,13 +50,15 @@ class Workflows(WorkloadKind):
         widest = [steps.pods[name].spec for name in steps.widest()]
         if steps.unresolved:
             return f"a parameter that says where its step {steps.unresolved[0]} runs"
-        # One that waits in the backlog is stopped by its suspension, which spares a look at every node.
-        is_held = obj.spec.suspend and snapshot.stored(obj) is obj
         for name, pod in steps.pods.items():
-            is_covered = any(_covers(each, pod.spec) for each in widest)
-            if not is_covered and (steps.devices[name] or not (is_held or _has_room(snapshot, pod.spec))):
+            if steps.devices[name] and not any(_covers(each, pod.spec) for each in widest):
                 return f"its step {name}, which needs other nodes than its widest step does"
         return ""
+
+    def other_steps(self, obj: Workflow, snapshot: Snapshot) -> list[Role]:
+        steps = _Steps(obj, snapshot)
+        widest = steps.widest()
+        return [Role(name, pod, 1) for name, pod in steps.pods.items() if not (steps.devices[name] or name in widest)]
 
     def is_suspended(self, obj: Workflow) -> bool:
         return obj.spec.suspend
@@ -250,27 +250,6 @@ def _without_expressions(pod: PodSpec) -> PodSpec:
         volumes=tuple(each for each in pod.volumes if is_known(each.persistent_volume_claim)),
         scheduler_name=pod.scheduler_name if is_known(pod.scheduler_name) else "",
         priority_class_name=pod.priority_class_name if is_known(pod.priority_class_name) else "",
-    )
-
-
-def _has_room(snapshot: Snapshot, spec: PodSpec) -> bool:
-    """For a step with no GPUs, whether some node that it may use has what it asks for free."""
-    asked, selector = spec.effective_requests(), LabelSelector(spec.node_selector)
-    required = spec.affinity.node_affinity.required
-
-    def is_free(node: Node, resource: str) -> bool:
-        spare = (node.allocatable[resource].value if resource in node.allocatable else 0) - asked[resource]
-        pods = snapshot.pods_by_node[node.metadata.name]
-        return spare >= 0 and sum(each.spec.effective_requests().get(resource, 0) for each in pods) <= spare
-
-    return any(
-        node.ready
-        and not node.spec.unschedulable
-        and selector.matches(node.metadata.labels)
-        and (required is None or required.matches(node.metadata.name, node.metadata.labels))
-        and first_untolerated(node.spec.taints, spec.tolerations) is None
-        and all(is_free(node, resource) for resource in asked)
-        for node in snapshot.nodes.values()
     )
 
 
