@@ -66,6 +66,18 @@ def test_requests_that_pass_no_router_count_too():
     assert cluster.passes(600, serving(8), backlog=Backlog(offered=2))[-1] == {"a": 4}
 
 
+def test_requests_that_are_no_work_for_the_servers_keep_no_replicas():
+    """The router counts 80 a second, of which the servers answer 16 and reject the rest."""
+    cluster = knowing(*r.serving("a", 4))
+    for _ in range(60):
+        cluster.decide(serving(16 / len(cluster.snapshot.pods)), after=15, backlog=Backlog(offered=80))
+    assert cluster.rows["a"].desired <= 3
+    # Now all of them are work.
+    for waiting in range(900, 4500, 900):
+        cluster.decide(FLAT_OUT._replace(waiting=waiting, waiting_now=waiting), after=15, backlog=Backlog(offered=80))
+    assert cluster.rows["a"].desired >= 8
+
+
 def test_a_backlog_that_the_starting_replicas_will_clear_adds_no_more():
     cluster = knowing(*r.serving("a", 1), r.variant("a", 5))
     assert cluster.passes(60, FLAT_OUT._replace(waiting=400, waiting_now=400))[-1] == {"a": 5}

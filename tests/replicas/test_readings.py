@@ -77,7 +77,7 @@ def test_a_clock_that_steps_back_makes_no_rate_wrong(read):
 def test_a_clock_that_steps_back_makes_no_burst():
     history, loads = LoadHistory(60), []
     for number, now in enumerate([*range(1000, 1090, 15), *(at + 0.1 for at in range(850, 1200, 15))]):
-        history.add(LoadReading(1200, 12_000, 50 + 5 * (number > 5), 0), now, 150)
+        history.add(LoadReading(1200, 12_000, 50 + 5 * (number > 5), 0, False), now, 150)
         loads.append(history.forecast(now, 150, 3600).offered)
     assert max(loads) < 13_000
 

@@ -12,7 +12,8 @@ _TREND_WINDOWS = 5
 _BURST_FACTOR = 1.5
 # A load of this many times the highest earlier burst is something else.
 _UNUSUAL_FACTOR = 4
-# If the servers see this many times what the routers do, requests are passing the routers by.
+# If the servers see this many times what the routers do, requests are passing the routers by. And if the
+# routers see this many times more while nothing waits, some of their requests are no work.
 _BYPASS_FACTOR = 1.3
 
 
@@ -27,6 +28,8 @@ class LoadReading(NamedTuple):
     unfinished: float
     # Requests a second, just now. None where no router tells.
     at_routers: float | None
+    # Whether any request waits or is refused, so that the servers show less than is offered.
+    is_short: bool
 
 
 class Forecast(NamedTuple):
@@ -46,6 +49,7 @@ class _LoadSample(NamedTuple):
     at_servers: float
     at_routers: float
     offered: float
+    is_short: bool
 
 
 class _Burst(NamedTuple):
@@ -66,6 +70,8 @@ class LoadHistory:
         self._bursts: list[_Burst] = []
         # The last sample's load, less what chance explains.
         self._latest = 0.0
+        # The part of the routers' requests that is work for the servers.
+        self._work_share = 1.0
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -86,12 +92,15 @@ class LoadHistory:
         routed = at_routers + sum(each.at_routers for each in samples)
         seen = at_servers + sum(each.at_servers for each in samples)
         uses_routers = reading.at_routers is not None and seen < _BYPASS_FACTOR * routed
-        offered = at_routers if uses_routers else at_servers
+        self._learn_work_share(reading, seen, now)
+        # That part may have grown since it could last be learned.
+        working = at_routers if self._work_share == 1 else max(at_routers * self._work_share, at_servers)
+        offered = working if uses_routers else at_servers
         since = max(1, now - samples[-1].at) if samples else self._window
         seconds = since if uses_routers else self._window
         # One standard deviation, for requests that come at random.
         self._latest = offered - sqrt(offered * reading.tokens_each / seconds)
-        samples.append(_LoadSample(now, reading.unfinished, at_servers, at_routers, offered))
+        samples.append(_LoadSample(now, reading.unfinished, at_servers, at_routers, offered, reading.is_short))
         if (before := self._mean(now - lead_seconds)) is not None and self._latest > _BURST_FACTOR * before:
             goes_on = self._bursts and now - self._bursts[-1].seen_at <= self._window
             _, lasted, height = self._bursts.pop() if goes_on else _Burst(now, 0, 0)
@@ -112,6 +121,16 @@ class LoadHistory:
         """How many times its mean the load of the last window was, as its requests met it."""
         found = [each.offered for each in self._samples if each.at > now - self._window]
         return fmean(each**2 for each in found) / fmean(found) ** 2 if any(found) else 1
+
+    def _learn_work_share(self, reading: LoadReading, seen: float, now: float) -> None:
+        """Routers also count requests that only count tokens, and those that a server rejects.
+
+        Servers show a request up to a window later, so the last window counts for them and not for the routers.
+        """
+        earlier = [each for each in self._samples if each.at <= now - self._window]
+        if earlier and not (reading.is_short or any(each.is_short for each in self._samples)):
+            routed = sum(each.at_routers for each in earlier)
+            self._work_share = seen / routed if _BYPASS_FACTOR * seen < routed else 1
 
     def _has_brief_bursts(self, lead_seconds: float) -> bool:
         """Whether a burst is likely to be over before a replica that is started for it is ready."""

@@ -40,7 +40,8 @@ def by_offered_load(
         served = sum(each.tokens_per_second or 0 for each in readings if each.least_waiting is not None)
         unfinished = waiting + sum(each.running or 0 for each in readings)
         # A router does not say which role gets its requests.
-        reading = LoadReading(size.total, served, unfinished, team.backlog.offered if is_only_team else None)
+        at_routers = team.backlog.offered if is_only_team else None
+        reading = LoadReading(size.total, served, unfinished, at_routers, bool(waiting or team.backlog.refused))
         history.add(reading, now, startup + _NOTICE_SECONDS)
     limits = limits_of(team, verdict, size, history.unevenness(now), memory, now, learns=learns)
     if not limits or len(history) < 2 or (verdict.need and _is_throttling(team)):
