@@ -115,6 +115,11 @@ def test_all_agree(seed):
     agree(seed)
 
 
+@pytest.mark.parametrize("seed", [721, 793, 2887])
+def test_they_agree_where_nodes_that_come_or_go_change_how_the_scheduler_packs(seed):
+    agree(seed)
+
+
 def test_a_pod_that_moves_from_dra_to_a_plugin_is_charged_there():
     """Its queue may have no more of the other node's model, so its own node stays."""
     world = World({"h100": Machine(8, 64, b.H100, "a", "plugin")}, {"q": (None, 1)}, most=1)

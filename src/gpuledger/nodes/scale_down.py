@@ -111,13 +111,13 @@ class ScaleDown:
                     receiving |= {simulation.placed[pod.ref][1].node: pod for pod in self.moving[name]}
                     self._accept(name)
         # Our scheduler takes the pods of all those nodes in an order of its own, and may then find less room.
-        while len(drained := [name for name in self.unneeded if any(map(simulation.job_of, self.moving[name]))]) > 1:
+        while drained := [name for name in self.unneeded if any(map(simulation.job_of, self.moving[name]))]:
             simulation.undo(start)
-            if not (stranded := self._vacate(self.unneeded, {*closed, *self.unneeded})):
+            if not (stranded := self._vacate(self.unneeded, {*closed, *self.unneeded}, is_exact=True)):
                 break
             for name in drained[-max(1, len(drained) // 4) :]:
                 self.unneeded.remove(name)
-                self.reasons[name] = f"{stranded.ref} would find no room if it went with the other unneeded nodes"
+                self.reasons[name] = f"{stranded.ref} would find no room once the unneeded nodes had gone"
         memory.unneeded_since = {name: memory.unneeded_since.get(name, situation.now) for name in self.unneeded}
 
     def _why_keep(self, member: Member) -> str:
@@ -162,10 +162,10 @@ class ScaleDown:
         is_draining = tainted_at(self._situation.members[name].node) is not None
         return "" if is_draining else self._budgets.refusal(self.moving[name])
 
-    def _vacate(self, names: Sequence[str], avoid: Collection[str]) -> Pod | None:
+    def _vacate(self, names: Sequence[str], avoid: Collection[str], *, is_exact: bool = False) -> Pod | None:
         """Remove the nodes and place their pods elsewhere. Or else change nothing, and return a pod with no room."""
         simulation, mark = self._situation.simulation, self._situation.simulation.mark()
-        for name in filter(self.moving.get, names):
+        for name in names if is_exact else filter(self.moving.get, names):
             simulation.remove_node(name)
         pods = [simulation.unbound(pod) for name in names for pod in self.moving[name]]
         ours = [pod for pod in pods if simulation.profile(pod.spec.scheduler_name).is_ours]
@@ -178,7 +178,7 @@ class ScaleDown:
             if pod.ref not in simulation.placed:
                 simulation.undo(mark)
                 return pod
-        place_in_turn(simulation, ours, avoid)
+        place_in_turn(simulation, ours, avoid, is_exact=is_exact)
         if stranded := next((pod for pod in ours if pod.ref not in simulation.placed), None):
             simulation.undo(mark)
         return stranded

@@ -67,6 +67,7 @@ class NodeFinder:
         self._hardware: dict[Hashable, int | None] = {}
         self._device_states: dict[Hashable, int | None] = {}
         self._least_waste: dict[Hashable, LeastWaste] = {}
+        self._successors: Collection[Pod] = ()
         self._pools = settings_by_pool(state.snapshot)
 
     def forget_pods(self) -> None:
@@ -78,6 +79,10 @@ class NodeFinder:
         self._families.clear()
         self._unfit.clear()
         self.state.cluster.claim_reader = ClaimReader(self.state.snapshot)
+
+    def read_mix_again(self, successors: Collection[Pod] = ()) -> None:
+        """Score nodes as a new pass of our scheduler would, with the nodes and pods that there are now."""
+        self._least_waste, self._successors = {}, successors
 
     def shape(self, pod: Pod) -> PodShape:
         return self._known(pod)[0]
@@ -237,7 +242,7 @@ class NodeFinder:
 
     def _packing(self, shape: PodShape) -> LeastWaste:
         if (key := (shape.profile.name, shape.profile.pool)) not in self._least_waste:
-            self._least_waste[key] = LeastWaste(self.state, shape.profile)
+            self._least_waste[key] = LeastWaste(self.state, shape.profile, self._successors)
         return self._least_waste[key]
 
     def closed(self, shape: PodShape, name: str) -> Refusal | None:

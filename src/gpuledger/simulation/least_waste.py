@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 
-from gpuledger.cluster.pods import PodSpec
+from gpuledger.cluster.pods import Pod, PodSpec
 from gpuledger.placement.node_filters import check_selection, check_taints
 from gpuledger.placement.pod_request import PodRequest
 from gpuledger.simulation.headroom import CARD
@@ -34,9 +34,9 @@ _COST_OF_OPENING = 90
 class LeastWaste:
     """For the pods of one scheduler."""
 
-    def __init__(self, state: SimulationState, profile: SchedulerProfile) -> None:
+    def __init__(self, state: SimulationState, profile: SchedulerProfile, successors: Iterable[Pod]) -> None:
         self._state, self._profile = state, profile
-        self._mix = RequestMix(state, profile.name)
+        self._mix = RequestMix(state, profile.name, successors)
         self._by_version: dict[int, IndexedNode] = {}
         self._indexes: dict[Hashable, NodeIndex] = {}
         # Pods that many nodes refuse get an index without those, once passing over them has cost as much as making one.

@@ -7,8 +7,9 @@ it only orders nodes, so it is done in floats.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from gpuledger.catalog import kai
@@ -82,11 +83,14 @@ class _Usable(NamedTuple):
 class RequestMix:
     """It is read from a sample of one scheduler's unfinished pods, so a restart loses nothing."""
 
-    def __init__(self, state: SimulationState, scheduler_name: str) -> None:
+    def __init__(self, state: SimulationState, scheduler_name: str, successors: Iterable[Pod] = ()) -> None:
+        """`successors` stand for pods that the plan has evicted."""
         self._state = state
         self._seen: dict[tuple[_HardwareDemand, int, int], _Seen] = defaultdict(_Seen)
         self._asks: dict[bytes, tuple[float, _HardwareDemand]] = {}
-        pods = [pod for pod in state.snapshot.pods.values() if pod.spec.scheduler_name == scheduler_name]
+        known = state.snapshot.pods
+        everyone = chain(known.values(), (pod for pod in successors if pod.ref not in known))
+        pods = [pod for pod in everyone if pod.spec.scheduler_name == scheduler_name]
         pods = [pod for pod in pods if not pod.finished and pod.may_use_devices()]
         if len(pods) > _SAMPLE_PODS:
             pods.sort(key=lambda pod: (pod.metadata.creation_timestamp, pod.metadata.name))

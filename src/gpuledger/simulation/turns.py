@@ -60,13 +60,25 @@ def share_out(simulation: Simulation, scheduler_name: str) -> dict[str, Amounts]
     return dict(pools)
 
 
-def place_in_turn(simulation: Simulation, pods: Iterable[Pod], avoid: Collection[str] = ()) -> None:
-    """Place as many of our scheduler's pods as it would bind with no eviction, where it would bind them."""
+def place_in_turn(
+    simulation: Simulation, pods: Iterable[Pod], avoid: Collection[str] = (), *, is_exact: bool = True
+) -> None:
+    """Place as many of our scheduler's pods as it would bind with no eviction, where it would bind them.
+
+    Its choice of nodes depends on which nodes and pods there are, so to be exact takes a new look at all of them.
+    """
     by_ref = {pod.ref: pod for pod in pods}
+    if by_ref and is_exact:
+        simulation.finder.read_mix_again(by_ref.values())
     waiting: dict[QueuedGang, dict[Ref, Pod]] = defaultdict(dict)
     for job in dict.fromkeys(map(simulation.job_of, by_ref.values())):
         if job and not job.gang.problem:
             waiting[job] = {pod.ref: by_ref[pod.ref] for pod in job.gang.pods if pod.ref in by_ref}
+    # Queues do not ask yet for the successors of pods that the plan has evicted.
+    known = simulation.snapshot.pods
+    more = {job: job.accounts.asked_by(p for p in own.values() if p.ref not in known) for job, own in waiting.items()}
+    for job, asked in more.items():
+        job.ask(asked)
     for name in {pod.spec.scheduler_name for pod in by_ref.values()} if len(waiting) > 1 else ():
         share_out(simulation, name)
 
@@ -81,6 +93,8 @@ def place_in_turn(simulation: Simulation, pods: Iterable[Pod], avoid: Collection
         if simulation.active[job] and (turn := next_turn(simulation, job, waiting[job])) and turn.is_minimum:
             serve(turn)
     take_turns(simulation, filter(None, (next_turn(simulation, job, each) for job, each in waiting.items())), serve)
+    for job, asked in more.items():
+        job.ask(asked, -1)
 
 
 def next_turn(simulation: Simulation, job: QueuedGang, available: dict[Ref, Pod]) -> Turn | None:
