@@ -92,7 +92,7 @@ def test_fit_predicts_how_many_pods_are_created_and_bound(admin, live, save, see
         found = settled(admin, wanted)
         return found is not None and (len(found), sum(found)) == (row["admittedReplicas"], bound)
 
-    wait_for(agrees, f"{row['admittedReplicas']} pods, of which {bound} are bound", 30)
+    wait_for(agrees, f"{row['admittedReplicas']} pods, of which {bound} are bound")
     # A pod that waits for its claim is refused at first.
     time.sleep(0.3)
-    wait_for(agrees, "the same a moment later", 30)
+    wait_for(agrees, "the same a moment later")
