@@ -12,6 +12,7 @@ from gpuledger.router.plugins import (
     Filter,
     InFlightProducer,
     PickObserver,
+    Plugin,
     PluginReference,
     Positive,
     PositiveAmount,
@@ -43,16 +44,7 @@ class PrefixScorer(Scorer, frozen=True):
         ]
 
 
-class PrefixAffinityFilter(Filter, frozen=True):
-    """Keeps the endpoints that have most of the prompt, unless the wait there is much longer than elsewhere."""
-
-    IS_PREFERENCE = COUNTS_TOKENS = True
-
-    affinity_threshold: Share = 0.8
-    exploration_probability: Share = 0
-    maxTTFTPenaltyMs: Amount = 18000
-    peak_prefill_throughput: PositiveAmount = 15928
-    ttft_source: Literal["prefillThroughput"] = "prefillThroughput"
+class _ReadsPrefixAndLoad(Plugin, frozen=True):
     prefix_match_info_producer_name: str = ""
     in_flight_load_producer_name: str = ""
 
@@ -62,6 +54,18 @@ class PrefixAffinityFilter(Filter, frozen=True):
             PluginReference(self.prefix_match_info_producer_name, PrefixSource),
             PluginReference(self.in_flight_load_producer_name, InFlightProducer),
         ]
+
+
+class PrefixAffinityFilter(_ReadsPrefixAndLoad, Filter, frozen=True):
+    """Keeps the endpoints that have most of the prompt, unless the wait there is much longer than elsewhere."""
+
+    IS_PREFERENCE = COUNTS_TOKENS = True
+
+    affinity_threshold: Share = 0.8
+    exploration_probability: Share = 0
+    maxTTFTPenaltyMs: Amount = 18000
+    peak_prefill_throughput: PositiveAmount = 15928
+    ttft_source: Literal["prefillThroughput"] = "prefillThroughput"
 
     def keep(self, candidates: list[EndpointState], cycle: RoutingCycle) -> list[EndpointState]:
         matches = cycle.matches(self.prefix_match_info_producer_name)
@@ -91,18 +95,8 @@ class TokenLoadScorer(Scorer, frozen=True):
         return [max(0, 1 - (each.in_flight_tokens + more) / self.queue_threshold_tokens) for each, more in added]
 
 
-class CostProductScorer(Scorer, frozen=True):
+class CostProductScorer(_ReadsPrefixAndLoad, Scorer, frozen=True):
     """The cost of an endpoint is the uncached part of the prompt, times its requests with this one."""
-
-    prefix_match_info_producer_name: str = ""
-    in_flight_load_producer_name: str = ""
-
-    @property
-    def references(self) -> Sequence[PluginReference]:
-        return [
-            PluginReference(self.prefix_match_info_producer_name, PrefixSource),
-            PluginReference(self.in_flight_load_producer_name, InFlightProducer),
-        ]
 
     def scores(self, candidates: Sequence[EndpointState], cycle: RoutingCycle) -> list[float]:
         matches = cycle.matches(self.prefix_match_info_producer_name)
