@@ -13,6 +13,7 @@ from gpuledger.cluster.taints import Taint, Toleration
 
 PREFIX = "kueue.x-k8s.io/"
 QUEUE_NAME = f"{PREFIX}queue-name"
+POD_GROUP_NAME, POD_GROUP_SIZE = f"{PREFIX}pod-group-name", f"{PREFIX}pod-group-total-count"
 ADMISSION_GATE = f"{PREFIX}admission"
 _VERSIONS = (f"{PREFIX}v1beta2", f"{PREFIX}v1beta1")
 

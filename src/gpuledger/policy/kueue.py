@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from gpuledger.cluster.controllers import CronJob
 from gpuledger.cluster.kueue import (
+    POD_GROUP_NAME,
+    POD_GROUP_SIZE,
     PREFIX,
     QUEUE_NAME,
     ClusterQueue,
@@ -40,9 +42,7 @@ REQUIRED, PREFERRED, UNCONSTRAINED, SLICES = (
     f"{PREFIX}podset-{name}-topology" for name in ("required", "preferred", "unconstrained", "slice-required")
 )
 GROUP = f"{PREFIX}podset-group-name"
-_PRIORITY_CLASS, _POD_GROUP, _POD_GROUP_SIZE = (
-    f"{PREFIX}{name}" for name in ("priority-class", "pod-group-name", "pod-group-total-count")
-)
+_PRIORITY_CLASS = f"{PREFIX}priority-class"
 
 
 class PodSetRequest(NamedTuple):
@@ -313,12 +313,12 @@ def pod_group_doubts(pods: Sequence[Pod]) -> Iterator[str]:
     """For bare pods that were admitted one by one. Kueue takes a group as one, which may come out otherwise."""
     groups: dict[Ref, list[Pod]] = defaultdict(list)
     for pod in pods:
-        if name := pod.metadata.labels.get(_POD_GROUP) or pod.metadata.annotations.get(_POD_GROUP):
+        if name := pod.metadata.labels.get(POD_GROUP_NAME) or pod.metadata.annotations.get(POD_GROUP_NAME):
             groups[Ref(pod.metadata.namespace, name)].append(pod)
     for ref, own in groups.items():
         first = {frozenset(pod.spec.effective_requests().items()): pod.spec for pod in own}
         alike = [first[frozenset(pod.spec.effective_requests().items())] for pod in own]
-        if (size := own[0].metadata.annotations.get(_POD_GROUP_SIZE, "an unstated number of")) != str(len(own)):
+        if (size := own[0].metadata.annotations.get(POD_GROUP_SIZE, "an unstated number of")) != str(len(own)):
             yield f"Kueue's pod group {ref} is to have {size} pods, and the file has {len(own)}"
         elif len(own) > 1 and any(REQUIRED in pod.metadata.annotations for pod in own):
             yield f"gpuledger does not implement the required topology of Kueue's pod group {ref}"

@@ -1,6 +1,6 @@
 """The PodGroups of KAI, scheduler-plugins, Volcano and Kubernetes itself, and Kueue's groups of plain pods."""
 
-from gpuledger.cluster.kueue import PREFIX, KueueWorkload
+from gpuledger.cluster.kueue import POD_GROUP_NAME, POD_GROUP_SIZE, PREFIX, KueueWorkload
 from gpuledger.cluster.meta import Object, Ref
 from gpuledger.cluster.pods import Pod, PodGroup
 from gpuledger.cluster.scheduling import (
@@ -18,7 +18,6 @@ GROUP_KINDS: dict[str, type[Object]] = {
     each.__name__: each for each in (KaiPodGroup, CoschedulingPodGroup, VolcanoPodGroup, PodGroup, KueueWorkload)
 }
 _MAX_DEPTH = 16
-_KUEUE_GROUP, _KUEUE_SIZE = f"{PREFIX}pod-group-name", f"{PREFIX}pod-group-total-count"
 # Kueue puts these on the pods of a controller that may make them one at a time.
 _KUEUE_ONE_BY_ONE = (f"{PREFIX}pod-group-fast-admission", f"{PREFIX}pod-group-serving")
 
@@ -34,15 +33,15 @@ def group_key(snapshot: Snapshot, pod: Pod) -> GangKey | None:
         return GangKey("VolcanoPodGroup", Ref(namespace, name), stage=stage_of(snapshot, pod))
     if name := pod.spec.scheduling_group.pod_group_name:
         return GangKey("PodGroup", Ref(namespace, name))
-    if _KUEUE_SIZE in notes and pod.names_another_scheduler and "true" not in map(notes.get, _KUEUE_ONE_BY_ONE):
-        name = labels.get(_KUEUE_GROUP) or notes.get(_KUEUE_GROUP)
+    if POD_GROUP_SIZE in notes and pod.names_another_scheduler and "true" not in map(notes.get, _KUEUE_ONE_BY_ONE):
+        name = labels.get(POD_GROUP_NAME) or notes.get(POD_GROUP_NAME)
         return GangKey("KueueWorkload", Ref(namespace, name)) if name else None
     return None
 
 
 def read_group(snapshot: Snapshot, gang: Gang, succeeded: list[Pod]) -> None:
     if gang.key.kind == "KueueWorkload":
-        gang.root.min_pods = count_in(gang.pods[0].metadata.annotations.get(_KUEUE_SIZE, "")) - gang.succeeded
+        gang.root.min_pods = count_in(gang.pods[0].metadata.annotations.get(POD_GROUP_SIZE, "")) - gang.succeeded
         return
     gang.group = group = snapshot.table(GROUP_KINDS[gang.key.kind]).get(gang.key.ref)
     if isinstance(group, KaiPodGroup):
