@@ -1,6 +1,7 @@
 """The precise prefix index, and its events over real ZeroMQ sockets."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -142,20 +143,27 @@ def test_a_late_start_and_a_gap_are_replayed_and_a_restart_is_noticed(replays_to
     assert (batches["taken"], batches["lost"], batches["unreadable"]) == (4, 0, 1)
 
 
+@asynccontextmanager
+async def after_first_batch(router, server):
+    """A subscriber to the server, which has just published one batch. The block has a minute."""
+    subscriber = EventSubscriber(router.indexes[0])
+    subscriber.follow(router.endpoints)
+    try:
+        async with asyncio.timeout(60):
+            await asyncio.to_thread(server.wait_for_subscriber)
+            server.publish(batch(FIRST))
+            yield subscriber
+    finally:
+        await subscriber.close()
+
+
 def test_a_replay_of_vllms_whole_buffer_loses_nothing():
     """Its socket drops what a slow reader has no room for, and the mark of the end with it."""
 
     async def run(router):
-        subscriber = EventSubscriber(router.indexes[0])
-        subscriber.follow(router.endpoints)
-        try:
-            async with asyncio.timeout(60):
-                await asyncio.to_thread(server.wait_for_subscriber)
-                server.publish(batch(FIRST))
-                while subscriber.batches.total() < 10_000:
-                    await asyncio.sleep(0.005)
-        finally:
-            await subscriber.close()
+        async with after_first_batch(router, server) as subscriber:
+            while subscriber.batches.total() < 10_000:
+                await asyncio.sleep(0.005)
         return subscriber.batches["taken"], subscriber.batches["lost"]
 
     with KvPublisher("kv@any@llama", "127.0.1.1") as server:
@@ -193,20 +201,13 @@ def test_servers_that_connect_are_known_by_their_topic():
 
 def test_only_pods_with_the_selectors_labels_are_listened_to():
     async def run(router):
-        subscriber = EventSubscriber(router.indexes[0])
-        subscriber.follow(router.endpoints)
-        try:
-            async with asyncio.timeout(60):
-                await asyncio.to_thread(server.wait_for_subscriber)
-                server.publish(batch(FIRST))
-                while score(router) != 0.5:
-                    await asyncio.sleep(0.005)
+        async with after_first_batch(router, server) as subscriber:
+            while score(router) != 0.5:
+                await asyncio.sleep(0.005)
             router.follow(PoolMembers([router.endpoints[0].member._replace(labels={"role": "decode"})]))
             subscriber.follow(router.endpoints)
             server.publish(batch(FIRST))
             await asyncio.sleep(0.05)
-        finally:
-            await subscriber.close()
         return score(router), subscriber.batches["taken"]
 
     with KvPublisher("kv@any@llama", "127.0.1.1") as server:
