@@ -37,8 +37,12 @@ class QueuedGang:
                 queue.asked[resource] += sign * amount
 
     @property
+    def pool(self) -> str:
+        return self.terms.pool or self.queue.pool
+
+    @property
     def pool_settings(self) -> PoolSettings:
-        return self.accounts.queues.settings(self.terms.pool or self.queue.pool)
+        return self.accounts.queues.settings(self.pool)
 
     def refusal(self, amounts: Amounts, *, charged: bool = False) -> Hold | None:
         return self.queue.refusal(amounts, preemptible=self.terms.preemptible, charged=charged)

@@ -119,7 +119,7 @@ class NodeFinder:
         """None for a scheduler that knows no node pools."""
         state = self.state
         if job := state.job_of(pod):
-            return job.terms.pool or job.queue.pool
+            return job.pool
         if not state.profile(pod.spec.scheduler_name).has_queues:
             return None
         owners = [owner for _, owner in owner_chain(state.snapshot, pod) if owner]

@@ -108,7 +108,7 @@ def pod_to_come(simulation: Simulation, pod: Pod, selector: Mapping[str, str] = 
     """An unbound copy of a pod. It is in no queue, so nothing evicts it."""
     job = simulation.job_of(pod)
     labels = {key: value for key, value in pod.metadata.labels.items() if not key.startswith(kai.GROUP_LABEL)}
-    labels |= {POOL_LABEL: job.terms.pool or job.queue.pool} if job else {}
+    labels |= {POOL_LABEL: job.pool} if job else {}
     metadata = replace(pod.metadata, name=f"{pod.metadata.name} (to come)", labels=labels, deletion_timestamp="")
     spec = replace(pod.spec, node_name="", scheduling_gates=(), node_selector={**pod.spec.node_selector, **selector})
     return Pod(metadata=metadata, spec=spec)

@@ -93,7 +93,7 @@ def _arrival(cycle: Cycle, move: PendingMove, successor: Pod | None) -> _Arrival
     copy = pod_to_come(simulation, move.pod)
     # Its queue pays for it meanwhile, or the queue's other pods would leave it nothing under the limit.
     if payer := accounts.submit(gang := lone_gang(simulation.snapshot, copy), simulation.demand):
-        asked, labels = accounts.asked_by([copy]), {POOL_LABEL: payer.terms.pool or payer.queue.pool}
+        asked, labels = accounts.asked_by([copy]), {POOL_LABEL: payer.pool}
         copy = replace(copy, metadata=replace(copy.metadata, labels={**copy.metadata.labels, **labels}))
         if is_leaving:
             cycle.later_charges.append((payer, asked))
